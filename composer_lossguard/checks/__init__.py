@@ -1,0 +1,1 @@
+"""What a rank observes on its own. Nothing here decides."""

@@ -1,0 +1,1 @@
+"""The `lossguard` command. Importing it loads neither torch nor Composer."""

@@ -1,0 +1,1 @@
+"""What the ranks do about a bad step."""
