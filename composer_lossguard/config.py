@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from composer_lossguard.option_types import Section, batches, choice, flag, is_off, is_on, number, whole
+from composer_lossguard.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
 
 _FOLDER_FIELDS = {"run_name", "rank", "local_rank", "world_size", "local_world_size", "node_rank"}
 
@@ -77,7 +78,8 @@ class TokenOptions(ActionSection):
         default=None, description="Limit for ids and labels. Null takes the model's own embedding size."
     )
     unk_token_id: OptionalId = Field(
-        default=None, description="Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token."
+        default=None,
+        description="Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token.",
     )
     ignore_index: Annotated[int, number("a whole number", float.is_integer)] = Field(
         default=-100, description="The label that the model's loss ignores."
@@ -94,9 +96,11 @@ class SpikeOptions(ActionSection):
     action: Annotated[str, choice("warn", "skip", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about a spike in the loss or the gradient norm."
     )
-    window: Annotated[int, batches(8)] = Field(default=128, description="How many ordinary steps the rule remembers.")
+    window: Annotated[int, batches(MIN_WINDOW)] = Field(
+        default=DEFAULT_WINDOW, description="How many ordinary steps the rule remembers."
+    )
     threshold: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
-        default=6.0, description="Height of a spike, in units of the curve's recent noise."
+        default=DEFAULT_THRESHOLD, description="Height of a spike, in units of the curve's recent noise."
     )
 
 

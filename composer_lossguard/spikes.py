@@ -3,10 +3,16 @@
 It is plain Python, so that `lossguard scan` runs the very rule that training does.
 """
 
+import copy
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+DEFAULT_WINDOW = 128
+DEFAULT_THRESHOLD = 6.0
+MIN_WINDOW = 8
+# A gradient norm is judged by its logarithm, in which a calm run still wanders by about this much.
+LOG_NORM_NOISE = 0.3
 # This many spikes in one episode are the curve's new level.
 SHIFT_STEPS = 24
 # An episode survives this many ordinary values in a row.
@@ -39,6 +45,10 @@ class _Memory:
     expected: float = 0.0
 
 
+def log_of_norm(norm: float) -> float:
+    return math.log(norm) if norm > 0 else math.nan
+
+
 def _quantile(ordered: list[float], share: float) -> float:
     position = share * (len(ordered) - 1)
     low = int(position)
@@ -66,7 +76,7 @@ class SpikeRule:
         self.window = window
         self.threshold = threshold
         self.min_noise = min_noise
-        self.warm_up = min(max(8, window // 4), 64)
+        self.warm_up = min(max(MIN_WINDOW, window // 4), 64)
         # Refitting in proportion to the window keeps the cost of a step independent of it.
         self._refit_every = max(1, window // 16)
         self._memory = _Memory()
@@ -147,4 +157,4 @@ class SpikeRule:
         return asdict(self._memory)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._memory = _Memory(**{key: list(x) if isinstance(x, list) else x for key, x in state.items()})
+        self._memory = _Memory(**copy.deepcopy(state))

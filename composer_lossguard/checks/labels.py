@@ -1,0 +1,38 @@
+"""Microbatches in which no token is supervised."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from composer_lossguard.losses import Loss
+from composer_lossguard.tensors import tensors_in
+
+
+def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor:
+    """False if every label is ignored. Labels on a GPU give a tensor, since reading it would be a sync."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
+        return True
+    if shifted and labels.ndim > 1 and labels.shape[-1] > 1:
+        labels = labels[..., 1:]
+    return bool((labels.numpy() != ignore_index).any()) if labels.is_cpu else (labels != ignore_index).any()
+
+
+def void_unsupervised(loss: Loss, supervised: bool | Tensor, outputs: Any) -> None:
+    """A mean over no tokens is 0/0. Make that contribute zero, and leave finite terms as they are."""
+    if supervised is True:
+        return
+    for name, term in loss.terms.items():
+        undefined = term.isnan() if supervised is False else term.isnan() & ~supervised
+        loss.terms[name] = torch.where(undefined, 0.0, term)
+    if supervised is False:
+        # A hand-written sum / count sends 0/0 backwards too.
+        for _, output in tensors_in(outputs):
+            if output.grad_fn is not None:
+                output.register_hook(_zero_nans)
+
+
+def _zero_nans(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.masked_fill(gradient.isnan(), 0.0)

@@ -1,0 +1,66 @@
+"""torch's private names, outside FSDP."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from composer_lossguard.host.patching import absent
+
+_WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+
+
+def missing_names() -> list[str]:
+    return absent(
+        (torch, "_foreach_norm"),
+        (torch, "_foreach_copy_"),
+        (torch.nn.utils, "clip_grads_with_norm_"),
+        (torch.distributed.Reducer, "_reset_state"),
+    )
+
+
+def clean_name(name: str) -> str:
+    """A module or parameter name without the parts that wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Full name, owner and attribute of each buffer that a checkpoint holds."""
+    for prefix, module in model.named_modules():
+        for attribute in module._buffers:
+            if attribute not in module._non_persistent_buffers_set:
+                yield clean_name(f"{prefix}.{attribute}" if prefix else attribute), module, attribute
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def float32_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Norms of half-precision tensors, which would overflow or round in their own type."""
+    return torch._foreach_norm(tensors, 2, dtype=torch.float32)
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(
+        hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
+        for module in model.modules()
+    )
+
+
+def report_overflow(scaler: GradScaler, optimizer: Optimizer, device: torch.device) -> None:
+    """Make this rank's scaler skip and back off, whether or not its own gradients overflowed."""
+    record = scaler._per_optimizer_states[id(optimizer)]
+    record["stage"] = OptState.UNSCALED
+    record["found_inf_per_device"] = {device: torch.ones((), device=device)}
+
+
+def forget_forward(model: DistributedDataParallel) -> None:
+    """Stop DDP from waiting for a backward pass that was left out."""
+    model.reducer._reset_state()
+    model._has_rebuilt_buckets = False
+    model.require_forward_param_sync = True

@@ -1,0 +1,43 @@
+"""What the guard knows of Hugging Face models. They are recognised by their attributes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from composer_lossguard.host.patching import Patches
+
+
+class _ExactZero(float):
+    """A zero whose product with anything is zero, inf and NaN included."""
+
+    def __mul__(self, other: Any) -> float:
+        return 0.0
+
+    __rmul__ = __mul__
+
+
+def is_model_output(value: Any) -> bool:
+    return isinstance(value, Mapping) and hasattr(value, "to_tuple")
+
+
+def moe_head(model: nn.Module) -> Any | None:
+    """The module that folds `router_aux_loss_coef * aux_loss` into its loss."""
+    return next((module for module in model.modules() if "router_aux_loss_coef" in vars(module)), None)
+
+
+def cut_off_aux_loss(patches: Patches, head: nn.Module) -> None:
+    """The model adds the product to its loss in place, so 0 x inf must be stopped before it is formed."""
+    patches.set(head, "router_aux_loss_coef", _ExactZero())
+
+
+def is_sparse_block(module: nn.Module) -> bool:
+    """A Mixtral-style block, whose `gate` gives the logits from which it takes the `top_k` experts."""
+    is_named_so = any(cls.__name__.endswith("SparseMoeBlock") for cls in type(module).__mro__)
+    return is_named_so and "top_k" in vars(module) and "num_experts" in vars(module) and hasattr(module, "gate")
+
+
+def shifts_labels(model: nn.Module) -> bool:
+    """Whether position 0 of the labels is never predicted, as in a causal language model."""
+    names = (type(module).__name__ for module in model.modules())
+    return getattr(model, "shift_labels", False) or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)

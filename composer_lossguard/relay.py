@@ -1,0 +1,60 @@
+"""The algorithm that a callback injects, and the ordering that both depend on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from composer import Algorithm, Callback, Event, Logger, State
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Relay(Algorithm):
+    """Passes events on before any other algorithm or callback gets them, and carries checkpointed state.
+
+    Algorithms run before callbacks, and in reverse for AFTER_* events. State in a callback would break
+    loading a sharded checkpoint that was saved without it; state in an algorithm does not.
+    """
+
+    def __init__(self, handlers: Mapping[Event, Callable[[], None]], stored: Stateful | None = None) -> None:
+        self._handlers, self._stored = handlers, stored
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def match(self, event: Event, state: State) -> bool:
+        return event in self._handlers
+
+    def apply(self, event: Event, state: State, logger: Logger) -> None:
+        self._handlers[event]()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"repr": repr(self), **(self._stored.state_dict() if self._stored else {})}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._stored:
+            self._stored.load_state_dict(state)
+
+    def inject(self, state: State) -> None:
+        state.algorithms[:] = [other for other in state.algorithms if type(other) is not type(self)] + [self]
+
+
+# Checkpoints find an algorithm's state by its class name, so these names never change.
+class LossGuardAlgorithm(Relay):
+    pass
+
+
+class LossSanitizerAlgorithm(Relay):
+    pass
+
+
+class MoEMonitorAlgorithm(Relay):
+    pass
+
+
+def run_last(callback: Callback, state: State) -> None:
+    """From the next event on, see the batch and the loss after every other callback has changed them."""
+    state.callbacks[:] = [other for other in state.callbacks if other is not callback] + [callback]

@@ -1,0 +1,56 @@
+"""Small tensor helpers that the checks and the recovery share."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Every tensor in nested mappings, lists and tuples, with its dotted path."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{path}.{key}" if path else str(key))
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    """The dense values that this rank holds, outside autograd. Dense tensors are not copied."""
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
+    return tensor.coalesce().values() if tensor.is_sparse else tensor
+
+
+def bounds(tensors: Sequence[Tensor]) -> list[tuple[float, float]]:
+    """Least and greatest value of each tensor; both NaN if it holds one. One host sync per device and dtype."""
+    groups = defaultdict(list)
+    for index, tensor in enumerate(map(local_values, tensors)):
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor)
+        if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
+            if tensor.element_size() == 1:  # float8 has no reductions
+                tensor = tensor.float()
+            groups[tensor.device, tensor.dtype].append((index, torch.stack(tensor.aminmax())))
+    found = [(0.0, 0.0)] * len(tensors)
+    for group in groups.values():
+        for (index, _), (low, high) in zip(group, torch.stack([pair for _, pair in group]).tolist(), strict=True):
+            found[index] = (low, high)
+    return found
+
+
+def nonfinite_kind(low: float, high: float) -> str | None:
+    """`nan`, `inf` or `-inf` for a tensor with these bounds, or None if it is finite."""
+    if low != low or high != high:
+        return "nan"
+    return "inf" if high == torch.inf else "-inf" if low == -torch.inf else None
+
+
+def nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:
+    """Name and kind of each tensor that is not finite."""
+    kinds = (nonfinite_kind(*pair) for pair in bounds([tensor for _, tensor in named]))
+    return [(name, kind) for (name, _), kind in zip(named, kinds, strict=True) if kind]
