@@ -1,0 +1,103 @@
+"""Hooks that find where a non-finite value first appears. They exist only during a replay."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_lossguard.graph import nodes
+from composer_lossguard.host.patching import Patches
+from composer_lossguard.host.torch import clean_name
+from composer_lossguard.incidents import MAX_DETAILS
+from composer_lossguard.tensors import local_values, nonfinite, tensors_in
+
+LOSS = "loss"
+
+
+def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
+    named = dict(tensors_in(values))
+    for name, kind in nonfinite([*named.items()]):
+        # Attention masks and masked logits hold -inf on purpose.
+        if not (ignore_masks and kind == "-inf"):
+            return named[name]
+    return None
+
+
+class Tracer:
+    """Forward, it watches module outputs. Backward, it watches each autograd node, which it has labelled with
+    the module that made it. A node sees this rank's own gradient, before DDP or FSDP averages it.
+    """
+
+    def __init__(self, model: nn.Module, patches: Patches) -> None:
+        self._origins: dict[tuple[str, int], dict[str, Any]] = {}
+        self._root = type(model).__name__
+        self._entered: list[tuple[str, bool]] = []
+        self._watched: set[Any] = set()
+        self._node_hooks = patches.enter_context(Patches())
+        self._microbatch = -1
+        self._shape: tuple[int, ...] = ()
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
+                name = clean_name(path) or self._root
+                patches.hook(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
+                patches.hook(module.register_forward_hook(partial(self._leave, name), always_call=True))
+
+    def begin_microbatch(self, batch: Any) -> None:
+        self._node_hooks.close()
+        self._watched.clear()
+        self._entered.clear()
+        self._microbatch += 1
+        inputs = batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch
+        self._shape = next((tuple(tensor.shape) for _, tensor in tensors_in(inputs)), ())
+
+    def watch_loss(self, terms: Iterable[Tensor]) -> None:
+        self._watch(terms, LOSS)
+
+    def origin(self, bad_microbatch: int | None) -> dict[str, Any]:
+        """Where it began, given the first microbatch whose loss is bad on this rank, if one is."""
+        if bad_microbatch is not None:
+            in_loss = {"module": LOSS, "pass": "forward", "microbatch": bad_microbatch}
+            return self._origins.get(("forward", bad_microbatch), in_loss)
+        backward = next((found for (direction, _), found in self._origins.items() if direction == "backward"), {})
+        # A NaN that the loss masked out still reaches the gradients.
+        return self._origins.get(("forward", backward["microbatch"]), backward) if backward else {}
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
+        self._watch(inputs, self._entered[-1][0] if self._entered else self._root)
+        self._entered.append((name, _first_nonfinite(inputs, ignore_masks=True) is not None))
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        was_fed_bad_input = self._entered.pop()[1] if self._entered else False
+        self._watch((tensor for _, tensor in tensors_in(output)), name)
+        if ("forward", self._microbatch) not in self._origins:
+            bad = _first_nonfinite(output, ignore_masks=True)
+            if bad is not None:
+                self._found("forward", name, bad, {"nonfinite_input": True} if was_fed_bad_input else {})
+
+    def _watch(self, tensors: Iterable[Tensor], name: str) -> None:
+        for node in list(nodes(tensors, self._watched)):
+            self._watched.add(node)
+            self._node_hooks.hook(node.register_hook(partial(self._after_node, name, node.name())))
+
+    def _after_node(self, name: str, operation: str, produced: Any, received: Any) -> None:
+        if ("backward", self._microbatch) in self._origins:
+            return
+        bad = _first_nonfinite((received, produced))
+        if bad is not None:
+            is_parameter = operation.endswith("AccumulateGrad")
+            self._found("backward", name, None if is_parameter else bad, {"operation": operation.rpartition("::")[2]})
+
+    def _found(self, direction: str, module: str, tensor: Tensor | None, more: dict[str, Any]) -> None:
+        rows = [] if tensor is None else self._rows(local_values(tensor))
+        place = {"module": module, "pass": direction, "microbatch": self._microbatch}
+        self._origins[direction, self._microbatch] = {**place, **({"rows": rows} if rows else {}), **more}
+
+    def _rows(self, tensor: Tensor) -> list[int]:
+        """Rows of the microbatch, if the tensor has one row per sample or one per token."""
+        samples, length = (*self._shape, 1, 1)[:2]
+        if not tensor.ndim or tensor.shape[0] not in (samples, samples * length):
+            return []
+        return (~tensor.isfinite()).reshape(samples, -1).any(1).nonzero().flatten()[:MAX_DETAILS].tolist()

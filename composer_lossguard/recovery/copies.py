@@ -1,0 +1,138 @@
+"""Exact copies of weights, buffers and optimizer state, which can be put back any number of times."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from composer_lossguard.host import fsdp
+from composer_lossguard.host.torch import copy_all, persistent_buffers
+
+# Schedulers own these, and the schedule does not rewind.
+_SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+class _Parked:
+    """This rank's part of a tensor, and how to rebuild the tensor from it."""
+
+    def __init__(self, tensor: Tensor, device: str | None) -> None:
+        local = _local(tensor)
+        self.values = local.to(device or local.device, copy=True)
+        self._home = local.device
+        self._layout = None
+        if isinstance(tensor, DTensor):
+            self._layout = (tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride())
+
+    def rebuild(self) -> Tensor:
+        local = self.values.to(self._home, copy=True)
+        if self._layout is None:
+            return local
+        mesh, placements, shape, stride = self._layout
+        return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
+def _convert(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    """A deep copy, in which each instance of `kind` is converted."""
+    if isinstance(value, kind):
+        return convert(value)
+    if type(value) is dict:
+        return {key: _convert(item, kind, convert) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_convert(item, kind, convert) for item in value)
+    return copy.deepcopy(value)
+
+
+class TableCopy:
+    """A dict that holds tensors, such as one parameter's optimizer state."""
+
+    def __init__(self, table: dict[Any, Any], device: str | None) -> None:
+        self._saved = _convert(dict(table), Tensor, lambda tensor: _Parked(tensor, device))
+
+    def rebuild(self) -> dict[Any, Any]:
+        return _convert(self._saved, _Parked, _Parked.rebuild)
+
+
+class WeightsCopy:
+    """`device` is where the copy lives; None keeps it beside the original."""
+
+    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], device: str | None) -> None:
+        self._model = model
+        fsdp.drop_gathered_weights(model)
+        self._saved = [(weight, _Parked(weight, device)) for weight in trainable_storage(model, optimizers)]
+
+    def restore(self) -> None:
+        fsdp.drop_gathered_weights(self._model)
+        for weight, parked in self._saved:
+            _local(weight).copy_(parked.values)
+
+
+def trainable_storage(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """This rank's share of the model's weights, and any parameter that only the optimizer knows."""
+    own = set(model.parameters())
+    optimized = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    return [*fsdp.weight_storage(model), *dict.fromkeys(p for p in optimized if p not in own)]
+
+
+class OptimizerCopy:
+    """`load_state_dict` would alias the copy and rewind the learning rate, so this goes to the tables."""
+
+    def __init__(self, optimizer: Optimizer, device: str | None) -> None:
+        self._optimizer = optimizer
+        self._state = {key: TableCopy({"": entries}, device) for key, entries in optimizer.state.items()}
+        self._groups = [
+            TableCopy({key: value for key, value in group.items() if key not in _SCHEDULED}, device)
+            for group in optimizer.param_groups
+        ]
+
+    def restore(self) -> None:
+        self._optimizer.state.clear()
+        for key, saved in self._state.items():
+            self._optimizer.state[key] = saved.rebuild()[""]
+        for group, saved in zip(self._optimizer.param_groups, self._groups, strict=False):
+            group.update(saved.rebuild())
+
+
+class BuffersCopy:
+    """The persistent buffers. `save` reuses its storage, because it runs on every step."""
+
+    def __init__(self, model: nn.Module, device: str | None) -> None:
+        self._slots = list(persistent_buffers(model))
+        self._device = device
+        self._originals: list[Tensor | None] = []
+        self._saved: list[Tensor] = []
+
+    @property
+    def named(self) -> list[tuple[str, Tensor]]:
+        names = (slot[0] for slot, original in zip(self._slots, self._originals, strict=True) if original is not None)
+        return list(zip(names, self._saved, strict=True))
+
+    def save(self) -> None:
+        self._originals = [getattr(owner, slot) for _, owner, slot in self._slots]
+        live = [_local(buffer) for buffer in self._originals if buffer is not None]
+        if self._device is None and _kinds(live) == _kinds(self._saved):
+            copy_all(self._saved, live)
+        else:
+            self._saved = [buffer.to(self._device or buffer.device, copy=True) for buffer in live]
+
+    def restore(self) -> None:
+        saved = iter(self._saved)
+        for (_, owner, slot), original in zip(self._slots, self._originals, strict=True):
+            setattr(owner, slot, original)  # a forward pass may have rebound the name
+            if original is not None:
+                values = next(saved)
+                if _local(original).shape != values.shape:
+                    original.resize_(values.shape)
+                _local(original).copy_(values)
+
+
+def _kinds(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]

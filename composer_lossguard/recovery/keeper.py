@@ -1,0 +1,103 @@
+"""Keeps non-finite state out of checkpoints and snapshots, and recovers or halts when it finds some."""
+
+from collections.abc import Callable
+from typing import Any
+
+from composer import State
+from composer.callbacks import CheckpointSaver
+
+from composer_lossguard import reports
+from composer_lossguard.checks.state import StateCheck
+from composer_lossguard.host import foundry
+from composer_lossguard.host.composer import optimizers, wrap_save
+from composer_lossguard.host.patching import Patches
+from composer_lossguard.incidents import Account, Incident
+from composer_lossguard.policy import Policy
+from composer_lossguard.ranks import Ranks
+from composer_lossguard.recorder import Recorder
+from composer_lossguard.recovery.rollback import Rollback
+from composer_lossguard.reports import RankReport
+
+
+class StateKeeper:
+    def __init__(self, state: State, ranks: Ranks, policy: Policy, check: StateCheck, recorder: Recorder) -> None:
+        self._state, self._ranks, self._policy, self._check, self._recorder = state, ranks, policy, check, recorder
+        self.rollback = Rollback(state, policy) if policy.rollback_enabled else None
+        # The step at which only buffers were found bad. A forward pass may yet overwrite those.
+        self._buffers_bad_at: int | None = None
+
+    def begin_fit(self, patches: Patches) -> None:
+        state = self._state
+        if account := self._find_damage():
+            source = f" in the checkpoint {state.load_path}" if state.load_path else " before the first step"
+            self._settle(Account(account.text + source, account.ranks, account.details), can_roll_back=False)
+        elif state.load_path and self._recorder.last_good_checkpoint is None:
+            self._recorder.last_good_checkpoint = str(state.load_path)
+        if self.rollback:
+            self._recorder.note(self.rollback.reserve(self._ranks))
+            self.rollback.take_snapshot()
+        savers = [callback for callback in state.callbacks if isinstance(callback, CheckpointSaver)]
+        for saver in savers + foundry.among(state.callbacks, "HuggingFaceCheckpointer", "MonolithicCheckpointSaver"):
+            wrap_save(
+                patches, saver, lambda save, *args, saver=saver, **kw: self._save(saver, lambda: save(*args, **kw))
+            )
+
+    def end_batch(self) -> None:
+        snapshot_is_due = self.rollback is not None and self.rollback.is_due
+        rollbacks = self._policy.counters.rollbacks
+        is_sound = (snapshot_is_due or self._buffers_bad_at is not None) and self._verify()
+        if self.rollback and snapshot_is_due and is_sound and self._policy.counters.rollbacks == rollbacks:
+            self.rollback.take_snapshot()
+
+    def end_fit(self) -> None:
+        """A run must not exit 0 with weights that the last step ruined."""
+        self._verify(may_heal=False)
+
+    def _save(self, saver: Any, save: Callable[[], None]) -> None:
+        batch, counters = int(self._state.timestamp.batch), self._policy.counters
+        has_no_state = not any(optimizer.state for optimizer in optimizers(self._state))
+        if counters.steps and not counters.steps_taken and not self._ranks.sum([not has_no_state])[0]:
+            # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
+            self._recorder.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
+        elif not self._verify():
+            self._recorder.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
+        else:
+            self._recorder.flush()
+            save()
+            if isinstance(saver, CheckpointSaver) and saver.saved_checkpoints:
+                self._recorder.last_good_checkpoint = str(saver.saved_checkpoints[-1])
+            elif not any(isinstance(callback, CheckpointSaver) for callback in self._state.callbacks):
+                self._recorder.last_good_checkpoint = f"what {type(saver).__name__} saved at batch {batch}"
+
+    def _verify(self, may_heal: bool = True) -> bool:
+        """Whether the state is finite, after a rollback if it took one."""
+        account = self._find_damage()
+        if account is None:
+            self._buffers_bad_at = None
+            return True
+        now = self._policy.counters.steps_taken
+        only_buffers = all(detail["part"] == "buffer" for detail in account.details)
+        if may_heal and only_buffers and self._buffers_bad_at in (None, now):
+            self._buffers_bad_at = now
+            return False
+        self._buffers_bad_at = None
+        return self._settle(account, can_roll_back=True)
+
+    def _find_damage(self) -> Account | None:
+        details = self._check.details()
+        if not self._ranks.sum([len(details)])[0]:
+            return None
+        return reports.of_state(self._ranks.gather(RankReport(self._ranks.rank, self._ranks.host, state=details)))
+
+    def _settle(self, account: Account, can_roll_back: bool) -> bool:
+        decision = self._policy.decide_on_broken_state()
+        # Between steps the clock has moved on, and the damage belongs to the step before.
+        batch = max(0, int(self._state.timestamp.batch) - can_roll_back)
+        if decision.action == "warn":
+            self._recorder.incident(Incident(batch, "nonfinite_state", "warn", account))
+            return False
+        if decision.action == "halt" or not (can_roll_back and self.rollback):
+            self._recorder.halt(Incident(batch, "nonfinite_state", "halt", account, decision.reason))
+        reason = self.rollback.roll_back(decision)
+        self._recorder.incident(Incident(batch, "nonfinite_state", "rollback", account, reason))
+        return True
