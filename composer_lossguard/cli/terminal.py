@@ -1,0 +1,33 @@
+"""Terminal output in which users' text is never read as markup or as control codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from composer_lossguard.console import printable
+
+
+def terminal() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def plain(value: object, style: str = "") -> Text:
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(printable(str(value)).encode(encoding, "backslashreplace").decode(encoding), style)
+
+
+def say(value: object, style: str = "") -> None:
+    terminal().print(plain(value, style), soft_wrap=True)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain, row))
+    terminal().print(table)
