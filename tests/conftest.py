@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_configure(config):
+    # A process that has touched CUDA cannot fork ranks, so the GPU tests run on their own: pytest -m gpu.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,71 @@
+"""Forks real ranks from a process that has already paid for the imports."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+
+
+class RanksFailed(AssertionError):
+    pass
+
+
+def on_ranks(count, work, timeout=90, backend="gloo"):
+    """Run `work()` on each rank and return the results in rank order."""
+    gc.freeze()  # Composer collects garbage often, which in a fork would copy every page
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=_rank, args=(i, count, work, folder, timeout, backend)) for i in range(count)]
+        for process in ranks:
+            process.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks):
+                if time.monotonic() > deadline:
+                    raise RanksFailed(f"the ranks hung for {timeout} s")
+                time.sleep(0.01)
+        finally:
+            for process in ranks:
+                process.join(0.5)
+                process.kill()
+                process.join()
+        if any(process.exitcode for process in ranks):
+            errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
+            raise RanksFailed(f"exit codes {[process.exitcode for process in ranks]}\n{errors}")
+        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
+
+
+def _rank(rank, count, work, folder, timeout, backend):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        NODE_RANK="0",
+        WORLD_SIZE=str(count),
+        LOCAL_WORLD_SIZE=str(count),
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        NCCL_SOCKET_IFNAME="lo",
+    )
+    try:
+        torch.set_num_threads(1)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        if count > 1:
+            torch.distributed.init_process_group(
+                backend, f"file://{folder}/store", timedelta(seconds=timeout), world_size=count, rank=rank
+            )
+        (folder / f"{rank}.result").write_bytes(pickle.dumps(work()))
+        if count > 1:
+            torch.distributed.barrier()
+    except BaseException:
+        (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    os._exit(0)
