@@ -38,6 +38,11 @@ class LossGuard(Callback):
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(GuardOptions, "loss_guard", options)
 
+    @property
+    def recorder(self) -> Recorder:
+        """For `moe_monitor`, which writes to the same log."""
+        return self._guard.recorder
+
     def init(self, state: State, logger: Logger) -> None:
         _require_one_repairer(state)
         self._guard = Guard(self.options, state, logger)
@@ -145,7 +150,7 @@ class MoEMonitor(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         guard = next((callback for callback in state.callbacks if isinstance(callback, LossGuard)), None)
         if guard is not None:
-            self._health.begin_fit(guard._guard.recorder)
+            self._health.begin_fit(guard.recorder)
         else:
             self._health.begin_fit(Recorder(state, logger, Ranks(state), self.options.folder, Counters()))
 

@@ -10,6 +10,7 @@ import torch
 from composer import State
 from composer.utils import dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from composer_lossguard.checks.vocabulary import read_vocabulary
 from composer_lossguard.config import Fault, TokenOptions
@@ -36,6 +37,8 @@ class _NanGradient(torch.autograd.Function):
 
 
 def _nan_in_first_row(value: Tensor) -> Tensor:
+    if isinstance(value, DTensor):  # its rows may be on other ranks
+        return value * math.nan
     factor = torch.ones((len(value), *[1] * (value.ndim - 1)) if value.ndim else (), device=value.device)
     factor.view(-1)[0] = math.nan
     return value * factor.to(value.dtype)

@@ -6,6 +6,7 @@ It is plain Python, so that `lossguard scan` runs the very rule that training do
 import copy
 import math
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from typing import Any
 
 DEFAULT_WINDOW = 128
@@ -67,6 +68,15 @@ def _trend(values: list[float]) -> tuple[float, float]:
     spacing = (count - third) / 2
     bend = (new - 2 * middle + old) / (2 * spacing**2)
     return (new - old) / (2 * spacing) + bend * (count + 1), bend
+
+
+def _rounding(values: list[float]) -> float:
+    """The step of values that bf16 or a log has rounded so far that they mostly repeat, else 0."""
+    distinct = set(values)
+    if 2 * len(distinct) > len(values):
+        return 0.0
+    gaps = [high - low for low, high in pairwise(sorted(distinct))]
+    return min([*gaps, 0.01 * max(map(abs, distinct))])
 
 
 class SpikeRule:
@@ -144,7 +154,7 @@ class SpikeRule:
         # as it is with small batches.
         noise = max(_quantile(deviations, 0.5) / 0.6745, (_quantile(carried, 0.9) - level) / 1.5)
         uncertainty = 1 + 8 * max(0.0, 1 / count - 1 / 128)
-        memory.noise = max(noise * uncertainty, self.min_noise, 1e-4 * abs(level), 1e-12)
+        memory.noise = max(noise * uncertainty, self.min_noise, _rounding(values) / 2, 1e-4 * abs(level), 1e-12)
         memory.level, memory.slope, memory.since_fit = level, slope, 0
         self._predict()
 

@@ -10,6 +10,9 @@ def pytest_configure(config):
     # A process that has touched CUDA cannot fork ranks, so the GPU tests run on their own: pytest -m gpu.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        from tests.support.tools import make_megablocks_importable
+
+        make_megablocks_importable()
 
 
 @pytest.fixture(autouse=True)

@@ -4,20 +4,16 @@ from functools import partial
 
 import pytest
 import torch
+from composer import DataSpec
 from composer.algorithms import EMA, GradientClipping
-from llmfoundry.registry import optimizers
 
 from composer_lossguard import TrainingHalted
 from tests.support.models import Net, edited, is_at, llama, mpt, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
+from tests.support.scenarios import foundry_optimizer
 from tests.support.training import At, assert_same, fault, train
 
 CLIPPING = {"norm": 0.5, "value": 0.05, "adaptive": 0.01}
-
-
-def foundry_optimizer(name):
-    options = {} if name == "no_op" else {"lr": 0.01, "weight_decay": 1e-3}
-    return lambda parameters: optimizers.get(name)(parameters, **options)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -236,8 +232,6 @@ class TestUnsupervised:
     @pytest.mark.parametrize("on_tokens", [False, True])
     def test_a_whole_batch_is_skipped(self, model, on_tokens):
         def run(data=token_batch, without=(), **options):
-            from composer import DataSpec
-
             def count(batch):
                 return {"total": batch["labels"].numel(), "loss_generating": int((batch["labels"] != -100).sum())}
 

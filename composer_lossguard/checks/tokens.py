@@ -67,7 +67,7 @@ class TokenCheck:
         if (labels := tensors.get("labels")) is not None:
             is_per_token = words.is_encoder_decoder or labels.shape == tensors["input_ids"].shape
             # Floats may be a regression target, unless they are to be looked up in the output layer.
-            if not labels.is_floating_point():
+            if not labels.is_floating_point() or (words.has_token_head and is_per_token):
                 label_limit = words.classes or (words.outputs if is_per_token and labels.ndim > 1 else None)
         rules: dict[str, tuple[int | None, int, frozenset[int]]] = {
             "input_ids": (words.inputs, words.stand_in, words.placeholders),

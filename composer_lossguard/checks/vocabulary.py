@@ -23,6 +23,7 @@ class Vocabulary:
     decoder_inputs: int
     outputs: int
     """Limit for labels that there is one of per token."""
+    has_token_head: bool
     classes: int | None
     """Limit for the labels of a classifier."""
     token_types: int | None
@@ -103,6 +104,7 @@ def read_vocabulary(model: nn.Module, options: TokenOptions) -> Vocabulary | Non
         inputs=inputs,
         decoder_inputs=options.vocab_size or _attribute(decoder_table, "num_embeddings") or inputs,
         outputs=options.vocab_size or outputs,
+        has_token_head=head is not None,
         classes=classes if classes > 1 and getattr(config, "problem_type", None) != "regression" else None,
         token_types=next((table.num_embeddings for table in named(re.compile("token_type_embeddings"))), None),
         positions=positions,

@@ -63,4 +63,13 @@ def forget_forward(model: DistributedDataParallel) -> None:
     """Stop DDP from waiting for a backward pass that was left out."""
     model.reducer._reset_state()
     model._has_rebuilt_buckets = False
-    model.require_forward_param_sync = True
+
+
+def broadcasts_buffers_next(model: nn.Module) -> bool:
+    """DDP copies rank 0's buffers at a forward pass only if the pass before it was synchronised."""
+    return isinstance(model, DistributedDataParallel) and model.require_forward_param_sync
+
+
+def set_broadcasts_buffers_next(model: nn.Module, value: bool) -> None:
+    if isinstance(model, DistributedDataParallel):
+        model.require_forward_param_sync = value

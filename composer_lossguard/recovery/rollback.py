@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from composer import State
+from composer.algorithms import EMA
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host.composer import averaged_tensors, composer_model, optimizers, use_training_weights
@@ -34,6 +35,7 @@ class Snapshot:
             self._parts: list[Any] = [WeightsCopy(model, optimizers(state), "cpu"), buffers]
             self._averages = {name: TableCopy(table, "cpu") for name, table in averaged_tensors(state).items()}
         self._parts += [OptimizerCopy(optimizer, "cpu") for optimizer in optimizers(state)]
+        self._ema_started = [(ema, ema.ema_started) for ema in state.algorithms if isinstance(ema, EMA)]
         self._scaler = state.scaler.state_dict() if state.scaler is not None else {}
 
     def restore(self) -> None:
@@ -45,6 +47,8 @@ class Snapshot:
             for name, table in averaged_tensors(state).items():
                 table.clear()
                 table.update(self._averages[name].rebuild())
+        for ema, started in self._ema_started:
+            ema.ema_started = started
         if self._scaler and state.scaler is not None:
             state.scaler.load_state_dict(self._scaler)
 

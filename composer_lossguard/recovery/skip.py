@@ -8,6 +8,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from composer_lossguard.host.composer import composer_model, moves_weights_between_closures, pause_weight_averaging
 from composer_lossguard.host.patching import Patches
+from composer_lossguard.host.torch import broadcasts_buffers_next, set_broadcasts_buffers_next
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 
 
@@ -21,6 +22,7 @@ class StepUndo:
         self._state = state
         self._model = composer_model(state)
         self._buffers = BuffersCopy(self._model, None)
+        self._broadcasts = False
         self._copies: list[WeightsCopy | OptimizerCopy] = []
         self._until_next_step = patches.enter_context(Patches())
         self.copies_weights = moves_weights_between_closures(state)
@@ -36,6 +38,7 @@ class StepUndo:
     def begin_step(self) -> None:
         self._until_next_step.close()
         self._buffers.save()
+        self._broadcasts = broadcasts_buffers_next(self._state.model)
         self._copies = []
         if self.copies_weights:
             optimizers = self._state.optimizers
@@ -43,6 +46,7 @@ class StepUndo:
 
     def restore_buffers(self) -> None:
         self._buffers.restore()
+        set_broadcasts_buffers_next(self._state.model, self._broadcasts)
 
     def undo(self, parameters: Iterable[Tensor], scaled: bool) -> None:
         self.restore_buffers()

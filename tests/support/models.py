@@ -7,6 +7,7 @@ from composer.models import HuggingFaceModel
 from composer.utils import dist
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
+from torchmetrics import MeanSquaredError
 
 VOCABULARY = 64
 
@@ -30,6 +31,20 @@ class Net(ComposerModel):
     def loss(self, outputs, batch):
         mse = (outputs - batch["y"]).square().mean()
         return self.shape_loss(mse, self, batch) if self.shape_loss else mse
+
+
+class Measured(Net):
+    outputs = staticmethod(lambda predictions, batch: predictions)
+
+    def get_metrics(self, is_train=False):
+        return {} if is_train else {"mse": MeanSquaredError()}
+
+    def eval_forward(self, batch, outputs=None):
+        self.predictions = self(batch)
+        return self.outputs(self.predictions, batch)
+
+    def update_metric(self, batch, outputs, metric):
+        metric.update(self.predictions, batch["y"])
 
 
 def _generator(index, rank):

@@ -1,5 +1,6 @@
 """Forks real ranks from a process that has already paid for the imports."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -18,7 +19,7 @@ class RanksFailed(AssertionError):
     pass
 
 
-def on_ranks(count, work, timeout=90, backend="gloo"):
+def on_ranks(count, work, timeout=60, backend="gloo"):
     """Run `work()` on each rank and return the results in rank order."""
     gc.freeze()  # Composer collects garbage often, which in a fork would copy every page
     with tempfile.TemporaryDirectory() as name:
@@ -55,6 +56,7 @@ def _rank(rank, count, work, folder, timeout, backend):
         NCCL_SOCKET_IFNAME="lo",
     )
     try:
+        faulthandler.dump_traceback_later(timeout - 2, file=sys.__stderr__)
         torch.set_num_threads(1)
         if backend == "nccl":
             torch.cuda.set_device(rank)

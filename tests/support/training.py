@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from composer import Callback, Trainer
+from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.algorithms import EMA
 from composer.core import Precision
 from composer.loggers import LoggerDestination
 from composer.utils import dist, reproducibility
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
 
@@ -21,13 +22,10 @@ from composer_lossguard import FaultInjector, LossGuard, LossGuardError
 from tests.support.models import Net, regression_batch
 
 FOLDER = Path("run/lossguard")
-LAYOUTS = {
-    "ddp": None,
+FSDP1 = {
     "fsdp1": {"use_orig_params": True},
     "fsdp1_flat": {"use_orig_params": False},
     "fsdp1_hybrid": {"sharding_strategy": "HYBRID_SHARD", "data_parallel_replicate_degree": 2},
-    "fsdp2": {},
-    "fsdp2_hybrid": {},
 }
 
 
@@ -40,7 +38,8 @@ class Recording(LoggerDestination):
             self.metrics.setdefault(name, []).append(value.tolist() if isinstance(value, torch.Tensor) else value)
 
     def upload_file(self, state, remote_file_name, file_path, *, overwrite):
-        self.uploads[remote_file_name] = Path(file_path).read_text()
+        if remote_file_name.endswith(".jsonl"):
+            self.uploads[remote_file_name] = Path(file_path).read_text()
 
 
 class At(Callback):
@@ -135,11 +134,13 @@ def _parallelism(layout, device, overrides):
     os.environ["FSDP_VERSION"] = "2" if layout.startswith("fsdp2") else "1"
     if layout == "ddp":
         return None
+    if layout == "fsdp2_hybrid":
+        overrides["device_mesh"] = init_device_mesh(device, (2, 2), mesh_dim_names=("replicate", "shard"))
     if layout.startswith("fsdp2"):
-        return {"fsdp": dict(overrides)}
+        return {"fsdp": {"mixed_precision": "FULL", **overrides}}
     if device == "cpu":  # only ever in a forked rank
         torch.cuda.current_device = lambda: torch.device("cpu")
-    return {"fsdp": {"mixed_precision": "FULL", "state_dict_type": "sharded", **LAYOUTS[layout], **overrides}}
+    return {"fsdp": {"mixed_precision": "FULL", "state_dict_type": "sharded", **FSDP1[layout], **overrides}}
 
 
 def build(
@@ -212,8 +213,7 @@ def train(steps=8, *, drive=Trainer.fit, keep_log=False, **options):
             extra = drive(trainer)
         except LossGuardError as caught:
             error = caught.with_traceback(None)
-        finally:
-            trainer.close()
+        trainer.close()  # it is a barrier, so not after an error that only this rank has
     finally:
         log.removeHandler(console)
     barrier()
@@ -230,6 +230,12 @@ def train(steps=8, *, drive=Trainer.fit, keep_log=False, **options):
         uploads=recording.uploads,
         error=error,
         extra=extra,
+    )
+
+
+def evaluator(batches, interval, label="held_out", **options):
+    return Evaluator(
+        label=label, dataloader=DataSpec(batches), eval_interval=interval, device_eval_microbatch_size=4, **options
     )
 
 

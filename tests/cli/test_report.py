@@ -1,0 +1,147 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+from typer.testing import CliRunner
+
+from composer_lossguard.cli.app import app
+from tests.support.ranks import on_ranks
+from tests.support.tools import ROOT, need
+from tests.support.training import fault, train
+
+HOSTILE = "</title></svg><img src=x onerror='document.title=1'><script>alert(1)</script>[bold]\x1b[2J\u202e$x"
+
+
+def record(batch, cause="nonfinite_loss", rank=1, action="skip", message="it is nan", **detail):
+    details = [{"rank": rank, "host": f"node-{rank}", **detail}]
+    return {"batch": batch, "cause": cause, "action": action, "ranks": [rank], "message": message, "details": details}
+
+
+def folder(records, tail="", steps=100):
+    path = Path("guard")
+    path.mkdir(exist_ok=True)
+    (path / "incidents.jsonl").write_text("".join(json.dumps(entry) + "\n" for entry in records) + tail)
+    rows = "".join(f"{step},{'nan' if step == 20 else 5 - step / steps},{1 + step % 3}\n" for step in range(steps))
+    (path / "history.csv").write_text("batch,loss,grad_norm\n" + rows)
+    return str(path)
+
+
+def report(*arguments):
+    return CliRunner().invoke(app, ["report", *arguments])
+
+
+def summary(path):
+    return json.loads(report(path, "--json").stdout)
+
+
+def test_a_real_run():
+    faults = [fault("nan_loss", batch, 1, module="head") for batch in (1, 6, 11)]
+    on_ranks(2, lambda: train(12, guard={"replay": "diagnose"}, faults=faults))
+    told = summary("run")
+    assert (told["incidents"], told["by_cause"], told["by_rank"]) == (3, {"nonfinite_loss": 3}, {"1": 3})
+    assert [entry["first_batch"] for entry in told["timeline"]] == [1, 6, 11]
+    advice = " ".join(told["advice"])
+    assert "on rank 1" in advice and "module head" in advice
+    assert "on host" not in advice, "there is no other host to compare with"
+
+
+@pytest.mark.parametrize(
+    ("records", "words"),
+    [
+        (
+            [record(10 * i, rank=3) for i in range(4)],
+            "4 of 4 non-finite steps with a known origin began on host node-3",
+        ),
+        ([record(10 * i, rank=i, module="blocks.2") for i in range(4)], "began in the module blocks.2"),
+        ([record(40 + i, rank=i) for i in range(5)], "A burst of 5 incidents began at batch 40"),
+        ([record(5, "bad_token", id=50277, hint="resize")], "outside the vocabulary: 50277. Likely cause: resize"),
+        ([record(10 * i, "transient") for i in range(2)], "Host node-1 had 2 faults"),
+    ],
+)
+def test_advice_follows_from_the_evidence(records, words):
+    assert words in " ".join(summary(folder(records))["advice"])
+    scattered = summary(folder([record(10 * i, rank=i, module=f"blocks.{i}") for i in range(4)]))
+    assert [line.partition(":")[0] for line in scattered["advice"]] == ["nonfinite_loss"]
+
+
+def test_a_torn_line_an_unknown_cause_and_odd_fields():
+    odd = {"schema": 7, "cause": "cosmic_ray", "batch": None, "ranks": "all", "details": [1], "new": {}}
+    path = folder([record(3), odd], tail='{"schema": 1, "batch": 9, "ca')
+    told = summary(path)
+    assert (told["by_cause"], told["damaged_lines"]) == ({"nonfinite_loss": 1, "cosmic_ray": 1}, 1)
+    assert report(path, "--html", "page.html").exit_code == 0
+
+
+def test_a_log_of_schema_1_opens_whole():
+    told = summary(str(ROOT / "tests" / "formats" / "incidents_v1.jsonl"))
+    assert told["by_cause"] == {"nonfinite_loss": 1, "transient": 1, "spike": 1}
+    assert (told["by_host"], told["damaged_lines"]) == ({"node-3": 3}, 0)
+
+
+def test_uploads_from_before_and_after_a_resume_are_joined():
+    path = folder([record(1), record(5)])
+    Path(path, "incidents.from-ba5.jsonl").write_text(json.dumps(record(5)) + "\n" + json.dumps(record(9)) + "\n")
+    assert summary(path)["incidents"] == 3
+
+
+def test_a_missing_folder_a_wrong_file_and_a_quiet_run():
+    missing = report("nowhere")
+    assert missing.exit_code == 1 and "nowhere does not exist" in missing.stderr
+    train(3, guard={})
+    assert "not an incident log" in report("run/lossguard/history.csv").stderr
+    quiet = report("run/lossguard", "--html", "page.html")
+    assert quiet.exit_code == 0 and "No incidents" in quiet.stdout and "polyline" in Path("page.html").read_text()
+
+
+def test_the_page_never_overwrites_the_log():
+    path = folder([record(1)])
+    assert report(path, "--html", f"{path}/incidents.jsonl").exit_code == 1
+    assert summary(path)["incidents"] == 1
+
+
+def test_text_stays_text_in_the_terminal():
+    output = report(folder([record(1, cause=HOSTILE, message="[bold]\x1b[2J\ud800")])).stdout
+    assert "\x1b" not in output and "\u202e" not in output and r"[bold]\x1b[2J\ud800" in output
+
+
+def test_a_long_run_gives_a_small_page():
+    path = folder([record(5 * index, rank=index % 64) for index in range(20_000)], steps=100_000)
+    assert len(report(path, "--html", "page.html").stdout.splitlines()) < 80
+    assert Path("page.html").stat().st_size < 500_000
+
+
+def test_the_page_in_a_browser():
+    browser_path = shutil.which("chromium") or shutil.which("google-chrome")
+    need(browser_path, "install Chromium")
+    hostile = record(60, cause=HOSTILE, message=HOSTILE, term=HOSTILE, text=HOSTILE)
+    assert report(folder([record(20), hostile]), "--html", "page.html").exit_code == 0
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=browser_path, args=quiet, chromium_sandbox=os.getuid() != 0
+        )
+        page, requests, complaints = browser.new_page(), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: complaints.append(message.text))
+        page.goto(Path("page.html").absolute().as_uri())
+        assert (len(requests), complaints, page.locator("img, script").count()) == (1, [], 0)
+        assert page.locator("svg").count() == 2
+
+        curve = page.locator("svg .curve").first.bounding_box()
+        marks = [mark.bounding_box() for mark in page.locator("svg").first.locator(".mark circle").all()]
+        places = [(mark["x"] + mark["width"] / 2 - curve["x"]) / curve["width"] for mark in marks]
+        assert places == pytest.approx([20 / 99, 60 / 99], abs=0.01)
+
+        row = page.locator("#timeline tbody tr").nth(1)
+        assert "<script>alert(1)</script>" in row.inner_text() and not row.locator("pre").is_visible()
+        row.locator("summary").click()
+        assert '"term": "</title></svg>' in row.locator("pre").inner_text()
+
+        assert report(folder([record(20, message="x" * 300)]), "--html", "page.html").exit_code == 0
+        page.set_viewport_size({"width": 375, "height": 700})
+        page.reload()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        browser.close()

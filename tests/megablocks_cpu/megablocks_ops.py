@@ -1,0 +1,21 @@
+"""Stands in for MegaBlocks' CUDA extension: the index operations that one-rank experts need, in torch."""
+
+import torch
+
+
+def sort(keys, end_bit, sorted_keys, order):
+    order.copy_(keys.argsort(stable=True))
+    sorted_keys.copy_(keys[order.long()])
+
+
+def histogram(values, bins):
+    return (values[..., None] == torch.arange(bins)).sum(-2, dtype=torch.int32)
+
+
+def inclusive_cumsum(values, dim, out):
+    torch.cumsum(values, dim, dtype=out.dtype, out=out)
+
+
+def exclusive_cumsum(values, dim, out):
+    inclusive_cumsum(values, dim, out)
+    out.sub_(values)

@@ -1,0 +1,43 @@
+"""Counts what a step costs on a GPU: collectives, and reads of a tensor's value by the host."""
+
+from collections import Counter
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tests.support.training import At
+
+_READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "nonzero"}
+
+
+def count_costs(trainer):
+    """Fit, and return a Counter for each batch."""
+    steps, current = [], Counter()
+
+    def collectives_so_far():
+        return torch.distributed.group.WORLD._get_sequence_number_for_group()
+
+    class Reads(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            current["syncs"] += getattr(function, "__name__", "") in _READS
+            return function(*args, **(kwargs or {}))
+
+    def count_hooks(state):
+        current["hooks"] = sum(len(module._forward_hooks) for module in state.model.modules())
+
+    def open_step(state):
+        current.clear()
+        current["collectives"] = -collectives_so_far()
+
+    def close_step(state):
+        current["collectives"] += collectives_so_far()
+        steps.append(current.copy())
+
+    trainer.state.callbacks += [
+        At("before_dataloader", open_step),
+        At("before_forward", count_hooks),
+        At("batch_checkpoint", close_step),
+    ]
+    with Reads():
+        trainer.fit()
+    return steps

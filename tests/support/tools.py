@@ -1,0 +1,55 @@
+"""What some tests need beyond the Python environment, and running real commands."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from composer_lossguard.cli.launch import offline_environment
+
+ROOT = Path(__file__).parents[2]
+MEGABLOCKS_PATHS = [str(ROOT / ".cache" / "megablocks"), str(ROOT / "tests" / "megablocks_cpu")]
+
+
+def need(is_there, how_to_get_it):
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(how_to_get_it)
+
+
+def need_megablocks():
+    need(Path(MEGABLOCKS_PATHS[0], "megablocks").is_dir(), "run scripts/get_megablocks.sh")
+
+
+def make_megablocks_importable():
+    """llm-foundry looks for MegaBlocks once, when it is imported, so this comes before that."""
+    if Path(MEGABLOCKS_PATHS[0], "megablocks").is_dir():
+        sys.path[:0] = MEGABLOCKS_PATHS
+        import interpreted_triton  # noqa: F401
+
+
+def start(command, **environment):
+    return subprocess.Popen(
+        command,
+        env={**offline_environment(Path.cwd()), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, timeout=240):
+    """Exit code and output. On a timeout the launcher gets the signal on which it ends its ranks."""
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGINT)
+        try:
+            output, _ = process.communicate(timeout=45)
+        finally:
+            process.kill()
+        pytest.fail(f"{process.args} hung:\n{output[-3000:]}")
+    return process.returncode, output

@@ -1,0 +1,122 @@
+"""The names that users' programs and YAML are written against. Add to these lists; never change them."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import typer
+
+import composer_lossguard
+from composer_lossguard import MoEMonitor
+from composer_lossguard.advice import ADVICE
+from composer_lossguard.cli.app import app
+from composer_lossguard.config import Fault, GuardOptions, InjectorOptions, MonitorOptions
+from composer_lossguard.option_types import subsection
+from tests.support.models import mixtral, token_batch
+from tests.support.tools import ROOT
+from tests.support.training import fault, train
+
+CAUSES = [
+    *("nonfinite_loss", "nonfinite_grad", "empty_batch", "bad_token", "transient", "spike", "scale_collapse"),
+    *("nonfinite_state", "nonfinite_eval", "router_collapse", "invalid_loss"),
+]
+METRICS = [
+    *("skipped", "skipped_total", "grad_norm", "rollbacks", "overflow", "incidents"),
+    *("moe/max_load", "moe/dead_experts", "moe/entropy"),
+]
+
+
+def test_classes():
+    callbacks = ["FaultInjector", "LossGuard", "LossSanitizer", "MoEMonitor"]
+    errors = ["LossError", "LossGuardError", "OptionError", "SetupError", "TrainingHalted"]
+    assert composer_lossguard.__all__ == sorted(callbacks + errors)
+    assert all(callable(getattr(composer_lossguard, name)) for name in callbacks)
+    for error in map(partial(getattr, composer_lossguard), errors):
+        assert issubclass(error, composer_lossguard.LossGuardError) and not issubclass(error, RuntimeError)
+
+
+def test_options_and_their_defaults():
+    assert GuardOptions().model_dump() == {
+        "action": "skip",
+        "max_consecutive_skips": 10,
+        "max_skip_fraction": 0.2,
+        "skip_window": 500,
+        "min_loss_scale": 1.0,
+        "skip_backward": False,
+        "replay": "never",
+        "folder": "{run_name}/lossguard",
+        "loss": {"weights": {}, "zero_terms": "drop", "strict": False, "router_zloss": 0},
+        "tokens": {"action": "skip", "vocab_size": None, "unk_token_id": None, "ignore_index": -100},
+        "eval": {"action": "warn"},
+        "spikes": {"action": "warn", "window": 128, "threshold": 6.0},
+        "rollback": {"max_rollbacks": 0, "interval": 100, "divergence_ratio": 1.5},
+        "saved_batches": {"max_count": 8, "max_megabytes": 16},
+    }
+    assert MonitorOptions().model_dump() == {
+        "interval": 10,
+        "per_layer": False,
+        "collapse_threshold": 0.25,
+        "patience": 3,
+        "folder": "{run_name}/lossguard",
+    }
+    more = {"rank": 0, "microbatch": 0, "repeat": 1, "module": None, "magnitude": 100, "transient": False}
+    assert Fault(kind="spike", batch=1).model_dump() == {"kind": "spike", "batch": 1, **more}
+
+
+def test_metrics_and_causes():
+    options = {"model": mixtral, "data": token_batch, "callbacks": [MoEMonitor(interval=1)], "fp16_scale": 1.0}
+    run = train(2, guard={}, faults=[fault("nan_loss", 0)], **options)
+    assert {name for name in run.metrics if name.startswith("lossguard/")} == {f"lossguard/{x}" for x in METRICS}
+    assert set(ADVICE) == set(CAUSES)
+
+
+def test_commands_and_flags():
+    commands = typer.main.get_command(app).commands
+    assert {name: [flag for p in command.params for flag in p.opts] for name, command in commands.items()} == {
+        "demo": ["--out"],
+        "report": ["folder", "--html", "--json"],
+        "scan": ["log", "--window", "--threshold", "--column", "--step-column", "--json"],
+    }
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["report", ".", "--html", "page.html"], ["scan", "loss.csv"]])
+def test_the_command_line_imports_neither_torch_nor_composer(arguments, tmp_path):
+    (tmp_path / "loss.csv").write_text("step,loss\n0,1\n")
+    command = [sys.executable, "-X", "importtime", "-m", "composer_lossguard", *arguments]
+    imported = re.findall(
+        r"\| +(\w+)$", subprocess.run(command, capture_output=True, text=True, check=True).stderr, re.M
+    )
+    assert "typer" in imported and not {"torch", "composer"} & set(imported)
+
+
+def leaves(section, prefix=""):
+    for name, field in section.model_fields.items():
+        if inner := subsection(field.annotation):
+            yield from leaves(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+@pytest.mark.parametrize(
+    ("heading", "section"),
+    [("loss_guard", GuardOptions), ("moe_monitor", MonitorOptions), ("fault_injector", InjectorOptions)],
+)
+def test_the_manual_lists_every_option_with_its_default_and_help(heading, section):
+    page = (ROOT / "docs" / "options.md").read_text().split(f"## `{heading}`")[1].split("\n## ")[0]
+    listed = re.findall(r"^\| `([\w.]+)` \| (.*?) \| .*? \| (.*?) \|$", page, re.M)
+    spelled = {True: "true", False: "false", None: "null"}
+
+    def default(field):
+        value = field.default
+        return "required" if field.is_required() else f"`{spelled[value] if isinstance(value, bool | None) else value}`"
+
+    assert [(name, re.sub(r"(?<=\d)ba`", "`", value), text) for name, value, text in listed] == [
+        (name, default(field), field.description) for name, field in leaves(section)
+    ]
+
+
+def test_the_manual_names_every_cause_and_metric():
+    page = (ROOT / "docs" / "incidents.md").read_text()
+    assert [name for name in CAUSES + [f"lossguard/{x}" for x in METRICS] if f"`{name}`" not in page] == []
