@@ -7,7 +7,7 @@ from typing import Any
 
 from composer_lossguard.config import GuardOptions
 from composer_lossguard.errors import SetupError
-from composer_lossguard.spikes import LOG_NORM_NOISE, SHIFT_STEPS, Spike, SpikeRule, log_of_norm
+from composer_lossguard.spikes import SHIFT_STEPS, Spike, SpikeRule
 
 STATE_VERSION = 1
 NONFINITE = ("nonfinite_loss", "nonfinite_grad", "transient")
@@ -62,7 +62,7 @@ class Policy:
         self.counters = Counters()
         self.run_length: int | None = None
         self._loss_rule = SpikeRule(options.spikes.window, options.spikes.threshold)
-        self._norm_rule = SpikeRule(options.spikes.window, options.spikes.threshold, LOG_NORM_NOISE)
+        self._norm_rule = SpikeRule(options.spikes.window, options.spikes.threshold, logarithmic=True)
 
     @property
     def rollback_enabled(self) -> bool:
@@ -135,7 +135,7 @@ class Policy:
 
     def _judge_spikes(self, evidence: Evidence) -> Decision:
         loss_spike = self._loss_rule.judge(evidence.loss)
-        norm_spike = self._norm_rule.judge(log_of_norm(evidence.grad_norm))
+        norm_spike = self._norm_rule.judge(evidence.grad_norm)
         reason = ""
         if loss_spike and loss_spike.new_level is not None:
             began = self.counters.steps - self._loss_rule.episode_age
@@ -168,7 +168,7 @@ class Policy:
             counters.nonfinite_streak += 1
         if is_sound and not evidence.overflow:
             self._loss_rule.observe(evidence.loss)
-            self._norm_rule.observe(log_of_norm(evidence.grad_norm))
+            self._norm_rule.observe(evidence.grad_norm)
         counters.steps += 1
 
     def commit_rollback(self, cause: str | None, curves: dict[str, Any]) -> None:
@@ -192,7 +192,8 @@ class Policy:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require_known_version(state, "loss_guard")
-        self.counters = Counters(**copy.deepcopy(state["counters"]))
+        # In place, because the recorder counts in the same object.
+        vars(self.counters).update(vars(Counters(**copy.deepcopy(state["counters"]))))
         self._load_curves(state["curves"])
 
 

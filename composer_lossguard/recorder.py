@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_UPLOADS = 30
 
 
 class Recorder:
-    """Every rank calls it alike. `counters` are checkpointed, so it is given them after any load."""
+    """Every rank calls it alike. It is made after any load, when the clock and `counters` say what came before."""
 
     def __init__(self, state: State, logger: Logger, ranks: Ranks, folder: str, counters: Counters) -> None:
         self._logger, self._ranks, self._counters = logger, ranks, counters

@@ -1,6 +1,5 @@
 """What each rank tells the others after a bad verdict, and how that becomes one short account."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -164,10 +163,9 @@ def blamed_hosts(account: Account) -> list[str]:
 def of_spike(loss: Spike | None, norm: Spike | None, own_losses: Sequence[tuple[str, float]]) -> Account:
     """`own_losses` holds each rank's host and loss."""
     parts, ranks, details = [], [], []
-    if norm:  # the rule sees its logarithm
-        value, expected = (math.exp(min(x, 700)) for x in (norm.value, norm.expected))
-        parts.append(f"the gradient norm is {value:.4g} where {expected:.4g} was expected")
-        details.append({"signal": "grad_norm", "value": value, "expected": expected, "score": norm.score})
+    if norm:
+        parts.append(f"the gradient norm is {norm.value:.4g} where {norm.expected:.4g} was expected")
+        details.append({"signal": "grad_norm", "value": norm.value, "expected": norm.expected, "score": norm.score})
     if loss:
         ranks = [rank for rank, (_, own) in enumerate(own_losses) if own > (loss.expected + loss.value) / 2]
         where = f" on {named_ranks(ranks)}" if 0 < len(ranks) < len(own_losses) else ""

@@ -12,8 +12,8 @@ from typing import Any
 DEFAULT_WINDOW = 128
 DEFAULT_THRESHOLD = 6.0
 MIN_WINDOW = 8
-# A gradient norm is judged by its logarithm, in which a calm run still wanders by about this much.
-LOG_NORM_NOISE = 0.3
+# The logarithm of a calm run's gradient norm still wanders by about this much.
+_LOG_NOISE = 0.3
 # This many spikes in one episode are the curve's new level.
 SHIFT_STEPS = 24
 # An episode survives this many ordinary values in a row.
@@ -21,6 +21,13 @@ _EPISODE_GAP = 3
 # The level is never taken to be below the median of this many latest values: trend lines undershoot
 # a curve that flattens or steps up.
 _RECENT = 9
+# Through fewer values than this, a parabola follows the noise.
+_ENOUGH_FOR_A_BEND = 24
+# A curve is wild when its noise exceeds this share of its level. There, once _HABIT separate peaks have
+# come within _HABIT_WINDOWS windows, a spike must be _HABIT_MARGIN times as high as the least of the top
+# ones. For a norm, which swings further, the margin is squared.
+_WILD = 0.15
+_HABIT, _HABIT_WINDOWS, _HABIT_MARGIN = 5, 8, 3.0
 
 
 @dataclass(frozen=True)
@@ -39,15 +46,13 @@ class _Memory:
     episode: list[float] = field(default_factory=list)
     episode_age: int = 0
     quiet: int = 0
+    seen: int = 0
+    peaks: list[list[float]] = field(default_factory=list)
     since_fit: int = 0
     level: float = 0.0
     slope: float = 0.0
     noise: float = math.inf
     expected: float = 0.0
-
-
-def log_of_norm(norm: float) -> float:
-    return math.log(norm) if norm > 0 else math.nan
 
 
 def _quantile(ordered: list[float], share: float) -> float:
@@ -66,7 +71,7 @@ def _trend(values: list[float]) -> tuple[float, float]:
     third = count // 3
     old, middle, new = _median(values[:third]), _median(values[third:-third]), _median(values[-third:])
     spacing = (count - third) / 2
-    bend = (new - 2 * middle + old) / (2 * spacing**2)
+    bend = (new - 2 * middle + old) / (2 * spacing**2) if count >= _ENOUGH_FOR_A_BEND else 0.0
     return (new - old) / (2 * spacing) + bend * (count + 1), bend
 
 
@@ -80,12 +85,15 @@ def _rounding(values: list[float]) -> float:
 
 
 class SpikeRule:
-    """Judges one curve. Spikes and non-finite values never enter its window, so they cannot blind it."""
+    """Judges one curve. Spikes and non-finite values never enter its window, so they cannot blind it.
 
-    def __init__(self, window: int, threshold: float, min_noise: float = 0.0) -> None:
+    A gradient norm varies by factors, so its rule is `logarithmic`.
+    """
+
+    def __init__(self, window: int, threshold: float, logarithmic: bool = False) -> None:
         self.window = window
         self.threshold = threshold
-        self.min_noise = min_noise
+        self.logarithmic = logarithmic
         self.warm_up = min(max(MIN_WINDOW, window // 4), 64)
         # Refitting in proportion to the window keeps the cost of a step independent of it.
         self._refit_every = max(1, window // 16)
@@ -96,31 +104,54 @@ class SpikeRule:
         """Values seen since the open episode of spikes began, or 0 when there is none."""
         return self._memory.episode_age
 
+    def _scaled(self, value: float) -> float:
+        return value if not self.logarithmic else math.log(value) if value > 0 else math.nan
+
+    def _unscaled(self, value: float) -> float:
+        return math.exp(min(value, 700)) if self.logarithmic else value
+
     def judge(self, value: float) -> Spike | None:
         """Say whether `value` would be a spike, without remembering it."""
-        memory = self._memory
-        score = (value - memory.expected) / memory.noise
-        if not (math.isfinite(value) and score > self.threshold):
+        memory, scaled = self._memory, self._scaled(value)
+        height = scaled - memory.expected
+        if not (math.isfinite(height) and height / memory.noise > self.threshold) or self._is_habitual(height):
             return None
         lasting = len(memory.episode) + 1 >= SHIFT_STEPS
-        return Spike(value, memory.expected, score, _median([*memory.episode, value]) if lasting else None)
+        new_level = self._unscaled(_median([*memory.episode, scaled])) if lasting else None
+        return Spike(value, self._unscaled(memory.expected), height / memory.noise, new_level)
+
+    def _is_habitual(self, height: float) -> bool:
+        """On a wild curve, such as a small batch's loss near 0, peaks that keep coming are hard examples."""
+        memory = self._memory
+        is_wild = memory.noise > (_LOG_NOISE if self.logarithmic else _WILD * abs(memory.expected))
+        peaks = [peak for at, peak in memory.peaks if at > memory.seen - _HABIT_WINDOWS * self.window]
+        if not is_wild or len(peaks) < _HABIT:
+            return False
+        usual = sorted(peaks)[-_HABIT]
+        return height <= (usual + 2 * math.log(_HABIT_MARGIN) if self.logarithmic else usual * _HABIT_MARGIN)
 
     def observe(self, value: float) -> Spike | None:
         """Judge `value` and remember it."""
-        if not math.isfinite(value):
+        memory, scaled = self._memory, self._scaled(value)
+        if not math.isfinite(scaled):
             return None
-        memory = self._memory
-        spike = self.judge(value)
+        height = scaled - memory.expected
+        spike = None
+        if height / memory.noise > self.threshold:
+            spike = self.judge(value)
+            if memory.quiet or not memory.episode:  # a burst is one peak
+                memory.peaks = [*memory.peaks[-8 * _HABIT :], [memory.seen, height]]
+        memory.seen += 1
         if spike is None:
-            self._accept(value)
+            self._accept(scaled)
         elif spike.new_level is None:
-            memory.episode.append(value)
+            memory.episode.append(scaled)
             memory.episode_age += 1
             memory.quiet = 0
         else:
             # The old values keep their spread, so the rule stays sharp on the new level.
-            rise = spike.new_level - spike.expected
-            memory.values = [old + rise for old in memory.values] + [*memory.episode, value]
+            rise = self._scaled(spike.new_level) - memory.expected
+            memory.values = [old + rise for old in memory.values] + [*memory.episode, scaled]
             memory.episode, memory.episode_age = [], 0
             self._fit()
         return spike
@@ -154,7 +185,8 @@ class SpikeRule:
         # as it is with small batches.
         noise = max(_quantile(deviations, 0.5) / 0.6745, (_quantile(carried, 0.9) - level) / 1.5)
         uncertainty = 1 + 8 * max(0.0, 1 / count - 1 / 128)
-        memory.noise = max(noise * uncertainty, self.min_noise, _rounding(values) / 2, 1e-4 * abs(level), 1e-12)
+        least = _LOG_NOISE if self.logarithmic else max(_rounding(values) / 2, 1e-4 * abs(level), 1e-12)
+        memory.noise = max(noise * uncertainty, least)
         memory.level, memory.slope, memory.since_fit = level, slope, 0
         self._predict()
 

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -20,10 +21,19 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def local_values(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds, outside autograd. Dense tensors are not copied."""
+    if is_lazy(tensor):
+        return torch.empty(0)
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         tensor = tensor.to_local()
-    return tensor.coalesce().values() if tensor.is_sparse else tensor
+    if tensor.is_sparse:
+        tensor = tensor.coalesce()
+    return tensor.values() if tensor.is_nested or tensor.layout != torch.strided else tensor
+
+
+def is_plain(value: Any) -> TypeGuard[Tensor]:
+    """A dense tensor of no subclass."""
+    return type(value) is Tensor and value.layout == torch.strided and not value.is_nested
 
 
 def bounds(tensors: Sequence[Tensor]) -> list[tuple[float, float]]:

@@ -89,6 +89,18 @@ def test_sparse_gradients():
     check_on_two_ranks(partial(train, model=Sparse, optimizer=partial(torch.optim.SGD, lr=0.01)), faults)
 
 
+def test_lazy_modules_and_unusual_buffers():
+    def model():
+        net = Net()
+        net.body[0], net.body[1] = nn.LazyLinear(8), nn.LazyBatchNorm1d()
+        net.register_buffer("adjacency", torch.eye(3).to_sparse())
+        net.register_buffer("compressed", torch.eye(3).to_sparse_csr())
+        net.register_buffer("expanded", torch.arange(3.0).expand(2, 3))
+        return net
+
+    assert_same(train(guard={}, model=model, faults=[fault("nan_loss", 3)]), train(model=model, without=[3]))
+
+
 def in_closure(number, batch, rank=None):
     """Callbacks that make the loss NaN in that run of the closure at that batch."""
     runs = []

@@ -58,6 +58,22 @@ def test_a_lasting_shift_is_accepted_and_the_rule_stays_sharp(seed, height):
     assert last == 1000 and len(cost) <= 32
 
 
+@seeds
+def test_hard_examples_in_a_loss_near_0_stop_being_spikes_and_a_real_one_does_not(seed):
+    chance = np.random.default_rng(seed)
+    curve = 0.004 * chance.lognormal(0, 0.5, 1000) + (chance.random(1000) < 0.05) * chance.uniform(1, 2, 1000)
+    curve[900] = 20
+    *first_few, last = flagged(curve)
+    assert last == 900 and len(first_few) <= 8
+
+
+@seeds
+def test_spikes_that_keep_coming_on_a_calm_curve_are_all_caught(seed):
+    curve = falling(seed)
+    curve[300::15] += 20 * NOISE
+    assert flagged(curve) == list(range(300, 1500, 15))
+
+
 def test_a_loss_that_does_not_move_is_healthy():
     assert flagged(np.zeros(300)) == flagged(np.full(300, 2.5)) == []
 

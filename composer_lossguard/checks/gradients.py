@@ -15,7 +15,7 @@ from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.torch import clean_name, float32_norms
 from composer_lossguard.ranks import Ranks
-from composer_lossguard.tensors import local_values, nonfinite
+from composer_lossguard.tensors import is_plain, local_values, nonfinite
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,24 @@ class GradientCheck:
     def measure(self) -> Measurement:
         """One pass over the gradients, with no host sync. A NaN or inf anywhere makes `square` non-finite."""
         groups: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-        is_plain = not (self._flat_shards or self._outside_model)
+        is_shareable = not (self._flat_shards or self._outside_model)
         for parameter in self.parameters():
             gradient = parameter.grad
             if gradient is None:
                 continue
             shards = self._shards(parameter)
-            if type(gradient) is not Tensor or gradient.is_sparse:
-                is_plain = False
+            if not is_plain(gradient):
+                is_shareable = False
                 gradient = local_values(_summed(gradient))
             groups[shards, gradient.dtype].append(gradient)
         square = torch.zeros((), dtype=self._ranks.wide, device=self._ranks.device)
         for (shards, dtype), gradients in groups.items():
             if dtype.itemsize < 4:
-                is_plain = False
+                is_shareable = False
                 gradients = list(float32_norms(gradients))
             norm = get_total_norm(gradients)
             square += norm.to(square).square() * (shards / self._ranks.count)
-        return Measurement(square, norm if is_plain and len(groups) == 1 else None)
+        return Measurement(square, norm if is_shareable and len(groups) == 1 else None)
 
     def inspect(self) -> Inspection:
         """The slow and exact look, for when the norm is not finite. Huge finite gradients can do that too."""

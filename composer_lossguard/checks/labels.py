@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.losses import Loss
-from composer_lossguard.tensors import tensors_in
+from composer_lossguard.tensors import is_plain, tensors_in
 
 
 def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor:
     """False if every label is ignored. Labels on a GPU give a tensor, since reading it would be a sync."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not isinstance(labels, Tensor) or labels.dtype not in (torch.int32, torch.int64):
+    if not is_plain(labels) or labels.dtype not in (torch.int32, torch.int64):
         return True
     if shifted and labels.ndim > 1 and labels.shape[-1] > 1:
         labels = labels[..., 1:]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from composer_lossguard.checks.token_details import describe_bad_ids
 from composer_lossguard.checks.vocabulary import Vocabulary, read_vocabulary
 from composer_lossguard.config import TokenOptions
+from composer_lossguard.tensors import is_plain
 
 Details = list[dict[str, Any]]
 
@@ -46,7 +47,7 @@ class TokenCheck:
         named = dict(zip(("input_ids", "labels"), batch, strict=True)) if is_pair else batch
         if not isinstance(named, Mapping):
             return batch, findings
-        original = {key: value for key, value in named.items() if isinstance(value, Tensor)}
+        original = {key: value for key, value in named.items() if is_plain(value)}
         if "input_ids" not in original and not (self.vocabulary.is_encoder_decoder and "labels" in original):
             return batch, findings
         tensors = dict(original)

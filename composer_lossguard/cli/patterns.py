@@ -35,9 +35,9 @@ class Entry:
         return cls(
             batch=_whole(record.get("batch")) or 0,
             cause=str(record["cause"]),
-            action=str(record.get("action", "unknown")),
+            action=str(record.get("action") or "unknown"),
             ranks=ranks,
-            message=str(record.get("message", "")),
+            message=str(record.get("message") or ""),
             details=details,
             hosts=list(dict.fromkeys(hosts)),
         )

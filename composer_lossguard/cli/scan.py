@@ -6,23 +6,22 @@ from typing import Any
 from composer_lossguard.cli.logs.columns import Curve
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.config import SpikeOptions
-from composer_lossguard.spikes import LOG_NORM_NOISE, SpikeRule, log_of_norm
+from composer_lossguard.spikes import SpikeRule
 
 _ROWS_SHOWN = 50
 
 
 def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
     is_norm = "grad" in curve.name.lower() and "norm" in curve.name.lower()
-    rule = SpikeRule(options.window, options.threshold, LOG_NORM_NOISE if is_norm else 0.0)
+    rule = SpikeRule(options.window, options.threshold, logarithmic=is_norm)
     flagged: list[dict[str, Any]] = []
     for step, value in sorted(curve.values.items()):
         if not math.isfinite(value):
             flagged.append({"step": step, "kind": "nonfinite", "value": str(value)})
-        elif spike := rule.observe(log_of_norm(value) if is_norm else value):
-            expected = math.exp(spike.expected) if is_norm else spike.expected
+        elif spike := rule.observe(value):
             kind = "spike" if spike.new_level is None else "shift"
             score = round(min(spike.score, 1e300), 2)
-            flagged.append({"step": step, "kind": kind, "value": value, "expected": expected, "score": score})
+            flagged.append({"step": step, "kind": kind, "value": value, "expected": spike.expected, "score": score})
     notes = list(curve.notes)
     if len(curve.values) <= rule.warm_up:
         notes.append(f"The rule judges nothing until it has seen {rule.warm_up} steps, and this log is too short.")

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.torch import copy_all, persistent_buffers
+from composer_lossguard.tensors import is_plain
 
 # Schedulers own these, and the schedule does not rewind.
 _SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
@@ -107,17 +109,18 @@ class BuffersCopy:
     def __init__(self, model: nn.Module, device: str | None) -> None:
         self._slots = list(persistent_buffers(model))
         self._device = device
-        self._originals: list[Tensor | None] = []
+        self._originals: list[tuple[str, nn.Module, str, Tensor | None]] = []
         self._saved: list[Tensor] = []
 
     @property
     def named(self) -> list[tuple[str, Tensor]]:
-        names = (slot[0] for slot, original in zip(self._slots, self._originals, strict=True) if original is not None)
+        names = (name for name, _, _, original in self._originals if original is not None)
         return list(zip(names, self._saved, strict=True))
 
     def save(self) -> None:
-        self._originals = [getattr(owner, slot) for _, owner, slot in self._slots]
-        live = [_local(buffer) for buffer in self._originals if buffer is not None]
+        found = ((name, owner, slot, getattr(owner, slot)) for name, owner, slot in self._slots)
+        self._originals = [entry for entry in found if not is_lazy(entry[-1])]
+        live = [_local(buffer) for *_, buffer in self._originals if buffer is not None]
         if self._device is None and _kinds(live) == _kinds(self._saved):
             copy_all(self._saved, live)
         else:
@@ -125,13 +128,21 @@ class BuffersCopy:
 
     def restore(self) -> None:
         saved = iter(self._saved)
-        for (_, owner, slot), original in zip(self._slots, self._originals, strict=True):
+        for _, owner, slot, original in self._originals:
             setattr(owner, slot, original)  # a forward pass may have rebound the name
             if original is not None:
                 values = next(saved)
                 if _local(original).shape != values.shape:
                     original.resize_(values.shape)
-                _local(original).copy_(values)
+                if not _is_expanded(_local(original)):
+                    _local(original).copy_(values)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    """Such a view cannot be written to, by a forward pass or by a restore."""
+    return is_plain(tensor) and any(
+        not step and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
 
 
 def _kinds(tensors: Sequence[Tensor]) -> list[tuple[torch.Size, torch.dtype, torch.device]]:

@@ -1,5 +1,6 @@
 """Keeps non-finite state out of checkpoints and snapshots, and recovers or halts when it finds some."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,9 @@ class StateKeeper:
             self._recorder.flush()
             save()
             if isinstance(saver, CheckpointSaver) and saver.saved_checkpoints:
-                self._recorder.last_good_checkpoint = str(saver.saved_checkpoints[-1])
+                path = str(saver.saved_checkpoints[-1])
+                # A sharded checkpoint is loaded by its folder.
+                self._recorder.last_good_checkpoint = os.path.dirname(path) if path.endswith(".distcp") else path
             elif not any(isinstance(callback, CheckpointSaver) for callback in self._state.callbacks):
                 self._recorder.last_good_checkpoint = f"what {type(saver).__name__} saved at batch {batch}"
 

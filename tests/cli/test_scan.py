@@ -96,6 +96,8 @@ def test_the_same_curve_gives_the_same_result(name):
         ("run,key,value,step\na,loss,3,0\nb,loss,3,0\n", "'a - loss', 'b - loss'"),
         ("step,loss\n0,3.0\n1,oops\n2,2.9\n", "'oops' in row 3"),
         ("step,loss\n0,3,5\n1,3,4\n", "decimal commas"),
+        (table("step,value", "{step},{loss}\n{step},0.001"), "several values of 'value' for most steps"),
+        (table("batch,loss", "{step},{loss}", CURVE[:20] * 5), "restart in each epoch"),
         ("step,loss\n0.5,3.0\n", "no whole number"),
         ('{\n "log_history": [\n  {"loss": 3', "not valid JSON"),
         (b"PK\x03\x04....", "Save it as CSV"),

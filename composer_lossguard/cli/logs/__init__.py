@@ -26,8 +26,7 @@ def read_curve(path: Path, wanted: Wanted) -> Curve:
             curve = json_logs.read(text, wanted)
         else:
             curve = tables.read(text, wanted)
-        if not curve.values:
-            raise InputError(f"has no numbers in {curve.name!r}")
+        curve.require_one_series()
         return curve
     except InputError as error:
         raise InputError(f"{path} {error}") from None

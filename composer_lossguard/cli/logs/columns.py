@@ -28,12 +28,25 @@ class Curve:
     repeats: int = 0
     unreadable: int = 0
     has_steps: bool = True
+    conflicts: int = 0
+    """Rows that give the step of the row before them another value."""
+    _last_step: int | None = None
 
     def add(self, step: int | None, value: float) -> None:
         if step is None:
             step, self.has_steps = len(self.values), False
         self.repeats += step in self.values
-        self.values[step] = value
+        self.conflicts += step == self._last_step and value != self.values[step] and not math.isnan(value)
+        self.values[step], self._last_step = value, step
+
+    def require_one_series(self) -> None:
+        """A resume repeats a stretch of steps. More than that means that the rows are not one curve."""
+        if not self.values:
+            raise InputError(f"has no numbers in {self.name!r}")
+        if self.conflicts > max(4, len(self.values) / 2):
+            raise InputError(f"has several values of {self.name!r} for most steps. Keep one metric, run and rank")
+        if self.repeats > max(8, 2 * len(self.values)):
+            raise InputError("repeats most steps many times. If they restart in each epoch, name another --step-column")
 
     @property
     def notes(self) -> list[str]:
