@@ -1,0 +1,56 @@
+"""A small character-level language model on a text file, for the benchmarks."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from composer import ComposerModel
+from torch import Tensor
+
+LENGTH = 64
+Batch = dict[str, Tensor]
+
+
+class Characters:
+    def __init__(self, path: Path) -> None:
+        text = path.read_text(encoding="utf-8")
+        alphabet = {char: index for index, char in enumerate(sorted(set(text)))}
+        self.size = len(alphabet)
+        ids = torch.tensor([alphabet[char] for char in text])
+        self._train, self._held_out = ids.tensor_split([len(ids) * 9 // 10])
+
+    def batches(self, steps: int, rows: int, seed: int) -> list[Batch]:
+        generator = torch.Generator().manual_seed(seed)
+        starts = torch.randint(len(self._train) - LENGTH, (steps, rows, 1), generator=generator)
+        return [{"input_ids": ids, "labels": ids} for ids in self._train[starts + torch.arange(LENGTH)]]
+
+    def held_out(self) -> Batch:
+        ids = self._held_out.unfold(0, LENGTH, LENGTH)[:1024]
+        return {"input_ids": ids, "labels": ids}
+
+
+class Wrapped(ComposerModel):
+    """Any Hugging Face model that computes its own loss."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> Any:
+        return self.model(**batch)
+
+    def loss(self, outputs: Any, batch: Batch) -> Tensor:
+        return outputs.loss
+
+
+def llama(vocabulary: int, width: int, layers: int) -> Wrapped:
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        use_cache=False,
+    )
+    return Wrapped(transformers.LlamaForCausalLM(config))
