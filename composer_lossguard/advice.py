@@ -2,12 +2,12 @@
 
 ADVICE = {
     "nonfinite_loss": (
-        "The forward pass is at fault. Set replay: diagnose to learn the first module and the rows. Look at the "
-        "data of these batches, lower the learning rate, and use amp_bf16 rather than amp_fp16 if you can."
+        "The forward pass is at fault. Look at the data of these batches, lower the learning rate, "
+        "and use amp_bf16 rather than amp_fp16 if you can."
     ),
     "nonfinite_grad": (
-        "The backward pass is at fault. Set replay: diagnose to learn the module. Look for sqrt, log, norm or a "
-        "division at 0, and for torch.where over a branch that is not finite."
+        "The backward pass is at fault. Look for sqrt, log, norm or a division at 0, "
+        "and for torch.where over a branch that is not finite."
     ),
     "empty_batch": (
         "Every label in these batches is ignored. Check that truncation does not cut off the responses, "
@@ -34,3 +34,8 @@ ADVICE = {
     "router_collapse": "Raise the load-balancing weight, add loss.router_zloss, or lower the learning rate.",
     "invalid_loss": "Make the model's loss() return the same terms on every rank, with a total that has a gradient.",
 }
+
+
+def what_to_try(cause: str, was_replayed: bool) -> str:
+    needs_replay = cause in ("nonfinite_loss", "nonfinite_grad") and not was_replayed
+    return ADVICE[cause] + (" Set replay: diagnose to learn the module where it begins." if needs_replay else "")

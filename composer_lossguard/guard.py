@@ -45,6 +45,7 @@ class Guard:
         if self._recorder is None:
             counters = self._policy.counters
             self._recorder = Recorder(self._state, self._logger, self._ranks, self._options.folder, counters)
+            self._recorder.replays = self._options.replay != "never"
         return self._recorder
 
     def begin_fit(self) -> None:

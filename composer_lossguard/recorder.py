@@ -11,7 +11,7 @@ from typing import NoReturn
 from composer import Logger, State
 from composer.utils import dist, format_name_with_dist
 
-from composer_lossguard.advice import ADVICE
+from composer_lossguard.advice import what_to_try
 from composer_lossguard.console import printable, say
 from composer_lossguard.errors import TrainingHalted
 from composer_lossguard.history import History, Row, write_run_size
@@ -39,6 +39,7 @@ class Recorder:
         self._failures: set[str] = set()
         self._log_is_partial = False
         self.last_good_checkpoint: str | None = None
+        self.replays = False
 
     @cached_property
     def _log(self) -> IncidentLog:
@@ -93,7 +94,7 @@ class Recorder:
             lines += ["Recent incidents:", *(f"  {message}" for message in earlier)]
         lines += [
             f"Last good checkpoint: {self.last_good_checkpoint or 'none was saved or loaded'}",
-            f"What to try: {ADVICE[incident.cause]}",
+            f"What to try: {what_to_try(incident.cause, self.replays)}",
             f"For the whole story, run: lossguard report {self.folder}",
         ]
         # This also holds the other ranks until the log is written: the launcher ends all when one exits.

@@ -87,8 +87,9 @@ def of_gradients(reports: Sequence[RankReport]) -> Account:
     traced, origins = collect(reports, lambda report: [report.origin] if report.origin else [])
     if traced:
         origins = [{**origin, "parameter": first["parameter"], "value": first["value"]} for origin in origins]
-        where = f" on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_elsewhere(traced)}"
-        return Account(text + _began(origins[0]) + where, traced, origins)
+        where = f", on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_elsewhere(traced)}"
+        text = f"the gradient of {first['parameter']!r} is {first['value']}{_began(origins[0])}{where}"
+        return Account(text, traced, origins)
     # Averaging makes all copies of a gradient alike, so copies that differ went bad where they are.
     in_replica = [report.rank for report in reports if report.bad_gradient_in_replica]
     if len(reports) == 1 or 0 < len(in_replica) < len(reports):
@@ -102,7 +103,7 @@ def of_tokens(reports: Sequence[RankReport]) -> Account:
     where = f"{first['key']} on rank {first['rank']}"
     if "id" in first:
         place = f"row {first['row']}, position {first['position']}"
-        text = f"{where} holds {first['id']} at {place}, outside the range from 0 to below {first['limit']}"
+        text = f"{where} holds {first['id']} at {place}, outside the range 0 to {first['limit'] - 1}"
     elif "length" in first:
         text = f"{where} is {first['length']} tokens long, and the model takes at most {first['limit']}"
     elif "dtype" in first:

@@ -40,6 +40,8 @@ SETUPS = {
     "5M": Setup(256, 4, rows=4, microbatches=1, rounds=120),
     "50M": Setup(640, 9, rows=4, microbatches=1, rounds=24),
     "5M-16-microbatches": Setup(256, 4, rows=16, microbatches=16, rounds=40),
+    # Almost no arithmetic, so that the guard's fixed cost stands out from the noise.
+    "tiny": Setup(8, 4, rows=1, microbatches=1, rounds=300),
 }
 
 

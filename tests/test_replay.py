@@ -23,7 +23,7 @@ def place(incident, *keys):
 def test_diagnose_names_the_module_the_row_and_the_rank(layout, kind, direction):
     faults = [fault(kind, 2, 1, module="body.4", microbatch=1)]
     run = partial(train, 4, layout=layout, model=partial(Net, batch_norm=True))
-    for guarded, oracle in on_ranks(2, lambda: (run(guard=DIAGNOSE, faults=faults), run(without=[2]))):
+    for oracle, guarded in on_ranks(2, lambda: (run(without=[2]), run(guard=DIAGNOSE, faults=faults))):
         assert_same(guarded, oracle)
         (incident,) = guarded.incidents
         assert incident["ranks"] == [1]

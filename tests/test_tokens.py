@@ -194,6 +194,24 @@ def test_values_that_a_model_handles_itself_are_no_fault():
     assert findings(roberta(), padded)[1] == []
 
 
+def test_position_tables_that_do_not_limit_the_text():
+    with_tower = llama()
+    with_tower.model.audio_tower = nn.ModuleDict({"embed_positions": nn.Embedding(4, 2)})
+    rotary = transformers.EsmConfig(
+        **SMALL, max_position_embeddings=4, position_embedding_type="rotary", pad_token_id=1
+    )
+    for model in (with_tower, wrapped(transformers.EsmForMaskedLM(rotary))):
+        model(token_batch(0))
+        assert findings(model, token_batch(0))[1] == []
+
+
+def test_labels_that_index_nothing_may_have_any_type():
+    model = wrapped(transformers.ElectraForPreTraining(transformers.ElectraConfig(**SMALL, embedding_size=8)))
+    batch = {**token_batch(0), "labels": torch.ones(4, 8, dtype=torch.bool)}
+    model(batch)
+    assert findings(model, batch)[1] == []
+
+
 def test_a_resized_embedding_counts_and_not_the_config():
     core = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
     model = HuggingFaceModel(core, tokenizer(70), allow_embedding_resizing=True)

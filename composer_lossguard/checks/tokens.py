@@ -77,15 +77,16 @@ class TokenCheck:
             "position_ids": (words.positions, 0, frozenset()),
             "labels": (label_limit, self._options.ignore_index, words.ignored_labels),
         }
-        return {key: (limit, *rest) for key, (limit, *rest) in rules.items() if limit and key in tensors}  # type: ignore[misc]
+        return {key: (limit, new, allowed) for key, (limit, new, allowed) in rules.items() if limit and key in tensors}
 
     def _defuse_ids(
         self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: TokenFindings
     ) -> Tensor:
-        dtype = ids.dtype
+        dtype, words = ids.dtype, self.vocabulary
+        # Only a Hugging Face model is sure to index with the tensor as it is. Others may convert it themselves.
+        is_used_as_it_is = words.indexes_directly and (key != "labels" or words.has_token_head or words.classes)
         if dtype not in (torch.int64, torch.int32) or (key == "labels" and dtype != torch.int64):
-            # Only a Hugging Face model is sure to index with it as it is. Others may convert it themselves.
-            if self.vocabulary.indexes_directly:
+            if is_used_as_it_is:
                 findings.add(1, lambda: [{"key": key, "dtype": str(dtype), "hint": "convert it to torch.int64"}])
             elif ids.is_floating_point() or ids.is_complex() or dtype == torch.bool:
                 return ids
@@ -95,11 +96,11 @@ class TokenCheck:
         bad = (values < 0) | (values >= limit)
         for value in allowed:
             bad &= values != value
-        usable = wide if self.vocabulary.indexes_directly and (dtype != torch.int32 or key == "labels") else ids
+        usable = wide if is_used_as_it_is and (dtype != torch.int32 or key == "labels") else ids
         if wide.is_cpu and not bad.any():
             return usable
         mask = torch.as_tensor(bad)
-        describe = partial(describe_bad_ids, key, wide, mask, limit, dtype, self.vocabulary)
+        describe = partial(describe_bad_ids, key, wide, mask, limit, dtype, words)
         findings.add(int(bad.sum()) if wide.is_cpu else mask.sum(), describe)
         return wide.masked_fill(mask, stand_in).to(usable.dtype)
 

@@ -12,6 +12,7 @@ from composer_lossguard.host.torch import clean_name
 
 _TOKEN_TABLE = re.compile(r"wte|shared|embed_in|embed_tokens|(word|tok|token)_emb\w*")
 _POSITION_TABLE = re.compile(r"wpe|position_embeddings|embed_positions|pos_emb\w*")
+_ONE_CLASS_EACH = (None, "single_label_classification")
 _PLACEHOLDER_SETTING = re.compile(r"(image|video|audio)_token_(id|index)")
 
 
@@ -84,17 +85,7 @@ def read_vocabulary(model: nn.Module, options: TokenOptions) -> Vocabulary | Non
         last_linear = [module.out_features for module in model.modules() if isinstance(module, nn.Linear)][-1:]
         outputs = max([inputs, *last_linear])
 
-    position_table = max(named(_POSITION_TABLE), key=lambda table: table.num_embeddings, default=None)
-    positions, longest, unpositioned_id = None, None, None
-    if position_table is not None and config is not None:
-        positions, unpositioned_id = position_table.num_embeddings, position_table.padding_idx
-        if hasattr(position_table, "offset") or type(position_table) is not nn.Embedding:
-            unpositioned_id = None
-        reserved = getattr(position_table, "offset", 0) if unpositioned_id is None else unpositioned_id + 1
-        longest = positions - reserved
-    if getattr(config, "model_type", None) == "mpt":  # it refuses longer input with any kind of position
-        longest = getattr(config, "max_seq_len", longest)
-
+    positions, longest, unpositioned_id = _read_positions(model, config)
     settings = vars(config) if config is not None else {}
     ignored = {
         vars(module)["ignore_index"] for module in model.modules() if isinstance(vars(module).get("ignore_index"), int)
@@ -105,7 +96,7 @@ def read_vocabulary(model: nn.Module, options: TokenOptions) -> Vocabulary | Non
         decoder_inputs=options.vocab_size or _attribute(decoder_table, "num_embeddings") or inputs,
         outputs=options.vocab_size or outputs,
         has_token_head=head is not None,
-        classes=classes if classes > 1 and getattr(config, "problem_type", None) != "regression" else None,
+        classes=classes if classes > 1 and getattr(config, "problem_type", None) in _ONE_CLASS_EACH else None,
         token_types=next((table.num_embeddings for table in named(re.compile("token_type_embeddings"))), None),
         positions=positions,
         longest=longest,
@@ -119,6 +110,25 @@ def read_vocabulary(model: nn.Module, options: TokenOptions) -> Vocabulary | Non
         ignored_labels=frozenset({options.ignore_index, *ignored}),
         tokenizer=tokenizer,
     )
+
+
+def _read_positions(model: nn.Module, config: Any) -> tuple[int | None, int | None, int | None]:
+    """`positions`, `longest` and `unpositioned_id`, each None where the model sets no such limit."""
+    candidates = []
+    for parent in model.modules():
+        tables = {name: child for name, child in parent.named_children() if isinstance(child, nn.Embedding)}
+        # Only a table beside the token embedding limits the text. An audio or vision tower has its own.
+        if any(map(_TOKEN_TABLE.fullmatch, tables)):
+            candidates += [table for name, table in tables.items() if _POSITION_TABLE.fullmatch(name)]
+    table = max(candidates, key=lambda table: table.num_embeddings, default=None)
+    if getattr(config, "model_type", None) == "mpt":  # it refuses longer input with any kind of position
+        return None, getattr(config, "max_seq_len", None), None
+    is_unused = getattr(config, "position_embedding_type", None) == "rotary"
+    if table is None or config is None or is_unused or hasattr(table, "make_weight"):  # the last kind grows
+        return None, None, None
+    unpositioned_id = table.padding_idx if type(table) is nn.Embedding else None
+    reserved = getattr(table, "offset", 0) if unpositioned_id is None else unpositioned_id + 1
+    return table.num_embeddings, table.num_embeddings - reserved, unpositioned_id
 
 
 def _stand_in(options: TokenOptions, tokenizer: Any, limit: int) -> int:

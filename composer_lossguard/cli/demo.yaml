@@ -7,7 +7,7 @@ callbacks:
     faults:
     - {kind: nan_loss, batch: 20, rank: 1, module: model.transformer.blocks.1.ffn}
     - {kind: nan_grad, batch: 35, rank: 0, module: model.transformer.blocks.0.attn.out_proj}
-    - {kind: spike, batch: 60, rank: 1, magnitude: 3}
+    - {kind: spike, batch: 60, rank: 1, magnitude: 5}
     - {kind: bad_token, batch: 85, rank: 0}
 
 run_name: guarded

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from composer_lossguard.advice import ADVICE
+from composer_lossguard.advice import ADVICE, what_to_try
 from composer_lossguard.console import listed
 
 _NUMERIC = ("nonfinite_loss", "nonfinite_grad", "transient")
@@ -135,4 +135,5 @@ def advise(entries: list[Entry], timeline: list[Burst], ranks: int | None, nodes
             likely = f" Likely cause: {hints.most_common(1)[0][0]}." if hints else ""
             advice.append(f"Token ids outside the vocabulary: {listed([id_ for id_, _ in ids.most_common()])}.{likely}")
     causes = Counter(entry.cause for entry in entries).most_common()
-    return advice + [f"{cause}: {ADVICE[cause]}" for cause, _ in causes if cause in ADVICE]
+    was_replayed = any(entry.values("module") for entry in numeric)
+    return advice + [f"{cause}: {what_to_try(cause, was_replayed)}" for cause, _ in causes if cause in ADVICE]

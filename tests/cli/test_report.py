@@ -45,6 +45,7 @@ def test_a_real_run():
     assert [entry["first_batch"] for entry in told["timeline"]] == [1, 6, 11]
     advice = " ".join(told["advice"])
     assert "on rank 1" in advice and "module head" in advice
+    assert "Set replay" not in advice, "the run has replayed"
     assert "on host" not in advice, "there is no other host to compare with"
 
 
