@@ -75,6 +75,15 @@ class Policy:
         return not (counters.consecutive_skips or counters.nonfinite_streak or self._loss_rule.episode_age)
 
     @property
+    def may_be_diverging(self) -> bool:
+        """Whether the weights are ones that a rollback may be about to discard."""
+        levels = self._loss_rule.episode_levels
+        return self.rollback_enabled and levels is not None and self._is_far_up(*levels)
+
+    def _is_far_up(self, expected: float, level: float) -> bool:
+        return level - expected >= (self.options.rollback.divergence_ratio - 1) * abs(expected)
+
+    @property
     def wants_replay(self) -> bool:
         return self.options.replay != "never" and self.counters.nonfinite_streak == 0
 
@@ -139,8 +148,7 @@ class Policy:
         reason = ""
         if loss_spike and loss_spike.new_level is not None:
             began = self.counters.steps - self._loss_rule.episode_age
-            rise = loss_spike.new_level - loss_spike.expected
-            is_far_up = rise >= (self.options.rollback.divergence_ratio - 1) * abs(loss_spike.expected)
+            is_far_up = self._is_far_up(loss_spike.expected, loss_spike.new_level)
             # If restored weights meet the high loss at once, the data changed and the weights are not to blame.
             if self.rollback_enabled and is_far_up and began != self.counters.divergence_rollback_at:
                 reason = f"the loss has diverged: it stayed near {loss_spike.new_level:.4g} for {SHIFT_STEPS} steps"

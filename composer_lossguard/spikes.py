@@ -104,6 +104,12 @@ class SpikeRule:
         """Values seen since the open episode of spikes began, or 0 when there is none."""
         return self._memory.episode_age
 
+    @property
+    def episode_levels(self) -> tuple[float, float] | None:
+        """What was expected, and the median of the open episode's spikes."""
+        memory = self._memory
+        return (self._unscaled(memory.expected), self._unscaled(_median(memory.episode))) if memory.episode else None
+
     def _scaled(self, value: float) -> float:
         return value if not self.logarithmic else math.log(value) if value > 0 else math.nan
 

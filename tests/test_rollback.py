@@ -113,6 +113,18 @@ class TestDivergence:
         guarded = self.run(guard=rolling(1, interval=10), callbacks=self.corrupt(41, 70))
         assert [entry for entry in actions(guarded) if entry[1] != "warn"] == [(64, "rollback"), (93, "halt")]
 
+    def test_diverged_weights_do_not_rotate_the_good_checkpoint_out(self):
+        saving = {"save_folder": "checkpoints", "save_interval": "10ba", "save_num_checkpoints_to_keep": 1}
+        guarded = self.run(guard=rolling(1, interval=10), callbacks=self.corrupt(41, 72), **saving)
+        assert guarded.story[-1] == (95, "spike", "halt")
+        assert [path.name for path in Path("checkpoints").glob("ep*")] == ["ep0-ba70-rank0.pt"]
+        assert "ep0-ba70-rank0.pt" in str(guarded.error)
+
+    def test_a_checkpoint_that_meets_a_passing_spike_is_saved_a_little_later(self):
+        saving = {"save_folder": "checkpoints", "save_interval": "50ba", "save_filename": "ba{batch}.pt"}
+        self.run(guard=rolling(spikes="skip"), faults=[fault("spike", 49), fault("spike", 99)], **saving)
+        assert sorted(path.name for path in Path("checkpoints").glob("ba*")) == ["ba100.pt", "ba54.pt"]
+
     def test_a_jump_that_restored_weights_share_is_new_data_and_is_accepted(self):
         swapped = edited(partial(regression_batch, rows=64), range(45, 100), lambda batch: batch["y"].add_(30))
         guarded = self.run(guard=rolling(interval=10, spikes="skip"), data=swapped)

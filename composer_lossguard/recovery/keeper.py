@@ -26,6 +26,7 @@ class StateKeeper:
         self.rollback = Rollback(state, policy) if policy.rollback_enabled else None
         # The step at which only buffers were found bad. A forward pass may yet overwrite those.
         self._buffers_bad_at: int | None = None
+        self._postponed: dict[Any, Callable[[], None]] = {}
 
     def begin_fit(self, patches: Patches) -> None:
         state = self._state
@@ -49,6 +50,9 @@ class StateKeeper:
         is_sound = (snapshot_is_due or self._buffers_bad_at is not None) and self._verify()
         if self.rollback and snapshot_is_due and is_sound and self._policy.counters.rollbacks == rollbacks:
             self.rollback.take_snapshot()
+        if not self._policy.may_be_diverging:
+            for saver, save in list(self._postponed.items()):
+                self._save(saver, save)
 
     def end_fit(self) -> None:
         """A run must not exit 0 with weights that the last step ruined."""
@@ -56,10 +60,16 @@ class StateKeeper:
 
     def _save(self, saver: Any, save: Callable[[], None]) -> None:
         batch, counters = int(self._state.timestamp.batch), self._policy.counters
-        has_no_state = not any(optimizer.state for optimizer in optimizers(self._state))
-        if counters.steps and not counters.steps_taken and not self._ranks.sum([not has_no_state])[0]:
+        self._postponed.pop(saver, None)
+        has_state = any(optimizer.state for optimizer in optimizers(self._state))
+        is_last = (self._state.get_elapsed_duration() or 0) >= 1
+        if counters.steps and not counters.steps_taken and not self._ranks.sum([has_state])[0]:
             # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
             self._recorder.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
+        elif self._policy.may_be_diverging and not is_last:
+            # Diverged weights are finite, and would rotate the last good checkpoint out all the same.
+            self._postponed[saver] = save
+            self._recorder.note(f"the checkpoint at batch {batch} is postponed until the loss is back down")
         elif not self._verify():
             self._recorder.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
         else:
