@@ -61,6 +61,8 @@ class RouterZLoss:
                     "Set loss.router_zloss: model to apply it",
                 )
             return loss
+        if loss.form == "single":  # or the z-loss would be the only term to show, and to blame for a NaN
+            loss = loss.with_terms({"loss": loss.terms[TOTAL]})
         if not logits:
             return loss.with_terms({ZLOSS: loss.total().new_zeros(())})
         if not any(router_logits.requires_grad for router_logits in logits):

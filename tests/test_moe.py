@@ -175,6 +175,7 @@ class TestRouterZLoss:
         total.backward()
         assert run.metrics["loss/train/router_zloss"] == [pytest.approx(zloss.item(), rel=1e-5)]
         assert run.losses == [pytest.approx(total.item(), rel=1e-5)]
+        assert run.metrics["loss/train/loss"][0] < run.losses[0]
         torch.testing.assert_close(gradients, {k: p.grad for k, p in net.named_parameters() if p.grad is not None})
 
     def test_left_at_0_it_warns_once_and_changes_nothing(self):
