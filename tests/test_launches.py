@@ -64,7 +64,8 @@ def test_megablocks_at_weight_0_crashes_without_the_plugin():
 NODE = """
 import json, os
 from tests.support.training import fault, train
-run = train(guard={"max_consecutive_skips": 1}, faults=[fault("nan_loss", 1, 1), fault("nan_loss", 4, 1, repeat=2)])
+guard = {"max_consecutive_skips": 1, "max_skip_fraction": 1}
+run = train(guard=guard, faults=[fault("nan_loss", 1, 1), fault("nan_loss", 4, 1, repeat=2)])
 with open(f"rank{os.environ['RANK']}.json", "w") as file:
     json.dump([run.state, train(4, without=[1]).state, str(run.error), run.story], file)
 """
