@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from composer.algorithms import EMA
+from composer.callbacks import CheckpointSaver
 
 from composer_lossguard import SetupError
 from composer_lossguard.recovery import memory
@@ -124,6 +125,19 @@ class TestDivergence:
         saving = {"save_folder": "checkpoints", "save_interval": "50ba", "save_filename": "ba{batch}.pt"}
         self.run(guard=rolling(spikes="skip"), faults=[fault("spike", 49), fault("spike", 99)], **saving)
         assert sorted(path.name for path in Path("checkpoints").glob("ba*")) == ["ba100.pt", "ba54.pt"]
+
+    def test_a_postponed_checkpoint_does_not_take_the_place_of_the_last_one(self):
+        """`hf_checkpointer` registers the model only in the save that it makes itself on the last batch."""
+        saved_already = []
+
+        class Saver(CheckpointSaver):
+            def batch_checkpoint(self, state, logger):
+                saved_already.extend(self.saved_checkpoints)
+                super().batch_checkpoint(state, logger)
+
+        saver = Saver("checkpoints", "ba{batch}.pt", save_interval="96ba")
+        self.run(guard=rolling(spikes="skip"), faults=[fault("spike", 95)], callbacks=[saver])
+        assert (saved_already, saver.saved_checkpoints) == ([], ["checkpoints/ba100.pt"])
 
     def test_a_jump_that_restored_weights_share_is_new_data_and_is_accepted(self):
         swapped = edited(partial(regression_batch, rows=64), range(45, 100), lambda batch: batch["y"].add_(30))

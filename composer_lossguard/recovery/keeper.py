@@ -28,6 +28,10 @@ class StateKeeper:
         self._buffers_bad_at: int | None = None
         self._postponed: dict[Any, Callable[[], None]] = {}
 
+    @property
+    def _is_last_batch(self) -> bool:
+        return (self._state.get_elapsed_duration() or 0) >= 1
+
     def begin_fit(self, patches: Patches) -> None:
         state = self._state
         if account := self._find_damage():
@@ -50,7 +54,8 @@ class StateKeeper:
         is_sound = (snapshot_is_due or self._buffers_bad_at is not None) and self._verify()
         if self.rollback and snapshot_is_due and is_sound and self._policy.counters.rollbacks == rollbacks:
             self.rollback.take_snapshot()
-        if not self._policy.may_be_diverging:
+        # The last batch has a save of its own, which must not find one already made.
+        if self._postponed and not (self._policy.may_be_diverging or self._is_last_batch):
             for saver, save in list(self._postponed.items()):
                 self._save(saver, save)
 
@@ -62,11 +67,10 @@ class StateKeeper:
         batch, counters = int(self._state.timestamp.batch), self._policy.counters
         self._postponed.pop(saver, None)
         has_state = any(optimizer.state for optimizer in optimizers(self._state))
-        is_last = (self._state.get_elapsed_duration() or 0) >= 1
         if counters.steps and not counters.steps_taken and not self._ranks.sum([has_state])[0]:
             # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
             self._recorder.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
-        elif self._policy.may_be_diverging and not is_last:
+        elif self._policy.may_be_diverging and not self._is_last_batch:
             # Diverged weights are finite, and would rotate the last good checkpoint out all the same.
             self._postponed[saver] = save
             self._recorder.note(f"the checkpoint at batch {batch} is postponed until the loss is back down")
