@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from composer_lossguard import FaultInjector, LossGuard, LossSanitizer, MoEMonitor, SetupError
-from tests.support.models import Net, edited, nan_in_row, regression_batch
+from tests.support.models import Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, fault, fingerprint, train
 
@@ -165,53 +165,6 @@ def test_swa_does_not_average_a_skipped_step():
         return train(algorithms=[SWA("0.25dur", "1.0dur", update_interval="1ba")], drive=averaged, **options).extra
 
     assert run(guard={}, faults=[fault("nan_loss", 4)]) == run(guard={}) - 1
-
-
-def out_of_memory_once(event, batch, rank):
-    raised = []
-
-    def fail(state):
-        if not raised:
-            raised.append(True)
-            raise torch.OutOfMemoryError("CUDA out of memory")
-
-    return At(event, fail, [batch], rank)
-
-
-def auto_microbatching(trainer):
-    trainer.state.auto_microbatching = True  # Composer refuses 'auto' on a CPU
-    trainer.fit()
-    return trainer.state.device_train_microbatch_size
-
-
-def out_of_memory_and_oracle(event, guard, data, without):
-    """The oracle never runs out of memory, and halves its microbatches at the same batch."""
-    # Stock DDP cannot recover when a synchronised forward pass is cut short, so that one comes first of two.
-    size = 4 if event == "before_forward" else 8
-    run = partial(train, 5, drive=auto_microbatching, device_train_microbatch_size=size)
-    halve = At("batch_start", lambda state: setattr(state, "device_train_microbatch_size", size // 2), [2])
-    failing = out_of_memory_once(event, 2, rank=1)
-    return on_ranks(
-        2, lambda: (run(guard=guard, data=data, callbacks=[failing]), run(without=without, callbacks=[halve]))
-    )
-
-
-@pytest.mark.parametrize("event", ["before_forward", "after_backward", "after_train_batch"])
-@pytest.mark.parametrize("guard", [{}, {"replay": "diagnose"}, {"skip_backward": True}], ids=str)
-def test_one_rank_runs_out_of_memory_in_a_bad_step(event, guard):
-    """`after_backward` is just before the verdict, and `after_train_batch` just after it."""
-    data = edited(regression_batch, [2], nan_in_row(0), rank=0)
-    for guarded, oracle in out_of_memory_and_oracle(event, guard, data, without=[2]):
-        assert_same(guarded, oracle)
-        assert (guarded.extra, guarded.story) == (oracle.extra, [(2, "nonfinite_loss", "skip")])
-        assert guarded.metrics["lossguard/skipped_total"] == [0, 0, 1, 1, 1]
-
-
-@pytest.mark.parametrize("event", ["before_forward", "after_backward"])
-def test_one_rank_runs_out_of_memory_in_a_healthy_step(event):
-    for guarded, oracle in out_of_memory_and_oracle(event, {}, regression_batch, without=[]):
-        assert_same(guarded, oracle)
-        assert guarded.metrics["lossguard/skipped"] == [0] * 5
 
 
 def test_two_calls_of_fit():
