@@ -44,6 +44,14 @@ def test_retry_equals_a_run_that_never_had_the_glitch(layout, fp16_scale):
         assert guarded.story == [(0, "transient", "retry"), (2, "transient", "retry")]
 
 
+@pytest.mark.parametrize("batch", [0, 1])
+def test_retry_around_the_step_where_ddp_regroups_its_buckets(batch):
+    glitch = [fault("nan_loss", batch, 1, transient=True)]
+    for guarded, stock in on_ranks(3, lambda: (train(4, guard={"replay": "retry"}, faults=glitch), train(4))):
+        assert_same(guarded, stock)
+        assert guarded.story == [(batch, "transient", "retry")]
+
+
 def test_retry_counts_train_metrics_once():
     def run(**options):
         model = partial(llama, metrics=[LanguageCrossEntropy()], use_logits=True)

@@ -98,6 +98,15 @@ def test_other_ddp_sync_strategies(strategy):
         assert_same(guarded, oracle)
 
 
+@pytest.mark.parametrize("guard", [{}, {"replay": "diagnose"}, {"skip_backward": True}], ids=str)
+@pytest.mark.parametrize("bad", [[0], [1], [0, 1], [0, 2]], ids=str)
+def test_the_first_steps_on_three_ranks(guard, bad):
+    """DDP regroups its buckets after one backward pass, and with three summands that shows in the bits."""
+    faults = [fault(kind, batch, 1) for kind, batch in zip(["nan_grad", "nan_loss"], bad, strict=False)]
+    for guarded, oracle in on_ranks(3, lambda: (train(5, guard=guard, faults=faults), train(5, without=bad))):
+        assert_same(guarded, oracle)
+
+
 def test_a_buffer_that_the_forward_pass_rebinds_is_restored():
     class Counting(Net):
         def __init__(self):

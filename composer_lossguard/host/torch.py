@@ -65,6 +65,12 @@ def forget_forward(model: DistributedDataParallel) -> None:
     model._has_rebuilt_buckets = False
 
 
+def cancel_bucket_regrouping(model: nn.Module) -> None:
+    """DDP regroups its buckets after its first backward pass, which changes the order of every later sum."""
+    if isinstance(model, DistributedDataParallel) and not model._has_rebuilt_buckets:
+        forget_forward(model)
+
+
 def broadcasts_buffers_next(model: nn.Module) -> bool:
     """DDP copies rank 0's buffers at a forward pass only if the pass before it was synchronised."""
     return isinstance(model, DistributedDataParallel) and model.require_forward_param_sync

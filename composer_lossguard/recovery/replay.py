@@ -72,7 +72,7 @@ class Replay:
         torch.set_rng_state(self._torch)
         if self._cuda is not None:
             torch.cuda.set_rng_state(self._cuda)
-        undo.restore_buffers()
+        undo.undo_passes()
         state.model.zero_grad(set_to_none=True)
         for metric in (state.train_metrics or {}).values():
             metric.reset()

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from composer_lossguard.host.composer import composer_model, moves_weights_between_closures, pause_weight_averaging
 from composer_lossguard.host.patching import Patches
-from composer_lossguard.host.torch import broadcasts_buffers_next, set_broadcasts_buffers_next
+from composer_lossguard.host.torch import broadcasts_buffers_next, cancel_bucket_regrouping, set_broadcasts_buffers_next
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 
 
@@ -44,12 +44,14 @@ class StepUndo:
             optimizers = self._state.optimizers
             self._copies = [WeightsCopy(self._model, optimizers, None), *(OptimizerCopy(x, None) for x in optimizers)]
 
-    def restore_buffers(self) -> None:
+    def undo_passes(self) -> None:
+        """Take back what the forward and backward passes left, apart from gradients."""
         self._buffers.restore()
         set_broadcasts_buffers_next(self._state.model, self._broadcasts)
+        cancel_bucket_regrouping(self._state.model)
 
     def undo(self, parameters: Iterable[Tensor], scaled: bool) -> None:
-        self.restore_buffers()
+        self.undo_passes()
         for saved in self._copies:
             saved.restore()
         for optimizer in self._state.optimizers:
