@@ -44,8 +44,9 @@ def resident_megabytes() -> list[float]:
 def main() -> int:
     failures = 0
     for seed in range(SCENARIOS):
-        scenario = draw(1000 + seed, ranks=2, steps=60, faults=FAULTS_EACH)
-        if any(found := on_ranks(2, partial(differences, scenario), timeout=300)):
+        ranks = 2 + seed % 2  # the order of a sum shows only with three summands
+        scenario = draw(1000 + seed, ranks=ranks, steps=60, faults=FAULTS_EACH)
+        if any(found := on_ranks(ranks, partial(differences, scenario), timeout=300)):
             failures += 1
             print(f"seed {1000 + seed} differs in {found}: {scenario}")
     print(f"{SCENARIOS * FAULTS_EACH} faults in {SCENARIOS} runs: no hang, {failures} runs differ from their oracle")
