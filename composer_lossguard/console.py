@@ -22,10 +22,10 @@ def say(text: str) -> None:
     log.warning("lossguard: %s", printable(text))
 
 
-def listed(items: Sequence[object], total: int | None = None, shown: int = 4) -> str:
+def listed(items: Sequence[object], shown: int = 4) -> str:
     """Join the first few items, and count the rest."""
     head = items[:shown]
-    rest = (len(items) if total is None else total) - len(head)
+    rest = len(items) - len(head)
     return ", ".join(map(str, head)) + (f" and {rest} more" if rest > 0 else "")
 
 

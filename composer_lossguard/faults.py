@@ -12,16 +12,15 @@ from composer.utils import dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from composer_lossguard.checks.state import local_weights
 from composer_lossguard.checks.vocabulary import read_vocabulary
 from composer_lossguard.config import Fault, TokenOptions
 from composer_lossguard.console import say
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.patching import Patches
 from composer_lossguard.host.torch import clean_name, is_compiled
 from composer_lossguard.host.transformers import is_model_output
-from composer_lossguard.tensors import local_values
 
 Poison = Callable[[Tensor], Tensor]
 
@@ -148,9 +147,8 @@ class FaultPlanter:
 
     def _plant_weight(self, fault: Fault) -> None:
         prefix = "" if fault.module is None else fault.module + "."
-        for name, parameter in self._model.named_parameters():
-            for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter)):
-                if values.numel() and clean_name(piece).startswith(prefix):
-                    values.fill_(math.nan)
-                    return
+        for name, values in local_weights(self._model):
+            if values.numel() and name.startswith(prefix):
+                values.fill_(math.nan)
+                return
         say(f"fault_injector could not plant nan_weight: this rank holds no weight of {fault.module!r}")

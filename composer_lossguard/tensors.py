@@ -1,13 +1,14 @@
 """Small tensor helpers that the checks and the recovery share."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -19,13 +20,24 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from tensors_in(item, f"{path}.{key}" if path else str(key))
 
 
+def outside_model(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    """The parameters that only an optimizer knows."""
+    own = set(model.parameters())
+    optimized = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    return list(dict.fromkeys(p for p in optimized if p not in own))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor, in the tensor's own layout and outside autograd."""
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
 def local_values(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds, outside autograd. Dense tensors are not copied."""
     if is_lazy(tensor):
         return torch.empty(0)
-    tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        tensor = tensor.to_local()
+    tensor = local_part(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce()
     return tensor.values() if tensor.is_nested or tensor.layout != torch.strided else tensor

@@ -28,15 +28,18 @@ def auto_microbatching(trainer):
     return trainer.state.device_train_microbatch_size
 
 
+def halving(size):
+    return At("batch_start", lambda state: setattr(state, "device_train_microbatch_size", size // 2), [2])
+
+
 def out_of_memory_and_oracle(event, guard, data, without):
     """The oracle never runs out of memory, and halves its microbatches at the same batch."""
     # Stock DDP cannot recover when a synchronised forward pass is cut short, so that one comes first of two.
     size = 4 if event == "before_forward" else 8
     run = partial(train, 5, drive=auto_microbatching, device_train_microbatch_size=size)
-    halve = At("batch_start", lambda state: setattr(state, "device_train_microbatch_size", size // 2), [2])
     failing = out_of_memory_once(event, 2, rank=1)
     return on_ranks(
-        2, lambda: (run(guard=guard, data=data, callbacks=[failing]), run(without=without, callbacks=[halve]))
+        2, lambda: (run(guard=guard, data=data, callbacks=[failing]), run(without=without, callbacks=[halving(size)]))
     )
 
 
@@ -90,8 +93,7 @@ class TestUnderFsdp1:
     def run(layout, data=regression_batch, without=(), **options):
         def drive(trainer):
             assert trainer.state.automicrobatch_fsdp_hook_handles
-            trainer.fit()
-            return trainer.state.device_train_microbatch_size
+            return auto_microbatching(trainer)
 
         # Composer refuses 'auto' on a CPU. This is only ever done in a forked rank.
         trainer_module._is_auto_microbatching = lambda size, device: size == "auto"
@@ -106,8 +108,7 @@ class TestUnderFsdp1:
         return {"callbacks": [out_of_memory_once(where, 2, rank=1)]}
 
     def oracle(self, layout, **options):
-        halve = At("batch_start", lambda state: setattr(state, "device_train_microbatch_size", 4), [2])
-        return self.run(layout, callbacks=[halve], **options)
+        return self.run(layout, callbacks=[halving(Loader.batch_size)], **options)
 
     @pytest.mark.parametrize("where", ["before_forward", "forward", "backward", "after_backward", "after_train_batch"])
     def test_a_bad_step(self, layout, where):

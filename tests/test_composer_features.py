@@ -9,10 +9,9 @@ from composer import Algorithm, Event
 from composer.algorithms import EMA, SAM, SWA, GradientClipping
 from composer.callbacks import NaNMonitor, OptimizerMonitor
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from composer_lossguard import FaultInjector, LossGuard, LossSanitizer, MoEMonitor, SetupError
-from tests.support.models import Net, regression_batch
+from tests.support.models import Net, Recomputing, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, fault, fingerprint, train
 
@@ -46,11 +45,7 @@ def test_bfloat16_weights():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
-    class Recomputing(Net):
-        def forward(self, batch):
-            return self.head(checkpoint(self.body, batch["x"].clone().requires_grad_(), use_reentrant=reentrant))
-
-    check_on_two_ranks(partial(train, model=partial(Recomputing, batch_norm=True)))
+    check_on_two_ranks(partial(train, model=partial(Recomputing, reentrant, batch_norm=True)))
 
 
 def test_torch_compile():

@@ -4,9 +4,8 @@ import pytest
 import torch
 from composer.metrics import LanguageCrossEntropy
 from safetensors.torch import load_file
-from torch.utils.checkpoint import checkpoint
 
-from tests.support.models import Net, edited, is_at, llama, nan_in_row, regression_batch, token_batch
+from tests.support.models import Net, Recomputing, edited, is_at, llama, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, assert_same, fault, train
 
@@ -120,11 +119,7 @@ def test_attention_masks_are_not_mistaken_for_the_fault():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_activation_checkpointing(reentrant):
-    class Recomputing(Net):
-        def forward(self, batch):
-            return self.head(checkpoint(self.body, batch["x"].clone().requires_grad_(), use_reentrant=reentrant))
-
-    run = train(guard=DIAGNOSE, model=Recomputing, faults=[fault("nan_grad", 2, module="body.4")])
+    run = train(guard=DIAGNOSE, model=partial(Recomputing, reentrant), faults=[fault("nan_grad", 2, module="body.4")])
     assert place(run.incidents[0], "module", "pass") == ["body.4", "backward"]
 
 

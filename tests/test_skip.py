@@ -11,7 +11,7 @@ from composer_lossguard import TrainingHalted
 from tests.support.models import Net, edited, is_at, llama, mpt, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import foundry_optimizer
-from tests.support.training import At, assert_same, fault, train
+from tests.support.training import At, adamw, assert_same, fault, train
 
 CLIPPING = {"norm": 0.5, "value": 0.05, "adaptive": 0.01}
 
@@ -204,6 +204,25 @@ def test_the_gradient_of_a_parameter_outside_the_optimizer_does_not_stick():
         return torch.optim.SGD(list(parameters)[1:], lr=0.01)
 
     assert train(guard={}, optimizer=optimizer, faults=[fault("nan_loss", 2)]).skipped == [2]
+
+
+def test_a_parameter_that_only_the_optimizer_knows_is_judged_and_rolled_back():
+    def run(spoil_at=(), **options):
+        gain = torch.nn.Parameter(torch.ones(()))
+        result = train(
+            model=partial(Net, lambda mse, *_: mse * gain),
+            optimizer=lambda parameters: adamw([*parameters, gain]),
+            callbacks=[At("after_backward", lambda _: gain.grad.fill_(torch.nan), spoil_at)],
+            **options,
+        )
+        return result, gain.item()
+
+    rolling = {"max_consecutive_skips": 0, "rollback": {"max_rollbacks": 1, "interval": 4}}
+    for guard, lost in (({}, [6]), (rolling, [4, 5, 6])):
+        (guarded, gain), (oracle, expected) = run([6], guard=guard), run(without=lost)
+        assert_same(guarded, oracle)
+        assert gain == expected != 1
+        assert guarded.incidents[0]["details"][0]["parameter"] == "optimizer parameter 0"
 
 
 def ignore_rows(rows):

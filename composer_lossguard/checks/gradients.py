@@ -15,7 +15,7 @@ from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.torch import clean_name, float32_norms
 from composer_lossguard.ranks import Ranks
-from composer_lossguard.tensors import is_plain, local_values, nonfinite
+from composer_lossguard.tensors import is_plain, local_values, nonfinite, outside_model
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,7 @@ class GradientCheck:
     def __init__(self, state: State, ranks: Ranks) -> None:
         self._model = composer_model(state)
         self._ranks = ranks
-        own = set(self._model.parameters())
-        optimized = (p for optimizer in state.optimizers for group in optimizer.param_groups for p in group["params"])
-        self._outside_model = [parameter for parameter in optimized if parameter not in own]
+        self._outside_model = outside_model(self._model, state.optimizers)
 
     @cached_property
     def _flat_shards(self) -> dict[int, int]:
@@ -78,7 +76,7 @@ class GradientCheck:
 
     def inspect(self) -> Inspection:
         """The slow and exact look, for when the norm is not finite. Huge finite gradients can do that too."""
-        named = [*self._model.named_parameters()]
+        named: list[tuple[str, Tensor]] = [*self._model.named_parameters()]
         named += [(f"optimizer parameter {index}", p) for index, p in enumerate(self._outside_model)]
         pieces, shards = [], {}
         for name, parameter in named:

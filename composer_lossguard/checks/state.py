@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from composer import State
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import averaged_tensors, composer_model, optimizers
@@ -13,6 +13,13 @@ from composer_lossguard.host.torch import clean_name, persistent_buffers
 from composer_lossguard.tensors import local_values, nonfinite, tensors_in
 
 Named = Sequence[tuple[str, Tensor]]
+
+
+def local_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """This rank's share of each weight, under the name that the unwrapped model gives it."""
+    for name, parameter in model.named_parameters():
+        for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter)):
+            yield clean_name(piece), values
 
 
 class StateCheck:
@@ -23,12 +30,12 @@ class StateCheck:
     def note_design(self) -> None:
         """Before any load: masks and running extremes are built with infinities, and those are no fault."""
         self._infinite_by_design = {name for name, kind in nonfinite(self._buffers()) if kind != "nan"}
-        self._infinite_by_design |= {name for name, kind in nonfinite([*self._weights()]) if kind == "-inf"}
+        self._infinite_by_design |= {name for name, kind in nonfinite(self._weights()) if kind == "-inf"}
 
     def details(self, buffers: Named | None = None) -> list[dict[str, Any]]:
         """This rank's non-finite tensors. `buffers` stands in for the model's own."""
         parts: dict[str, Named] = {
-            "weight": [*self._weights()],
+            "weight": self._weights(),
             "optimizer state": [*self._optimizer_state()],
             "EMA weight": [pair for table in averaged_tensors(self._state).values() for pair in table.items()],
             "buffer": self._buffers() if buffers is None else buffers,
@@ -48,10 +55,8 @@ class StateCheck:
         # EMA names its copies after the DDP wrapper.
         return not self._infinite_by_design.isdisjoint({clean_name(name), clean_name(name).removeprefix("module.")})
 
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in composer_model(self._state).named_parameters():
-            for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter)):
-                yield clean_name(piece), values
+    def _weights(self) -> Named:
+        return [*local_weights(composer_model(self._state))]
 
     def _buffers(self) -> Named:
         slots = persistent_buffers(composer_model(self._state))

@@ -12,22 +12,17 @@ from torch.optim import Optimizer
 
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.torch import copy_all, persistent_buffers
-from composer_lossguard.tensors import is_plain
+from composer_lossguard.tensors import is_plain, local_part, outside_model
 
 # Schedulers own these, and the schedule does not rewind.
 _SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
-
-
-def _local(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class _Parked:
     """This rank's part of a tensor, and how to rebuild the tensor from it."""
 
     def __init__(self, tensor: Tensor, device: str | None) -> None:
-        local = _local(tensor)
+        local = local_part(tensor)
         self.values = local.to(device or local.device, copy=True)
         self._home = local.device
         self._layout = None
@@ -54,7 +49,7 @@ def _convert(value: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
 
 
 class TableCopy:
-    """A dict that holds tensors, such as one parameter's optimizer state."""
+    """A dict that holds tensors, such as an optimizer's state."""
 
     def __init__(self, table: dict[Any, Any], device: str | None) -> None:
         self._saved = _convert(dict(table), Tensor, lambda tensor: _Parked(tensor, device))
@@ -74,14 +69,12 @@ class WeightsCopy:
     def restore(self) -> None:
         fsdp.drop_gathered_weights(self._model)
         for weight, parked in self._saved:
-            _local(weight).copy_(parked.values)
+            local_part(weight).copy_(parked.values)
 
 
 def trainable_storage(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
     """This rank's share of the model's weights, and any parameter that only the optimizer knows."""
-    own = set(model.parameters())
-    optimized = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
-    return [*fsdp.weight_storage(model), *dict.fromkeys(p for p in optimized if p not in own)]
+    return [*fsdp.weight_storage(model), *outside_model(model, optimizers)]
 
 
 class OptimizerCopy:
@@ -89,7 +82,7 @@ class OptimizerCopy:
 
     def __init__(self, optimizer: Optimizer, device: str | None) -> None:
         self._optimizer = optimizer
-        self._state = {key: TableCopy({"": entries}, device) for key, entries in optimizer.state.items()}
+        self._state = TableCopy(optimizer.state, device)
         self._groups = [
             TableCopy({key: value for key, value in group.items() if key not in _SCHEDULED}, device)
             for group in optimizer.param_groups
@@ -97,8 +90,7 @@ class OptimizerCopy:
 
     def restore(self) -> None:
         self._optimizer.state.clear()
-        for key, saved in self._state.items():
-            self._optimizer.state[key] = saved.rebuild()[""]
+        self._optimizer.state.update(self._state.rebuild())
         for group, saved in zip(self._optimizer.param_groups, self._groups, strict=False):
             group.update(saved.rebuild())
 
@@ -120,7 +112,7 @@ class BuffersCopy:
     def save(self) -> None:
         found = ((name, owner, slot, getattr(owner, slot)) for name, owner, slot in self._slots)
         self._originals = [entry for entry in found if not is_lazy(entry[-1])]
-        live = [_local(buffer) for *_, buffer in self._originals if buffer is not None]
+        live = [local_part(buffer) for *_, buffer in self._originals if buffer is not None]
         if self._device is None and _kinds(live) == _kinds(self._saved):
             copy_all(self._saved, live)
         else:
@@ -132,10 +124,10 @@ class BuffersCopy:
             setattr(owner, slot, original)  # a forward pass may have rebound the name
             if original is not None:
                 values = next(saved)
-                if _local(original).shape != values.shape:
+                if local_part(original).shape != values.shape:
                     original.resize_(values.shape)
-                if not _is_expanded(_local(original)):
-                    _local(original).copy_(values)
+                if not _is_expanded(local_part(original)):
+                    local_part(original).copy_(values)
 
 
 def _is_expanded(tensor: Tensor) -> bool:

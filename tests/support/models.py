@@ -7,6 +7,7 @@ from composer.models import HuggingFaceModel
 from composer.utils import dist
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanSquaredError
 
 VOCABULARY = 64
@@ -31,6 +32,15 @@ class Net(ComposerModel):
     def loss(self, outputs, batch):
         mse = (outputs - batch["y"]).square().mean()
         return self.shape_loss(mse, self, batch) if self.shape_loss else mse
+
+
+class Recomputing(Net):
+    def __init__(self, reentrant, **options):
+        super().__init__(**options)
+        self.reentrant = reentrant
+
+    def forward(self, batch):
+        return self.head(checkpoint(self.body, batch["x"].clone().requires_grad_(), use_reentrant=self.reentrant))
 
 
 class Measured(Net):

@@ -61,7 +61,7 @@ def read(text: str, wanted: Wanted) -> Curve:
     curves = [name for name, count in counts.items() if count > 1]
     curve = Curve(wanted.choose_loss(curves if wanted.loss_candidates(curves) else list(counts)))
     wanted.choose_step(list(counts))
-    step_key = lru_cache(maxsize=256)(lambda keys: Wanted(step=wanted.step).step_candidates(list(keys)))
+    step_key = lru_cache(maxsize=256)(lambda keys: wanted.step_candidates(list(keys)))
     has_steps = bool(wanted.step_candidates(list(counts)))
     for number, record in enumerate(records(), 1):
         curve.unreadable += record is None
