@@ -4,18 +4,18 @@ from typing import Any
 
 from composer import Callback, Logger, State
 
-from composer_lossguard.config import GuardOptions, InjectorOptions, LossOptions, MonitorOptions
+from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.errors import SetupError
-from composer_lossguard.faults import FaultPlanter
-from composer_lossguard.guard import Guard
 from composer_lossguard.host import megablocks
-from composer_lossguard.option_types import parse_options
-from composer_lossguard.policy import Counters
-from composer_lossguard.ranks import Ranks
-from composer_lossguard.recorder import Recorder
-from composer_lossguard.relay import MoEMonitorAlgorithm, run_last
-from composer_lossguard.router_health import RouterHealth
-from composer_lossguard.sanitizer import Sanitizer
+from composer_lossguard.host.relay import MoEMonitorAlgorithm, run_last
+from composer_lossguard.injector.faults import FaultPlanter
+from composer_lossguard.moe.health import RouterHealth
+from composer_lossguard.options.sections import GuardOptions, InjectorOptions, LossOptions, MonitorOptions
+from composer_lossguard.options.values import parse_options
+from composer_lossguard.policy.policy import Counters
+from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.step.guard import Guard
+from composer_lossguard.step.sanitizer import Sanitizer
 
 
 def _require_one_repairer(state: State) -> None:

@@ -10,10 +10,10 @@ import typer
 
 import composer_lossguard
 from composer_lossguard import MoEMonitor
-from composer_lossguard.advice import ADVICE
 from composer_lossguard.cli.app import app
-from composer_lossguard.config import Fault, GuardOptions, InjectorOptions, MonitorOptions
-from composer_lossguard.option_types import subsection
+from composer_lossguard.options.sections import Fault, GuardOptions, InjectorOptions, MonitorOptions
+from composer_lossguard.options.values import subsection
+from composer_lossguard.records.advice import ADVICE
 from tests.support.models import mixtral, token_batch
 from tests.support.tools import ROOT
 from tests.support.training import fault, train

@@ -8,10 +8,10 @@ from composer import State
 from torch import Tensor
 from torchmetrics import Metric
 
+from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
+from composer_lossguard.base.text import named_ranks
 from composer_lossguard.checks.labels import is_supervised
-from composer_lossguard.console import named_ranks
-from composer_lossguard.incidents import MAX_DETAILS, Account
-from composer_lossguard.tensors import local_values, nonfinite, tensors_in
+from composer_lossguard.records.incidents import MAX_DETAILS, Account
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils import get_total_norm
 
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.tensors import is_plain, local_values, nonfinite, outside_model
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.torch import clean_name, float32_norms
-from composer_lossguard.ranks import Ranks
-from composer_lossguard.tensors import is_plain, local_values, nonfinite, outside_model
 
 
 @dataclass(frozen=True)

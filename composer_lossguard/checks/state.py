@@ -7,10 +7,10 @@ from typing import Any
 from composer import State
 from torch import Tensor, nn
 
+from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import averaged_tensors, composer_model, optimizers
 from composer_lossguard.host.torch import clean_name, persistent_buffers
-from composer_lossguard.tensors import local_values, nonfinite, tensors_in
 
 Named = Sequence[tuple[str, Tensor]]
 

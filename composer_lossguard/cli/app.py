@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from composer_lossguard.console import printable
+from composer_lossguard.base.text import printable
 from composer_lossguard.errors import LossGuardError
-from composer_lossguard.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW
+from composer_lossguard.policy.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW
 
 app = typer.Typer(
     help="A training guard for Composer and llm-foundry.",
@@ -38,7 +38,7 @@ def demo(
     out: Annotated[Path, typer.Option(help="Folder for the data, both runs and the report.")] = Path("lossguard-demo"),
 ) -> None:
     """Train a small model on 2 ranks with planted faults, guarded and unguarded."""
-    from composer_lossguard.cli.demo import run_demo
+    from composer_lossguard.cli.demo.run import run_demo
 
     with _plain_errors():
         run_demo(out)
@@ -51,16 +51,16 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Explain a run's incidents."""
-    from composer_lossguard.cli import report_page, report_text, summary
+    from composer_lossguard.cli.report import page, summary, text
 
     with _plain_errors():
         run = summary.read_run(folder)
         if html is not None:
-            report_page.write_page(run, html)
+            page.write_page(run, html)
         if as_json:
             typer.echo(json.dumps(run.as_json()))
         else:
-            report_text.show(run, html)
+            text.show(run, html)
 
 
 @app.command()
@@ -76,8 +76,8 @@ def scan(
     from composer_lossguard.cli import scan as scanning
     from composer_lossguard.cli.logs import read_curve
     from composer_lossguard.cli.logs.columns import Wanted
-    from composer_lossguard.config import SpikeOptions
-    from composer_lossguard.option_types import parse_options
+    from composer_lossguard.options.sections import SpikeOptions
+    from composer_lossguard.options.values import parse_options
 
     with _plain_errors():
         options = parse_options(SpikeOptions, "scan", {"window": window, "threshold": threshold})

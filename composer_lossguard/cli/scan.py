@@ -5,8 +5,8 @@ from typing import Any
 
 from composer_lossguard.cli.logs.columns import Curve
 from composer_lossguard.cli.terminal import say, show_table
-from composer_lossguard.config import SpikeOptions
-from composer_lossguard.spikes import SpikeRule
+from composer_lossguard.options.sections import SpikeOptions
+from composer_lossguard.policy.spikes import SpikeRule
 
 _ROWS_SHOWN = 50
 

@@ -20,8 +20,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 
+from composer_lossguard.base.patching import Patches, absent
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host.patching import Patches, absent
 
 TOTAL_KEY = "loss/train/total"
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _runtime_utils
 
-from composer_lossguard.host.patching import absent
+from composer_lossguard.base.patching import absent
 
 
 def missing_names() -> list[str]:

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from composer_lossguard.host.patching import absent
+from composer_lossguard.base.patching import absent
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from composer_lossguard.host.patching import Patches
+from composer_lossguard.base.patching import Patches
 
 
 class _ExactZero(float):

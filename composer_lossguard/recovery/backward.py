@@ -4,12 +4,12 @@ from composer import State
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.agreement.verdict import all_equal
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.torch import forget_forward
-from composer_lossguard.losses import Loss
-from composer_lossguard.ranks import Ranks
-from composer_lossguard.step import Attempt
-from composer_lossguard.verdict import all_equal
+from composer_lossguard.repair.terms import Loss
+from composer_lossguard.step.attempt import Attempt
 
 
 class BackwardSparer:

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from composer import State
 
-from composer_lossguard import reports
+from composer_lossguard.agreement import accounts
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.trace import Tracer
-from composer_lossguard.config import GuardOptions
 from composer_lossguard.host.composer import TOTAL_KEY, composer_model
-from composer_lossguard.host.patching import Patches
 from composer_lossguard.host.torch import is_compiled
-from composer_lossguard.policy import Counters
-from composer_lossguard.ranks import Ranks
-from composer_lossguard.recorder import Recorder
-from composer_lossguard.recovery.samples import save_offender
+from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.policy.policy import Counters
+from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.recovery.saved_batches import save_offender
 from composer_lossguard.recovery.skip import StepUndo, rearm_scaler
-from composer_lossguard.step import Attempt, Findings, Step
+from composer_lossguard.step.attempt import Attempt, Findings, Step
 
 
 class Replay:
@@ -55,7 +55,7 @@ class Replay:
                 second.tracer = Tracer(model, hooks)
             findings = execute(second)
         if findings.evidence.fault is None:
-            account = reports.of_transient(first.findings.account, counters.transients_by_host)
+            account = accounts.of_transient(first.findings.account, counters.transients_by_host)
             findings = replace(findings, evidence=replace(findings.evidence, fault="transient"), account=account)
         limits = self._options.saved_batches
         if findings.account and counters.saved_batches < limits.max_count:

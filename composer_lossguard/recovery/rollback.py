@@ -6,14 +6,14 @@ from typing import Any
 from composer import State
 from composer.algorithms import EMA
 
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import local_values, tensors_in
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host.composer import averaged_tensors, composer_model, optimizers, use_training_weights
-from composer_lossguard.host.patching import Patches
-from composer_lossguard.policy import Decision, Policy
-from composer_lossguard.ranks import Ranks
+from composer_lossguard.policy.policy import Decision, Policy
 from composer_lossguard.recovery import memory
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, TableCopy, WeightsCopy, trainable_storage
-from composer_lossguard.tensors import local_values, tensors_in
 
 # The newest snapshot may already hold the damage that shows a step later, so an older one is kept too.
 GENERATIONS = 2

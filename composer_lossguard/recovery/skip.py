@@ -6,8 +6,8 @@ from composer import State
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from composer_lossguard.base.patching import Patches
 from composer_lossguard.host.composer import composer_model, moves_weights_between_closures, pause_weight_averaging
-from composer_lossguard.host.patching import Patches
 from composer_lossguard.host.torch import broadcasts_buffers_next, cancel_bucket_regrouping, set_broadcasts_buffers_next
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from composer_lossguard.cli.launch import offline_environment
+from composer_lossguard.cli.demo.launch import offline_environment
 
 ROOT = Path(__file__).parents[2]
 MEGABLOCKS_PATHS = [str(ROOT / ".cache" / "megablocks"), str(ROOT / "tests" / "megablocks_cpu")]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from composer_lossguard.console import listed
+from composer_lossguard.base.text import listed
 from composer_lossguard.errors import InputError
 
 # In order of preference, as `_plain` spells them.

@@ -1,0 +1,102 @@
+"""Counts the spike rule's alarms in healthy runs: python -m benchmarks.false_alarms TEXT_FILE
+
+The two fine-tuning runs download their models from the Hugging Face hub.
+"""
+
+import argparse
+import multiprocessing
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from composer import Trainer
+from composer.algorithms import GradientClipping
+from composer.optim import CosineAnnealingWithWarmupScheduler
+
+from benchmarks.text_model import Batch, Characters, Wrapped, llama
+from composer_lossguard import LossGuard
+from composer_lossguard.cli.report.summary import read_run
+
+Setup = tuple[Wrapped, list[Batch], float]
+
+
+def passages(path: Path) -> list[str]:
+    found = [passage for passage in path.read_text(encoding="utf-8").split("\n\n") if len(passage.split()) > 3]
+    random.Random(0).shuffle(found)
+    return found
+
+
+def from_scratch(path: Path, rows: int) -> Setup:
+    text = Characters(path)
+    return llama(text.size, 64, 2), text.batches(3000, rows, seed=0), 3e-3
+
+
+def language_model(path: Path, rows: int) -> Setup:
+    """Passages of very different lengths, as in instruction tuning."""
+    name = "distilbert/distilgpt2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    texts, batches = passages(path), []
+    for start in range(0, 600 * rows, rows):
+        batch = dict(
+            tokenizer(texts[start : start + rows], padding=True, truncation=True, max_length=32, return_tensors="pt")
+        )
+        batches.append({**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)})
+    return Wrapped(transformers.AutoModelForCausalLM.from_pretrained(name).train()), batches, 5e-5
+
+
+def classifier(path: Path, rows: int) -> Setup:
+    """Tells passages from shuffled ones. Its loss nears 0, and each mistake stands out."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer, chance = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
+    texts, batches = passages(path), []
+    for _ in range(1000):
+        labels = [chance.randrange(2) for _ in range(rows)]
+        examples = [chance.choice(texts).split()[:16] for _ in labels]
+        shown = [" ".join(chance.sample(x, len(x)) if label else x) for x, label in zip(examples, labels, strict=True)]
+        batches.append({**tokenizer(shown, padding=True, return_tensors="pt"), "labels": torch.tensor(labels)})
+    return Wrapped(transformers.AutoModelForSequenceClassification.from_pretrained(name).train()), batches, 5e-5
+
+
+RUNS = [(language_model, 1), (classifier, 4), (from_scratch, 16), (from_scratch, 1)]
+
+
+def count_alarms(job: tuple[int, Path, Path]) -> str:
+    index, path, out = job
+    setup, rows = RUNS[index]
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model, batches, rate = setup(path, rows)
+    folder = out / f"{setup.__name__}-{rows}"
+    (folder / "incidents.jsonl").unlink(missing_ok=True)
+    Trainer(
+        model=model,
+        train_dataloader=batches,
+        max_duration=f"{len(batches)}ba",
+        device_train_microbatch_size=rows,
+        optimizers=torch.optim.AdamW(model.parameters(), lr=rate, fused=True),
+        schedulers=CosineAnnealingWithWarmupScheduler("50ba", alpha_f=0.1),
+        algorithms=[GradientClipping("norm", 1.0)],
+        callbacks=[LossGuard(folder=folder)],
+        device="cpu",
+        seed=0,
+        progress_bar=False,
+    ).fit()
+    signals = [signal for entry in read_run(folder).entries for signal in entry.values("signal")]
+    return f"| {setup.__name__} | {rows} | {len(batches)} | {signals.count('loss')} | {signals.count('grad_norm')} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(".cache/false_alarms"))
+    args = parser.parse_args()
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        rows = pool.map(count_alarms, [(index, args.text, args.out) for index in range(len(RUNS))], chunksize=1)
+    print("| Run | Batch size | Steps | Loss alarms | Gradient-norm alarms |\n| --- | --- | --- | --- | --- |")
+    print("\n".join(rows))
+
+
+if __name__ == "__main__":
+    main()

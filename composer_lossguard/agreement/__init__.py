@@ -1,0 +1,1 @@
+"""Turns what each rank saw into what all ranks know."""

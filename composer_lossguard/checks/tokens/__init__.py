@@ -1,0 +1,1 @@
+"""Ids and labels that the model cannot index."""

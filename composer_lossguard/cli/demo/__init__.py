@@ -1,0 +1,1 @@
+"""`lossguard demo`."""

@@ -1,0 +1,154 @@
+"""Plants faults where real ones arise, so that they flow through the forward and backward pass."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from composer import State
+from composer.utils import dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.text import say
+from composer_lossguard.checks.state import local_weights
+from composer_lossguard.checks.tokens.vocabulary import read_vocabulary
+from composer_lossguard.errors import SetupError
+from composer_lossguard.host.composer import composer_model
+from composer_lossguard.host.torch import clean_name, is_compiled
+from composer_lossguard.host.transformers import is_model_output
+from composer_lossguard.options.sections import Fault, TokenOptions
+
+Poison = Callable[[Tensor], Tensor]
+
+
+class _NanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradient: Tensor) -> Tensor:
+        return _nan_in_first_row(gradient[0])
+
+
+def _nan_in_first_row(value: Tensor) -> Tensor:
+    if isinstance(value, DTensor):  # its rows may be on other ranks
+        return value * math.nan
+    factor = torch.ones((len(value), *[1] * (value.ndim - 1)) if value.ndim else (), device=value.device)
+    factor.view(-1)[0] = math.nan
+    return value * factor.to(value.dtype)
+
+
+def _poison_first(value: Any, poison: Poison) -> Any:
+    """Poison the tensor that a loss, or a module's output, leads with."""
+    if isinstance(value, Tensor):
+        return poison(value)
+    if isinstance(value, Mapping):
+        preferred = "loss" if is_model_output(value) else "total"
+        trained = (key for key, term in value.items() if isinstance(term, Tensor) and term.requires_grad)
+        key = preferred if preferred in value else next(trained, next(iter(value)))
+        changed: Any = copy.copy(value)
+        changed[key] = _poison_first(value[key], poison)
+        return changed
+    return type(value)([_poison_first(value[0], poison), *value[1:]]) if type(value) in (tuple, list) else value
+
+
+class FaultPlanter:
+    def __init__(self, faults: list[Fault], state: State) -> None:
+        self._faults, self._state = faults, state
+        self._model = composer_model(state)
+        self._modules = {clean_name(name): module for name, module in self._model.named_modules()}
+        self._vocabulary = read_vocabulary(self._model, TokenOptions())
+        self._takes_hooks = not is_compiled(self._model)
+        self._hooks = Patches()
+        self._due: list[Fault] = []
+        self._for_the_loss: list[Fault] = []
+        self._attempt = self._microbatch = -1
+        for fault in faults:
+            self._require_plantable(fault)
+
+    def _require_plantable(self, fault: Fault) -> None:
+        subject = f"fault_injector cannot plant {fault.kind} at batch {fault.batch}"
+        if fault.rank != "all" and fault.rank >= dist.get_world_size():
+            raise SetupError(f"{subject} on rank {fault.rank}: the run has {dist.get_world_size()} ranks")
+        if fault.module is not None and fault.module not in self._modules:
+            raise SetupError(f"{subject}: the model has no module called {fault.module!r}")
+        if fault.kind == "bad_token" and self._vocabulary is None:
+            raise SetupError(f"{subject}: the model has no token embedding")
+
+    def after_dataloader(self) -> None:
+        batch = int(self._state.timestamp.batch)
+        own = (fault for fault in self._faults if fault.rank in ("all", dist.get_global_rank()))
+        self._due = [fault for fault in own if fault.batch <= batch < fault.batch + fault.repeat]
+        self._attempt = -1
+        if any(fault.kind == "bad_token" for fault in self._due):
+            self._plant_token()
+
+    def before_train_batch(self) -> None:
+        self._attempt += 1
+        self._microbatch = -1
+        for fault in self._due:
+            if fault.kind == "nan_weight":
+                self._plant_weight(fault)
+
+    def before_forward(self) -> None:
+        self.close()
+        self._microbatch += 1
+        self._for_the_loss = [
+            fault
+            for fault in self._due
+            if fault.kind not in ("bad_token", "nan_weight")
+            and fault.microbatch == self._microbatch
+            and not (fault.transient and self._attempt)
+        ]
+        for fault in self._for_the_loss:
+            if fault.kind in ("nan_loss", "nan_grad") and self._takes_hooks and (module := self._target(fault)):
+                self._hooks.hook(module.register_forward_hook(partial(self._strike_output, fault), prepend=True))
+
+    def _target(self, fault: Fault) -> nn.Module | None:
+        if fault.module is not None:
+            return self._modules[fault.module]
+        layers = (module for module in self._modules.values() if not any(module.children()))
+        return next((layer for layer in layers if getattr(getattr(layer, "weight", None), "requires_grad", 0)), None)
+
+    def _strike_output(self, fault: Fault, module: nn.Module, inputs: Any, output: Any) -> Any:
+        self._for_the_loss = [other for other in self._for_the_loss if other is not fault]
+        return _poison_first(output, _nan_in_first_row if fault.kind == "nan_loss" else _NanGradient.apply)
+
+    def after_loss(self) -> None:
+        """What no module has taken, in a compiled model for one, strikes the loss."""
+        for fault in self._for_the_loss:
+            factor = {"nan_loss": math.nan, "inf_loss": math.inf, "spike": fault.magnitude}.get(fault.kind)
+            poison = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
+            self._state.loss = _poison_first(self._state.loss, poison)
+
+    def after_train_batch(self) -> None:
+        self.close()
+        for fault in self._due:
+            if fault.microbatch > self._microbatch:
+                say(f"fault_injector could not plant {fault.kind}: this step has no microbatch {fault.microbatch}")
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _plant_token(self) -> None:
+        batch = self._state.batch
+        if self._vocabulary is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
+            raise SetupError("fault_injector cannot plant bad_token: the batch has no input_ids")
+        ids = batch["input_ids"].clone()
+        ids[(0, ids.shape[1] // 2) if ids.ndim > 1 else 0] = self._vocabulary.inputs + 7
+        changed: Any = copy.copy(batch)
+        changed["input_ids"] = ids
+        self._state.batch = changed
+
+    def _plant_weight(self, fault: Fault) -> None:
+        prefix = "" if fault.module is None else fault.module + "."
+        for name, values in local_weights(self._model):
+            if values.numel() and name.startswith(prefix):
+                values.fill_(math.nan)
+                return
+        say(f"fault_injector could not plant nan_weight: this rank holds no weight of {fault.module!r}")

@@ -1,0 +1,1 @@
+"""Router health and the MoE loss terms."""

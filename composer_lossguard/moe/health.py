@@ -1,0 +1,168 @@
+"""Measures how an MoE model's routers spread their tokens, and notices when one collapses."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from composer import Logger, State
+from composer.utils import dist
+from torch import Tensor
+
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.text import say
+from composer_lossguard.errors import SetupError
+from composer_lossguard.host.composer import composer_model
+from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.moe.routers import Router, find_routers
+from composer_lossguard.options.sections import MonitorOptions
+from composer_lossguard.policy.policy import STATE_VERSION, require_known_version
+from composer_lossguard.records.incidents import Account, Incident
+from composer_lossguard.records.recorder import Recorder
+
+_PREFIX = "lossguard/moe"
+# With fewer assignments per expert than this, chance alone concentrates the load.
+_MIN_ASSIGNMENTS = 4
+
+
+@dataclass(frozen=True)
+class Load:
+    """How many tokens each expert of one layer got."""
+
+    counts: Sequence[int]
+    top_k: int
+
+    @property
+    def max_load(self) -> float:
+        return max(self.counts) * len(self.counts) / sum(self.counts)
+
+    @property
+    def dead_experts(self) -> int:
+        return sum(count == 0 for count in self.counts)
+
+    @property
+    def experts_in_effect(self) -> float:
+        """How many equally loaded experts would have the same entropy."""
+        total = sum(self.counts)
+        return math.exp(-sum(count / total * math.log(count / total) for count in self.counts if count))
+
+    @property
+    def entropy(self) -> float:
+        """1 for an even load, 0 when one expert gets everything."""
+        return math.log(self.experts_in_effect) / math.log(len(self.counts)) if len(self.counts) > 1 else 1.0
+
+    def is_concentrated(self, threshold: float) -> bool:
+        experts, assignments = len(self.counts), sum(self.counts)
+        if experts <= self.top_k or assignments < _MIN_ASSIGNMENTS * experts:
+            return False
+        # Each token goes to top_k experts whatever the router does. Only the others are its choice.
+        return self.experts_in_effect - self.top_k <= threshold * (experts - self.top_k)
+
+
+class RouterHealth:
+    _recorder: Recorder
+
+    def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
+        self._options, self._state, self._logger = options, state, logger
+        self._ranks = Ranks(state)
+        self._routers: list[Router] = []
+        self._hooks = Patches()
+        self._counts: list[Tensor] = []
+        self._real_tokens: Tensor | None = None
+        self._streaks: dict[str, int] = {}
+
+    def begin_fit(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.close()
+        model = composer_model(self._state)
+        self._routers = find_routers(model)
+        if not self._routers and self._ranks.rank == 0:
+            say("moe_monitor found no router that it knows in this model, so it has nothing to log")
+        if self._routers and is_compiled(model):
+            raise SetupError("moe_monitor cannot see routers inside torch.compile. Remove one of the two")
+
+    def begin_attempt(self) -> None:
+        """A step that is run again is counted once."""
+        is_due = (int(self._state.timestamp.batch) + 1) % self._options.interval == 0
+        sizes = [router.experts for router in self._routers] if is_due else []
+        self._counts = [torch.zeros(size, dtype=torch.int64, device=self._ranks.device) for size in sizes]
+
+    def before_forward(self) -> None:
+        self._hooks.close()
+        if self._counts:
+            self._real_tokens = self._find_real_tokens(self._state.batch)
+            for router, counts in zip(self._routers, self._counts, strict=True):
+                self._hooks.hook(router.on_choices(partial(self._count, counts)))
+
+    def close(self) -> None:
+        """Also after each forward pass, so that activation recomputation is not counted."""
+        self._hooks.close()
+
+    def _find_real_tokens(self, batch: Any) -> Tensor | None:
+        if not isinstance(batch, Mapping):
+            return None
+        if isinstance(mask := batch.get("attention_mask"), Tensor):
+            return mask.flatten() != 0
+        tokenizer = getattr(composer_model(self._state), "tokenizer", None)
+        padding = getattr(tokenizer, "pad_token_id", None)
+        if padding in (None, getattr(tokenizer, "eos_token_id", None)) or "input_ids" not in batch:
+            return None
+        return batch["input_ids"].flatten() != padding
+
+    def _count(self, counts: Tensor, scores: Tensor, choices: Tensor) -> None:
+        counted = scores.isfinite().all(-1)  # a choice among NaNs says nothing about the router
+        # With another number of rows, the model has taken the padding out itself.
+        if self._real_tokens is not None and len(self._real_tokens) == len(choices):
+            counted = counted & self._real_tokens
+        counts.index_add_(0, choices.flatten(), counted[:, None].expand_as(choices).flatten().long())
+
+    def end_batch(self) -> None:
+        if not self._counts:
+            return
+        totals, self._counts = torch.cat(self._counts), []
+        dist.all_reduce(totals)
+        layers = zip(self._routers, totals.cpu().split([router.experts for router in self._routers]), strict=True)
+        loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
+        if loads:
+            self._log(loads)
+            self._watch_for_collapse(loads)
+
+    def _log(self, loads: dict[str, Load]) -> None:
+        metrics = {}
+        for figure, worst in (("max_load", max), ("dead_experts", max), ("entropy", min)):
+            by_layer = {f"{_PREFIX}/{name}/{figure}": getattr(load, figure) for name, load in loads.items()}
+            metrics[f"{_PREFIX}/{figure}"] = worst(by_layer.values())
+            if self._options.per_layer:
+                metrics.update(by_layer)
+        self._logger.log_metrics(metrics)
+
+    def _watch_for_collapse(self, loads: dict[str, Load]) -> None:
+        options = self._options
+        for name, load in loads.items():
+            self._streaks[name] = (self._streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
+        collapsed = [name for name in loads if self._streaks[name] == options.patience]
+        if not collapsed:
+            return
+        first = loads[collapsed[0]]
+        text = (
+            f"the router {collapsed[0]!r} has used about {first.experts_in_effect:.1f} of its {len(first.counts)} "
+            f"experts for {options.patience} measurements in a row"
+            + (f", and {len(collapsed) - 1} more layers are as bad" if collapsed[1:] else "")
+        )
+        details = [
+            {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
+            for name in collapsed
+        ]
+        batch = int(self._state.timestamp.batch) - 1
+        self._recorder.incident(Incident(batch, "router_collapse", "warn", Account(text, [], details)))
+        self._recorder.flush()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "streaks": dict(self._streaks)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        require_known_version(state, "moe_monitor")
+        self._streaks = dict(state["streaks"])

@@ -1,0 +1,212 @@
+"""Every option, with its default and a line of help. docs/options.md is checked against this file."""
+
+import math
+import os
+import string
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from composer_lossguard.options.values import Section, batches, choice, flag, is_off, is_on, number, whole
+from composer_lossguard.policy.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
+
+_FOLDER_FIELDS = {"run_name", "rank", "local_rank", "world_size", "local_world_size", "node_rank"}
+
+
+def _parse_folder(value: Any) -> str:
+    accepts = "a local path, which may hold {run_name}; a logger's upload carries the log to remote storage"
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
+        raise ValueError(accepts)
+    try:
+        names = {name for _, name, _, _ in string.Formatter().parse(str(value)) if name is not None}
+    except ValueError:
+        raise ValueError(accepts) from None
+    if not names <= _FOLDER_FIELDS:
+        raise ValueError(accepts)
+    return str(value)
+
+
+Folder = Annotated[str, BeforeValidator(_parse_folder)]
+Flag = Annotated[bool, flag]
+OptionalId = Annotated[int | None, whole(0, ", or null", {"null": None})]
+
+
+class ActionSection(Section):
+    """A section that a single word can stand for: `spikes: skip`, `eval: off`."""
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {} if is_on(value) else {"action": value}
+
+
+class LossOptions(Section):
+    weights: dict[str, Annotated[float, number("a finite number", math.isfinite, {"off": 0})]] = Field(
+        default={}, description="Term to weight. When given, `total` is rebuilt from exactly these terms."
+    )
+    zero_terms: Annotated[str, choice("drop", "keep")] = Field(
+        default="drop", description="Whether a term of weight 0 is left out of the logs or logged as 0."
+    )
+    strict: Flag = Field(default=False, description="Raise instead of repairing.")
+    router_zloss: Annotated[
+        float | Literal["model"],
+        number(
+            "a weight from 0 up, or model", lambda x: 0 <= x < math.inf, {"off": 0, "on": "model", "model": "model"}
+        ),
+    ] = Field(default=0, description="Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.")
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _is_mapping(cls, weights: Any) -> Any:
+        if not isinstance(weights, Mapping):
+            raise ValueError("a mapping from term names to weights")
+        return {str(name): weight for name, weight in weights.items()}
+
+    @field_validator("weights")
+    @classmethod
+    def _trains_something(cls, weights: dict[str, float]) -> dict[str, float]:
+        if weights and not any(weights.values()):
+            raise ValueError("weights of which at least one is non-zero")
+        return weights
+
+
+class TokenOptions(ActionSection):
+    action: Annotated[str, choice("skip", "replace", "raise", "ignore", off="ignore")] = Field(
+        default="skip", description="What to do with a batch that the model cannot index."
+    )
+    vocab_size: Annotated[int | None, whole(1, ", or null", {"null": None})] = Field(
+        default=None, description="Limit for ids and labels. Null takes the model's own embedding size."
+    )
+    unk_token_id: OptionalId = Field(
+        default=None,
+        description="Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token.",
+    )
+    ignore_index: Annotated[int, number("a whole number", float.is_integer)] = Field(
+        default=-100, description="The label that the model's loss ignores."
+    )
+
+
+class EvalOptions(ActionSection):
+    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
+        default="warn", description="What to do about a non-finite evaluation loss, output or metric."
+    )
+
+
+class SpikeOptions(ActionSection):
+    action: Annotated[str, choice("warn", "skip", "ignore", off="ignore")] = Field(
+        default="warn", description="What to do about a spike in the loss or the gradient norm."
+    )
+    window: Annotated[int, batches(MIN_WINDOW)] = Field(
+        default=DEFAULT_WINDOW, description="How many ordinary steps the rule remembers."
+    )
+    threshold: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
+        default=DEFAULT_THRESHOLD, description="Height of a spike, in units of the curve's recent noise."
+    )
+
+
+class RollbackOptions(Section):
+    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf, ".inf": math.inf})] = Field(
+        default=0, description="How often the run may roll back. At 0 no snapshots are taken."
+    )
+    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between snapshots.")
+    divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = Field(
+        default=1.5, description="A loss that jumps to this multiple of its level, and stays, has diverged."
+    )
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {} if is_off(value) else value
+
+
+class SavedBatchOptions(Section):
+    max_count: Annotated[int, whole(0, words={"off": 0})] = Field(
+        default=8, description="How many offending microbatches `replay` keeps in the folder."
+    )
+    max_megabytes: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
+        default=16, description="Size limit for each. A larger one is cut down to its offending rows, or left out."
+    )
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"max_count": 0} if is_off(value) else {} if is_on(value) else value
+
+
+class GuardOptions(Section):
+    action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = Field(
+        default="skip", description="What to do with a non-finite step. `warn` is a dry run of the whole guard."
+    )
+    max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf, ".inf": math.inf})] = Field(
+        default=10, description="One more skip in a row than this, and the run rolls back or halts."
+    )
+    max_skip_fraction: Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)] = Field(
+        default=0.2, description="The same, as a share of `skip_window`; never fewer than `max_consecutive_skips`."
+    )
+    skip_window: Annotated[int, batches(1)] = Field(
+        default=500, description="Window for `max_skip_fraction`, capped at the run's length."
+    )
+    min_loss_scale: Annotated[float, number("a number from 0 up", lambda x: 0 <= x < math.inf, {"off": 0})] = Field(
+        default=1.0, description="Under fp16, the run halts when the loss scale would fall below this."
+    )
+    skip_backward: Flag = Field(
+        default=False, description="Agree before each backward pass, at one more all-reduce per microbatch."
+    )
+    replay: Annotated[str, choice("never", "diagnose", "retry", off="never", on="diagnose")] = Field(
+        default="never", description="Run the first non-finite step of a streak once more, to find where it began."
+    )
+    folder: Folder = Field(default="{run_name}/lossguard", description="Where rank 0 writes incidents and history.")
+    loss: LossOptions = LossOptions()
+    tokens: TokenOptions = TokenOptions()
+    eval: EvalOptions = EvalOptions()
+    spikes: SpikeOptions = SpikeOptions()
+    rollback: RollbackOptions = RollbackOptions()
+    saved_batches: SavedBatchOptions = SavedBatchOptions()
+
+    @property
+    def dry_run(self) -> bool:
+        return self.action == "warn"
+
+
+class MonitorOptions(Section):
+    interval: Annotated[int, batches(1)] = Field(default=10, description="Batches between measurements.")
+    per_layer: Flag = Field(default=False, description="Log each layer's figures too.")
+    collapse_threshold: Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)] = Field(
+        default=0.25, description="Load is concentrated when it spreads over no more than this share of spare experts."
+    )
+    patience: Annotated[int, whole(1)] = Field(
+        default=3, description="Concentrated measurements in a row that make a `router_collapse`."
+    )
+    folder: Folder = Field(
+        default="{run_name}/lossguard", description="Where incidents go when the run has no `loss_guard`."
+    )
+
+
+class Fault(Section):
+    kind: Annotated[str, choice("nan_loss", "inf_loss", "nan_grad", "bad_token", "spike", "nan_weight")] = Field(
+        description="What goes wrong."
+    )
+    batch: Annotated[int, batches(0)] = Field(description="The zero-based batch that it strikes.")
+    rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = Field(
+        default=0, description="The rank that it strikes, or `all`."
+    )
+    microbatch: Annotated[int, whole(0)] = Field(default=0, description="The microbatch that it strikes.")
+    repeat: Annotated[int, whole(1)] = Field(default=1, description="How many batches in a row it strikes.")
+    module: str | None = Field(
+        default=None, description="Where `nan_loss`, `nan_grad` and `nan_weight` begin. Null takes the first layer."
+    )
+    magnitude: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf)] = Field(
+        default=100, description="The factor by which a `spike` multiplies the loss."
+    )
+    transient: Flag = Field(default=False, description="Spare a replay of the step, as a hardware glitch would.")
+
+
+class InjectorOptions(Section):
+    faults: list[Fault] = Field(default=[], description="The faults to plant.")
+
+    @field_validator("faults", mode="before")
+    @classmethod
+    def _as_list(cls, faults: Any) -> Any:
+        if isinstance(faults, Mapping):
+            return [faults]
+        if isinstance(faults, str) or not isinstance(faults, Sequence):
+            raise ValueError("a list such as [{kind: nan_loss, batch: 5, rank: 1}]")
+        return list(faults)

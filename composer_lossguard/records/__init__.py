@@ -1,0 +1,1 @@
+"""Tells the user: incidents, history, advice, uploads and alerts."""

@@ -1,0 +1,32 @@
+"""Things that are said once per run, such as each kind of repair."""
+
+from collections.abc import Sequence
+
+from composer_lossguard.base.text import say
+
+
+class Notices:
+    """The launcher shows only rank 0's console, so other ranks' notices travel there after a verdict."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._said: set[str] = set()
+        self.unsaid: dict[str, str] = {}
+
+    def add(self, kind: str, text: str) -> None:
+        if kind not in self._said:
+            self.unsaid.setdefault(kind, text)
+
+    def say_here(self, kind: str, text: str) -> None:
+        """Without a verdict, each rank speaks for itself."""
+        if kind not in self._said:
+            self._said.add(kind)
+            say(text)
+
+    def say_once(self, unsaid_by_rank: Sequence[dict[str, str]]) -> None:
+        for rank, unsaid in enumerate(unsaid_by_rank):
+            for kind, text in unsaid.items():
+                if kind not in self._said and self._rank == 0:
+                    say(f"on rank {rank}, {text}" if rank else text)
+                self._said.add(kind)
+                self.unsaid.pop(kind, None)

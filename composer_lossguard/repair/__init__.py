@@ -1,0 +1,1 @@
+"""Turns any loss into what Composer accepts."""

@@ -1,0 +1,1 @@
+"""Runs the stages in order: repair, observe, agree, decide, act, record."""

@@ -1,0 +1,129 @@
+"""Applies the loss repair at the right moments of each microbatch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from composer import State
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.graph import attach
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import tensors_in
+from composer_lossguard.checks.labels import is_supervised, void_unsupervised
+from composer_lossguard.errors import LossError
+from composer_lossguard.host import foundry, megablocks, transformers
+from composer_lossguard.host.composer import TOTAL_KEY, composer_model
+from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
+from composer_lossguard.options.sections import LossOptions
+from composer_lossguard.repair.terms import TOTAL, Loss, LossRepairer, Surroundings
+
+_NO_LOSS = object()
+
+
+class LossRepair:
+    """Repairs twice: before any other algorithm or callback sees the loss, and after the last has changed it.
+
+    `fail` gets what cannot be repaired. If it returns, the microbatch goes on with a loss that does nothing.
+    """
+
+    def __init__(
+        self,
+        state: State,
+        ranks: Ranks,
+        options: LossOptions,
+        patches: Patches,
+        announce: Callable[[str, str], None],
+        fail: Callable[[LossError], None],
+        ignore_index: int = -100,
+    ) -> None:
+        self._state, self._ranks, self._fail, self._ignore_index = state, ranks, fail, ignore_index
+        self._model = model = composer_model(state)
+        self._shifted = transformers.shifts_labels(model)
+        self._zloss = RouterZLoss(model, options, patches, announce)
+        self._aux_loss = AuxLoss(model, options, patches, announce)
+        surroundings = Surroundings(
+            device=ranks.device,
+            announce=announce,
+            anchors=self._anchors,
+            is_distributed=ranks.count > 1,
+            needs_every_gradient=isinstance(state.model, DistributedDataParallel),
+            balancing_loss_is_off=foundry.balancing_loss_is_off(model),
+        )
+        self._repairer = LossRepairer(options, surroundings)
+        self._loss_call = patches.enter_context(Patches())
+        self._loss_before_logging: Any = None
+        self._microbatch = -1
+        self._last: Loss | None = None
+        self.supervised: list[bool | Tensor] = []
+
+    def begin_attempt(self, microbatches: Sequence[Any]) -> None:
+        self._microbatch = -1
+        self.supervised = [is_supervised(batch, self._ignore_index, self._shifted) for batch in microbatches]
+
+    def end_attempt(self, losses: dict[str, Tensor]) -> None:
+        """Composer all-reduces the keys one by one, so their order must not depend on the rank."""
+        if self._ranks.count > 1:
+            for key in sorted(losses.keys() - {TOTAL_KEY}):
+                losses[key] = losses.pop(key)
+
+    def before_forward(self) -> None:
+        self._microbatch += 1
+        self._zloss.before_forward()
+
+    def before_loss(self) -> None:
+        self._zloss.after_forward()
+        self._loss_call.close()
+        self._loss_call.wrap(self._model, "loss", self._call_loss)
+
+    def _call_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Get a None past Composer's bare assertion, which would stop one rank and say nothing."""
+        self._loss_call.close()
+        loss = compute(*args, **kwargs)
+        return _NO_LOSS if loss is None else loss
+
+    def after_loss(self) -> None:
+        state = self._state
+        try:
+            loss = self._repairer.read(None if state.loss is _NO_LOSS else state.loss)
+            void_unsupervised(loss, self.supervised[self._microbatch], state.outputs)
+            loss = self._zloss.add_to(self._repairer.weigh(loss))
+        except LossError as error:
+            loss = self._give_up(error)
+        state.loss = loss.for_composer()
+
+    def before_backward(self) -> Loss:
+        state = self._state
+        try:
+            loss = self._repairer.finish(self._repairer.read(state.loss))
+        except LossError as error:
+            loss = self._give_up(error)
+        self._loss_before_logging = None
+        if logged := {name: x for name, x in self._aux_loss.terms(state.outputs).items() if name not in loss.terms}:
+            self._loss_before_logging = loss.for_composer()
+            loss = loss.with_terms(logged)
+        state.loss = loss.for_composer()
+        self._last = loss
+        return loss
+
+    def after_backward(self) -> None:
+        if self._loss_before_logging is not None:
+            self._state.loss, self._loss_before_logging = self._loss_before_logging, None
+        megablocks.clear_router_logits()
+
+    def last_total(self) -> Tensor | None:
+        """The latest microbatch's total, for callbacks that take nothing but a tensor."""
+        return None if self._last is None else self._last.total().detach()
+
+    def _give_up(self, error: LossError) -> Loss:
+        self._fail(error)
+        return Loss({TOTAL: attach(torch.zeros((), device=self._ranks.device), self._anchors())}, "single")
+
+    def _anchors(self) -> list[Tensor]:
+        model = self._state.model
+        anchors = [output for _, output in tensors_in(self._state.outputs) if output.requires_grad]
+        if not anchors or (isinstance(model, DistributedDataParallel) and not model.find_unused_parameters):
+            anchors += [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return anchors

@@ -1,0 +1,58 @@
+"""The loss repair on its own, with no verdict: what it cannot repair is raised on the rank that saw it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from composer import Event, State
+from torch import Tensor
+
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.errors import LossError
+from composer_lossguard.host.composer import running_trainer, wrap_attempt
+from composer_lossguard.host.relay import LossSanitizerAlgorithm
+from composer_lossguard.options.sections import LossOptions
+from composer_lossguard.records.notices import Notices
+from composer_lossguard.step.repairing import LossRepair
+from composer_lossguard.step.setup import adapt_kill_loss_spike, require_host, require_routing_counts
+
+
+def _raise(error: LossError) -> NoReturn:
+    raise error
+
+
+class Sanitizer:
+    repair: LossRepair
+
+    def __init__(self, options: LossOptions, state: State) -> None:
+        require_host()
+        self._options, self._state = options, state
+        self._ranks = Ranks(state)
+        self._notices = Notices(self._ranks.rank)
+        self._patches = Patches()
+        handlers = {
+            Event.AFTER_LOSS: lambda: self.repair.after_loss(),
+            Event.AFTER_BACKWARD: lambda: self.repair.after_backward(),
+        }
+        self._algorithm = LossSanitizerAlgorithm(handlers)
+        self._algorithm.inject(state)
+
+    def begin_fit(self) -> None:
+        state = self._state
+        self.close()
+        require_routing_counts(state)
+        self._algorithm.inject(state)
+        self.repair = LossRepair(state, self._ranks, self._options, self._patches, self._notices.say_here, _raise)
+        wrap_attempt(self._patches, running_trainer(state), self._run_attempt)
+        adapt_kill_loss_spike(self._patches, state, self.repair.last_total)
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def _run_attempt(
+        self, run: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any
+    ) -> Tensor:
+        self.repair.begin_attempt(microbatches)
+        total = run(microbatches, losses, **kwargs)
+        self.repair.end_attempt(losses)
+        return total

@@ -1,0 +1,106 @@
+"""Pins the private names in composer_lossguard/host, and the facts about them that the guard relies on."""
+
+import ast
+import inspect
+
+import pytest
+import torch
+from composer import Trainer
+from composer.trainer import trainer as trainer_module
+from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSaver
+from torch import nn
+
+from composer_lossguard import SetupError
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.host import composer, fsdp
+from composer_lossguard.host import torch as torch_host
+from tests.support.ranks import on_ranks
+from tests.support.tools import ROOT
+from tests.support.training import build, train
+
+
+def test_the_installed_hosts_have_every_name():
+    assert composer.missing_names() + torch_host.missing_names() + fsdp.missing_names() == []
+    assert hasattr(HuggingFaceCheckpointer, "_save_checkpoint") and hasattr(
+        MonolithicCheckpointSaver, "_save_checkpoint"
+    )
+
+
+def test_a_host_that_lacks_a_name_is_refused(monkeypatch):
+    monkeypatch.delattr(trainer_module, "OOM_FOUND_ON_OTHER_RANK")
+    monkeypatch.setattr(Trainer, "_train_microbatch", lambda self, microbatch: None)
+    with pytest.raises(SetupError, match=r"Trainer._train_microbatch\(.*OOM_FOUND_ON_OTHER_RANK"):
+        build(guard={})
+
+
+def test_private_names_are_used_only_under_host():
+    package = ROOT / "composer_lossguard"
+    uses = [
+        f"{path.relative_to(package)}: {ast.unparse(node)}"
+        for path in package.rglob("*.py")
+        if path.parent.name != "host"
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
+        if ast.unparse(node.value) != "self"
+    ]
+    assert uses == []
+
+
+def test_the_trainer_is_found_only_while_it_runs():
+    trainer = build()
+    with pytest.raises(SetupError, match="found none"):
+        composer.running_trainer(trainer.state)
+    trainer.close()
+
+
+def test_composer_logs_nothing_else_at_the_end_of_a_step():
+    """A skip jumps over the end of _train_batch, and makes up for this one metric."""
+    assert inspect.getsource(Trainer._train_batch).count("log_metrics") == 1
+    assert "trainer/device_train_microbatch_size" in inspect.getsource(Trainer._train_batch)
+
+
+def test_persistent_buffers_are_those_of_the_state_dict():
+    model = nn.Sequential(nn.BatchNorm1d(2, affine=False))
+    model.register_buffer("cache", torch.zeros(1), persistent=False)
+    assert [name for name, _, _ in torch_host.persistent_buffers(model)] == list(model.state_dict())
+
+
+def test_a_compiled_model_is_recognised():
+    in_place = nn.Linear(1, 1)
+    in_place.compile()
+    models = [nn.Linear(1, 1), in_place, nn.Sequential(torch.compile(nn.Linear(1, 1)))]
+    assert [torch_host.is_compiled(model) for model in models] == [False, True, True]
+
+
+def test_a_reported_overflow_backs_the_scaler_off():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu", init_scale=8)
+    scaler.scale(weight.sum()).backward()
+    torch_host.report_overflow(scaler, optimizer, weight.device)
+    scaler.step(optimizer)
+    scaler.update()
+    assert (weight.item(), scaler.get_scale()) == (1, 4)
+
+
+def test_flat_parameters_split_into_the_original_ones():
+    def pieces(trainer):
+        trainer.fit()
+        named = trainer.state.model.named_parameters()
+        return [
+            (torch_host.clean_name(n), x.numel()) for name, p in named for n, x in fsdp.named_pieces(name, p, p.data)
+        ]
+
+    sizes = {}
+    for run in on_ranks(2, lambda: train(1, layout="fsdp1_flat", drive=pieces)):
+        for name, size in run.extra:
+            sizes[name] = sizes.get(name, 0) + size
+    assert sizes == {name: parameter.numel() for name, parameter in build().state.model.named_parameters()}
+
+
+def test_patches_come_off_in_order():
+    target = nn.Identity()
+    with Patches() as patches:
+        patches.wrap(target, "forward", lambda original, x: original(x) + 1)
+        patches.wrap(target, "forward", lambda original, x: original(x) * 2)
+        assert target(1) == 4
+    assert target(1) == 1 and "forward" not in vars(target)

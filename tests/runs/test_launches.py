@@ -1,0 +1,90 @@
+"""Whole runs through the `composer` launcher, as users start them."""
+
+import json
+import math
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from composer_lossguard.cli.demo.data import write_data
+from composer_lossguard.cli.demo.launch import free_port, train_command
+from composer_lossguard.cli.logs import read_curve
+from composer_lossguard.cli.logs.columns import Wanted
+from tests.support.tools import MEGABLOCKS_PATHS, ROOT, finish, need_megablocks, start
+from tests.support.training import fault, read_incidents
+
+
+def test_the_demo():
+    code, output = finish(start(["lossguard", "demo", "--out", "out"]), timeout=280)
+    assert code == 0, output
+    causes = [incident["cause"] for incident in read_incidents(Path("out/guarded/lossguard"))]
+    assert causes == ["nonfinite_loss", "nonfinite_grad", "spike", "bad_token"]
+    guarded, unguarded = (read_curve(Path(f"out/{name}.log"), Wanted()).values for name in ("guarded", "unguarded"))
+    assert all(guarded[step] == unguarded[step] for step in range(20))
+    assert guarded[99] < guarded[0] - 1 and math.isnan(unguarded[max(unguarded)])
+    assert "all finite" in output and "100% non-finite" in output
+    assert "blocks.1.ffn" in Path("out/report.html").read_text()
+
+
+def train_megablocks(weight, callbacks):
+    """The example YAML, made small enough for interpreted kernels."""
+    need_megablocks()
+    write_data(Path())
+    config = yaml.safe_load((ROOT / "yamls" / "megablocks_weight0.yaml").read_text())
+    config.update(max_seq_len=16, max_duration="3ba", global_train_batch_size=2, precision="fp32")
+    config.update(device_train_microbatch_size=1, callbacks=callbacks(config["callbacks"]), python_log_level="warning")
+    config["model"].update(d_model=32, n_layers=1)
+    config["model"]["ffn_config"].update(device="cpu", moe_loss_weight=weight)
+    Path("train.yaml").write_text(yaml.safe_dump(config))
+    rows = Path("data/train.jsonl").read_text().splitlines()[:16]
+    Path("data/train.jsonl").write_text("\n".join(rows))
+    return finish(start(train_command("train.yaml", ranks=2), PYTHONPATH=os.pathsep.join(MEGABLOCKS_PATHS)))
+
+
+@pytest.mark.parametrize("weight", [0.0, 0.01])
+def test_megablocks(weight):
+    more = {"moe_monitor": {"interval": "1ba"}, "fault_injector": {"faults": [fault("nan_loss", 1, 1)]}}
+    code, output = train_megablocks(weight, lambda example: {**example, **more})
+    assert code == 0, output
+    assert [(x["batch"], x["ranks"]) for x in read_incidents(Path("megablocks/lossguard"))] == [(1, [1])]
+    Path("console.log").write_text(output)
+    assert [math.isfinite(x) for x in read_curve(Path("console.log"), Wanted()).values.values()] == [True, False, True]
+    assert ("loss/train/lbl" in output) == (weight > 0)
+    assert "loss/train/router_zloss" in output and "lossguard/moe/max_load" in output
+
+
+def test_megablocks_at_weight_0_crashes_without_the_plugin():
+    code, output = train_megablocks(0.0, lambda example: {})
+    assert code != 0 and "'float' object has no attribute 'detach'" in output
+
+
+NODE = """
+import json, os
+from tests.support.training import fault, train
+guard = {"max_consecutive_skips": 1, "max_skip_fraction": 1}
+run = train(guard=guard, faults=[fault("nan_loss", 1, 1), fault("nan_loss", 4, 1, repeat=2)])
+with open(f"rank{os.environ['RANK']}.json", "w") as file:
+    json.dump([run.state, train(4, without=[1]).state, str(run.error), run.story], file)
+"""
+
+
+def test_two_nodes():
+    Path("node.py").write_text("import composer; composer.utils.dist.initialize_dist('cpu', 120)" + NODE)
+    meeting = ["--world_size", "2", "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    nodes = [
+        start(
+            [sys.executable, "-m", "composer", "-n", "1", "--node_rank", node, *meeting, "node.py"],
+            PYTHONPATH=str(ROOT),
+        )
+        for node in "01"
+    ]
+    for code, output in [finish(node) for node in nodes]:
+        assert code == 0, output
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    state, oracle, error, story = first
+    assert state == oracle and "batch 5 halted" in error
+    assert [batch for batch, _, _ in story] == [1, 4, 5]

@@ -1,0 +1,75 @@
+"""Many ranks, and many combinations."""
+
+import json
+
+import pytest
+
+from composer_lossguard.agreement import accounts
+from composer_lossguard.agreement.accounts import RankReport
+from composer_lossguard.agreement.verdict import all_equal
+from composer_lossguard.policy.spikes import Spike
+from composer_lossguard.records.incidents import Incident
+from tests.support.ranks import on_ranks
+from tests.support.scenarios import differences, draw
+from tests.support.training import assert_same, fault, train
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_faults_against_the_oracle(seed):
+    scenario = draw(seed, ranks=2, steps=8, faults=3)
+    assert on_ranks(2, lambda: differences(scenario)) == [[], []], scenario
+
+
+def test_eight_ranks():
+    faults = [fault("nan_loss", 1, 7), fault("nan_grad", 3, 2)]
+    guard = {"replay": "diagnose"}
+    results = on_ranks(8, lambda: (train(5, guard=guard, faults=faults), train(5, without=[1, 3])), timeout=120)
+    for guarded, oracle in results:
+        assert_same(guarded, oracle)
+        assert [incident["ranks"] for incident in guarded.incidents] == [[7], [2]]
+
+
+def everyone_reports():
+    many = range(100)
+    return [
+        RankReport(
+            rank,
+            f"node-{rank // 8}",
+            losses=[{"microbatch": index, "term": "total", "value": "nan"} for index in many],
+            gradients=[{"parameter": f"blocks.{index}.weight", "value": "nan"} for index in many],
+            tokens=[{"key": "input_ids", "row": index, "position": 0, "id": 99, "limit": 64} for index in many],
+            token_count=100,
+            state=[{"part": "weight", "parameter": f"blocks.{index}.weight", "value": "nan"} for index in many],
+            errors=[{"microbatch": index, "error": "x" * 5000} for index in many],
+        )
+        for rank in range(1024)
+    ]
+
+
+def of_spike(gathered):
+    return accounts.of_spike(Spike(9.0, 2.0, 70.0, None), None, [(report.host, 9.0) for report in gathered])
+
+
+@pytest.mark.parametrize(
+    "account",
+    [
+        accounts.of_loss,
+        accounts.of_gradients,
+        accounts.of_tokens,
+        accounts.of_state,
+        accounts.of_invalid_loss,
+        of_spike,
+    ],
+)
+def test_a_fault_on_1024_ranks_stays_short(account):
+    incident = Incident(5, "nonfinite_loss", "skip", account(everyone_reports()))
+    record = incident.as_record()
+    assert len(incident.message) < 700 and len(json.dumps(record)) < 8000
+    assert len(record["details"]) == 16
+    assert record.get("rank_count", 0) == (1024 if record["ranks"] else 0)
+
+
+def test_one_odd_rank_in_a_million_shows_in_the_sums():
+    count, value = 1 << 20, 65535
+    assert all_equal(float(count * value), float(count * value**2), count)
+    assert not all_equal(float(count * value - 1), float((count - 1) * value**2 + (value - 1) ** 2), count)
