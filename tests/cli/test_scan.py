@@ -105,6 +105,8 @@ def test_the_same_curve_gives_the_same_result(name):
         (bytes(range(256)), "not a text file"),
         (gzip.compress(CLEAN.encode())[:50], "damaged gzip"),
     ],
+    # Not the content: gzip stamps it with the time, and workers must collect the same ids.
+    ids=lambda value: value[:30] if isinstance(value, str) else "bytes",
 )
 def test_a_file_that_cannot_be_read_says_why(content, words):
     result = scan(content)
