@@ -1,4 +1,5 @@
-# MPT-125M pre-training on GPUs with FSDP, set up to run unattended. It reads a dataset in MDS format:
+# MPT-125M pre-training on GPUs with FSDP, set up to run unattended. It needs flash-attn (llm-foundry's `gpu`
+# extra), and reads a dataset in MDS format:
 #   composer -c llmfoundry train gpu_fsdp.yaml variables.data_local=PATH
 callbacks:
   loss_guard:

@@ -22,7 +22,10 @@ model:
   attn_config: {attn_impl: torch}
   loss_fn: torch_crossentropy
   ffn_config:
-    ffn_type: mb_dmoe
+    # mb_dmoe's kernel takes only bf16 weights. It needs 2 or more GPUs and fsdp_config.mixed_precision: PURE,
+    # because without FSDP, which llm-foundry drops on one GPU, the experts stay float32.
+    ffn_type: mb_moe
+    moe_capacity_factor: 2
     mlp_impl: grouped
     moe_world_size: 1
     moe_num_experts: 4

@@ -22,10 +22,24 @@ small_batch = partial(token_batch, rows=2, length=4)
 run_moe = partial(train, 2, data=small_batch, device_train_microbatch_size=1)
 
 
-def megablocks(weight=0.0, kind="mb_dmoe", **more):
+def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
     need_megablocks()
     settings = {"ffn_type": kind, "device": "cpu", "moe_world_size": 1, "moe_loss_weight": weight, **EXPERTS, **more}
-    return lambda: mpt(ffn_config={"mlp_impl": "grouped", **settings}, no_bias=True)
+
+    def build():
+        model = mpt(ffn_config={"mlp_impl": "grouped", **settings}, no_bias=True)
+        for mlp in model.modules():
+            if type(mlp).__name__ == "GroupedMLP" and casts:  # what FSDP's mixed precision does on a GPU
+                mlp.bfloat16().register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16(), *inputs[1:]))
+                mlp.register_forward_hook(lambda _, inputs, output: output.float())
+        return model
+
+    return build
+
+
+def test_dropless_experts_in_float32_are_refused_as_on_a_gpu():
+    with pytest.raises(RuntimeError, match="only bfloat16"):
+        run_moe(model=megablocks(0.01, casts=False))
 
 
 def torch_dmoe(**more):
