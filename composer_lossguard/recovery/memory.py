@@ -1,22 +1,32 @@
-"""How much host memory is free."""
+"""How much host memory snapshots may take."""
 
 from pathlib import Path
 
 import psutil
 
-# The limit, the statistics, and the statistic that counts memory in use, for cgroup v2 and v1.
-_CGROUPS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
+# The folder, the limit, and the statistic that counts memory in use, for cgroup v2 and v1.
+_HIERARCHIES = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
+# Data loaders grow, and saving a checkpoint copies the state to the host.
+_USABLE_SHARE = 0.8
 
 
-def available_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """In a container, its limit counts too: psutil sees the whole machine."""
+def usable_bytes() -> int:
+    return int(_USABLE_SHARE * available_bytes())
+
+
+def available_bytes(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """psutil sees the whole machine. A container limits the root cgroup, and Slurm one above this process's own."""
     available = psutil.virtual_memory().available
-    for limit, statistics, in_use in _CGROUPS:
-        try:
-            used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())[in_use]
-            available = min(available, int((cgroup / limit).read_text()) - int(used))
-        except (OSError, ValueError, KeyError):
-            continue  # no such hierarchy, or a limit of "max"
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own = [Path(line.split(":", 2)[2].lstrip("/")) for line in lines]
+    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
+        for hierarchy, limit, in_use in _HIERARCHIES:
+            folder = root / hierarchy / group
+            try:
+                statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                available = min(available, int((folder / limit).read_text()) - int(statistics[in_use]))
+            except (OSError, ValueError, KeyError):
+                continue  # no such group, or a limit of "max"
     return available
 
 

@@ -66,7 +66,7 @@ class Rollback:
     def reserve(self, ranks: Ranks) -> str:
         """State the snapshots' size, or refuse on every rank if they do not fit on one host."""
         size = self._snapshot_bytes()
-        everyone = ranks.gather((ranks.host, GENERATIONS * size, memory.available_bytes()))
+        everyone = ranks.gather((ranks.host, GENERATIONS * size, memory.usable_bytes()))
         needed: Counter[str] = Counter()
         for host, own, _ in everyone:
             needed[host] += own

@@ -154,7 +154,7 @@ def test_the_size_of_the_snapshots_is_stated():
 def test_snapshots_that_cannot_fit_are_refused_on_every_rank():
     def run():
         # One rank's snapshots would fit in this. Both ranks share the host.
-        memory.available_bytes = lambda: 4000 if torch.distributed.get_rank() else 10**12
+        memory.available_bytes = lambda: 5000 if torch.distributed.get_rank() else 10**12
         return train(guard=rolling())
 
     runs = on_ranks(2, run)
@@ -169,3 +169,18 @@ def test_a_containers_memory_limit_counts(tmp_path):
     assert memory.available_bytes(tmp_path) == 4000
     (tmp_path / "memory.max").write_text("max\n")
     assert memory.available_bytes(tmp_path) > 5000
+
+
+@pytest.mark.parametrize(
+    ("line", "job", "limit", "in_use"),
+    [
+        ("0::", "slurm/job_7", "memory.max", "anon"),
+        ("5:memory:", "memory/slurm/job_7", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_limit_on_a_cgroup_above_the_process_counts(tmp_path, line, job, limit, in_use):
+    (tmp_path / job / "step_0").mkdir(parents=True)
+    (tmp_path / job / "memory.stat").write_text(f"{in_use} 1000\n")
+    (tmp_path / job / limit).write_text("5000\n")
+    (tmp_path / "membership").write_text(f"{line}/slurm/job_7/step_0\n")
+    assert memory.available_bytes(tmp_path, tmp_path / "membership") == 4000
