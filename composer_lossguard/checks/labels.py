@@ -20,13 +20,24 @@ def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor
     return bool((labels.numpy() != ignore_index).any()) if labels.is_cpu else (labels != ignore_index).any()
 
 
+class _Void(torch.autograd.Function):
+    """Zero in place of an undefined value. The gradient passes, for other terms of the sum may still teach."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, undefined: Tensor) -> Tensor:
+        return term.masked_fill(undefined, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient[0], None
+
+
 def void_unsupervised(loss: Loss, supervised: bool | Tensor, outputs: Any) -> None:
     """A mean over no tokens is 0/0. Make that contribute zero, and leave finite terms as they are."""
     if supervised is True:
         return
     for name, term in loss.terms.items():
-        undefined = term.isnan() if supervised is False else term.isnan() & ~supervised
-        loss.terms[name] = torch.where(undefined, 0.0, term)
+        loss.terms[name] = _Void.apply(term, term.isnan() if supervised is False else term.isnan() & ~supervised)
     if supervised is False:
         # A hand-written sum / count sends 0/0 backwards too.
         for _, output in tensors_in(outputs):
