@@ -1,19 +1,19 @@
 """Walking and extending the autograd graph."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def nodes(tensors: Iterable[Tensor], known: Container[Any] = ()) -> Iterator[Any]:
-    """Each autograd node behind the tensors, once, without passing through the `known` ones."""
+def nodes(tensors: Iterable[Tensor], is_known: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
+    """Each autograd node behind the tensors, once, without passing through the known ones."""
     pending = [tensor.grad_fn for tensor in tensors]
     seen = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and node not in known:
+        if node is not None and node not in seen and not is_known(node):
             seen.add(node)
             yield node
             pending.extend(parent for parent, _ in node.next_functions)

@@ -14,6 +14,7 @@ from composer_lossguard.host.torch import clean_name
 from composer_lossguard.records.incidents import MAX_DETAILS
 
 LOSS = "loss"
+_MARK = "lossguard"
 
 
 def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
@@ -34,7 +35,7 @@ class Tracer:
         self._origins: dict[tuple[str, int], dict[str, Any]] = {}
         self._root = type(model).__name__
         self._entered: list[tuple[str, bool]] = []
-        self._watched: set[Any] = set()
+        self._mark = object()
         self._node_hooks = patches.enter_context(Patches())
         self._microbatch = -1
         self._shape: tuple[int, ...] = ()
@@ -46,7 +47,7 @@ class Tracer:
 
     def begin_microbatch(self, batch: Any) -> None:
         self._node_hooks.close()
-        self._watched.clear()
+        self._mark = object()
         self._entered.clear()
         self._microbatch += 1
         inputs = batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch
@@ -78,8 +79,9 @@ class Tracer:
                 self._found("forward", name, bad, {"nonfinite_input": True} if was_fed_bad_input else {})
 
     def _watch(self, tensors: Iterable[Tensor], name: str) -> None:
-        for node in list(nodes(tensors, self._watched)):
-            self._watched.add(node)
+        # Nodes are marked and never held: holding one would keep the activations of a recomputed block alive.
+        for node in nodes(tensors, lambda node: node.metadata.get(_MARK) is self._mark):
+            node.metadata[_MARK] = self._mark
             self._node_hooks.hook(node.register_hook(partial(self._after_node, name, node.name())))
 
     def _after_node(self, name: str, operation: str, produced: Any, received: Any) -> None:
@@ -98,6 +100,9 @@ class Tracer:
     def _rows(self, tensor: Tensor) -> list[int]:
         """Rows of the microbatch, if the tensor has one row per sample or one per token."""
         samples, length = (*self._shape, 1, 1)[:2]
-        if not tensor.ndim or tensor.shape[0] not in (samples, samples * length):
+        if not tensor.ndim or tensor.is_complex() or tensor.shape[0] not in (samples, samples * length):
             return []
-        return (~tensor.isfinite()).reshape(samples, -1).any(1).nonzero().flatten()[:MAX_DETAILS].tolist()
+        # Reductions, because a mask of the logits' size could be what tips a full GPU over.
+        others = tuple(range(1, tensor.ndim))
+        extremes = torch.stack([tensor.amax(others), tensor.amin(others)], 1) if others else tensor
+        return (~extremes.isfinite()).reshape(samples, -1).any(1).nonzero().flatten()[:MAX_DETAILS].tolist()

@@ -51,6 +51,9 @@ class RouterZLoss:
         """Evaluation and activation recomputation run the routers too, and must not be recorded."""
         self._recording = False
 
+    def release(self) -> None:
+        self._logits, self._recording = [], False
+
     def add_to(self, loss: Loss) -> Loss:
         logits, self._logits = self._logits, []
         if not self._weight:

@@ -105,7 +105,10 @@ class GuardedTraining:
     def _run_microbatch(self, run: Callable[..., Any], scaled: bool, batch_size: float, is_final: bool) -> Any:
         # Composer divides by the count of supervised tokens on all ranks.
         self._attempt.has_no_tokens = batch_size == 0
-        return run(scaled, batch_size or 1, is_final)
+        losses = run(scaled, batch_size or 1, is_final)
+        if self._attempt.backward_is_spared:
+            self._state.outputs = ()  # no backward pass has freed their graph
+        return losses
 
     # Deciding
 
@@ -123,7 +126,10 @@ class GuardedTraining:
         def execute(attempt: Attempt) -> Findings:
             self._attempt = attempt
             self.repair.begin_attempt(attempt.microbatches)
-            run(attempt.microbatches, losses, **kwargs)
+            try:
+                run(attempt.microbatches, losses, **kwargs)
+            finally:
+                self.repair.release()
             assert attempt.findings is not None
             return attempt.findings
 

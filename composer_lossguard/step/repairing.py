@@ -69,6 +69,11 @@ class LossRepair:
             for key in sorted(losses.keys() - {TOTAL_KEY}):
                 losses[key] = losses.pop(key)
 
+    def release(self) -> None:
+        """Let go of the graph. After running out of memory, Composer frees it by deleting its own references."""
+        self._loss_before_logging = None
+        self._zloss.release()
+
     def before_forward(self) -> None:
         self._microbatch += 1
         self._zloss.before_forward()
@@ -105,7 +110,7 @@ class LossRepair:
             self._loss_before_logging = loss.for_composer()
             loss = loss.with_terms(logged)
         state.loss = loss.for_composer()
-        self._last = loss
+        self._last = Loss({name: term.detach() for name, term in loss.trained.items()}, loss.form)
         return loss
 
     def after_backward(self) -> None:
@@ -115,7 +120,7 @@ class LossRepair:
 
     def last_total(self) -> Tensor | None:
         """The latest microbatch's total, for callbacks that take nothing but a tensor."""
-        return None if self._last is None else self._last.total().detach()
+        return None if self._last is None else self._last.total()
 
     def _give_up(self, error: LossError) -> Loss:
         self._fail(error)

@@ -53,6 +53,9 @@ class Sanitizer:
         self, run: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any
     ) -> Tensor:
         self.repair.begin_attempt(microbatches)
-        total = run(microbatches, losses, **kwargs)
+        try:
+            total = run(microbatches, losses, **kwargs)
+        finally:
+            self.repair.release()
         self.repair.end_attempt(losses)
         return total
