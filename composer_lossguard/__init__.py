@@ -8,6 +8,8 @@ from composer_lossguard.errors import LossError, LossGuardError, OptionError, Se
 if TYPE_CHECKING:
     from composer_lossguard.callbacks import FaultInjector, LossGuard, LossSanitizer, MoEMonitor
 
+__version__ = "0.2.0"
+
 __all__ = [
     "FaultInjector",
     "LossError",

@@ -1,21 +1,24 @@
 """The public classes. They only connect Composer's events to the parts that do the work."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from composer import Callback, Logger, State
 
-from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.errors import SetupError
+from composer_lossguard.errors import OptionError, SetupError
 from composer_lossguard.host import megablocks
-from composer_lossguard.host.relay import MoEMonitorAlgorithm, run_last
-from composer_lossguard.injector.faults import FaultPlanter
-from composer_lossguard.moe.health import RouterHealth
+from composer_lossguard.host.relay import run_last
+from composer_lossguard.host.versions import require_guard_host
 from composer_lossguard.options.sections import GuardOptions, InjectorOptions, LossOptions, MonitorOptions
 from composer_lossguard.options.values import parse_options
-from composer_lossguard.policy.policy import Counters
-from composer_lossguard.records.recorder import Recorder
-from composer_lossguard.step.guard import Guard
 from composer_lossguard.step.sanitizer import Sanitizer
+
+# These need a recent torch. They are imported once that has been checked, so that `loss_sanitizer` works without.
+if TYPE_CHECKING:
+    from composer_lossguard.injector.faults import FaultPlanter
+    from composer_lossguard.records.recorder import Recorder
+    from composer_lossguard.step.guard import Guard
+    from composer_lossguard.step.monitor import Monitor
 
 
 def _require_one_repairer(state: State) -> None:
@@ -30,41 +33,52 @@ class LossGuard(Callback):
     """Repairs the loss, judges each step, and acts on every rank alike. `loss_guard` in YAML.
 
     The options are in docs/options.md. A bad one raises OptionError here, a setup that cannot be guarded
-    raises SetupError before the first step, and a halt raises TrainingHalted on every rank.
+    raises SetupError before the first step, and a halt raises TrainingHalted on every rank. `on_incident` is
+    called on rank 0 with each record.
     """
 
-    _guard: Guard
+    _guard: "Guard"
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, on_incident: Callable[[dict[str, Any]], object] | None = None, **options: Any) -> None:
         self.options = parse_options(GuardOptions, "loss_guard", options)
+        if on_incident is not None and not callable(on_incident):
+            raise OptionError("loss_guard: 'on_incident' accepts a Python function. In YAML, use alerts.url_env")
+        self._on_incident = on_incident
 
     @property
-    def recorder(self) -> Recorder:
+    def recorder(self) -> "Recorder":
         """For `moe_monitor`, which writes to the same log."""
         return self._guard.recorder
 
     def init(self, state: State, logger: Logger) -> None:
         _require_one_repairer(state)
-        self._guard = Guard(self.options, state, logger)
+        require_guard_host("loss_guard")
+        from composer_lossguard.step.guard import Guard
+
+        self._guard = Guard(self.options, self._on_incident, state, logger)
 
     def before_load(self, state: State, logger: Logger) -> None:
-        self._guard.state_check.note_design()
+        self._guard.before_load()
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        run_last(self, state)  # already now, so that no callback's FIT_START can fail after the patches are on
+        self._guard.after_load()
 
     def fit_start(self, state: State, logger: Logger) -> None:
         run_last(self, state)
         self._guard.begin_fit()
 
     def after_dataloader(self, state: State, logger: Logger) -> None:
-        self._guard.training.after_dataloader()
+        self._guard.fit.after_dataloader()
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        self._guard.training.before_forward()
+        self._guard.fit.attempts.before_forward()
 
     def before_loss(self, state: State, logger: Logger) -> None:
-        self._guard.training.repair.before_loss()
+        self._guard.fit.repair.before_loss()
 
     def before_backward(self, state: State, logger: Logger) -> None:
-        self._guard.training.before_backward()
+        self._guard.fit.attempts.before_backward()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         self._guard.end_batch()
@@ -138,48 +152,52 @@ class LossSanitizer(Callback):
 class MoEMonitor(Callback):
     """Logs router health and records `router_collapse`. It only observes. `moe_monitor` in YAML."""
 
-    _health: RouterHealth
+    _monitor: "Monitor"
 
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(MonitorOptions, "moe_monitor", options)
 
     def init(self, state: State, logger: Logger) -> None:
-        self._health = RouterHealth(self.options, state, logger)
-        MoEMonitorAlgorithm({}, self._health).inject(state)
+        require_guard_host("moe_monitor")
+        from composer_lossguard.step.monitor import Monitor
+
+        self._monitor = Monitor(self.options, state, logger)
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        guard = next((callback for callback in state.callbacks if isinstance(callback, LossGuard)), None)
-        if guard is not None:
-            self._health.begin_fit(guard.recorder)
-        else:
-            self._health.begin_fit(Recorder(state, logger, Ranks(state), self.options.folder, Counters()))
+        self._monitor.begin_fit(next((x.recorder for x in state.callbacks if isinstance(x, LossGuard)), None))
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        self._health.begin_attempt()
+        self._monitor.health.begin_attempt(int(state.timestamp.batch))
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        self._health.before_forward()
+        self._monitor.health.before_forward(state.batch)
 
     def after_forward(self, state: State, logger: Logger) -> None:
-        self._health.close()
+        self._monitor.health.close()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._health.end_batch()
+        self._monitor.health.end_batch(int(state.timestamp.batch) - 1)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        self._monitor.end_fit()
 
     def close(self, state: State, logger: Logger) -> None:
-        if hasattr(self, "_health"):
-            self._health.close()
+        if hasattr(self, "_monitor"):
+            self._monitor.close()
 
 
 class FaultInjector(Callback):
     """Plants faults, to rehearse a configuration before a long run. `fault_injector` in YAML."""
 
-    _planter: FaultPlanter
+    _planter: "FaultPlanter"
 
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(InjectorOptions, "fault_injector", options)
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        require_guard_host("fault_injector")
+        from composer_lossguard.injector.faults import FaultPlanter
+
         self.close(state, logger)
         self._planter = FaultPlanter(self.options.faults, state)
 

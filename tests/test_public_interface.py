@@ -13,7 +13,7 @@ from composer_lossguard import MoEMonitor
 from composer_lossguard.cli.app import app
 from composer_lossguard.options.sections import Fault, GuardOptions, InjectorOptions, MonitorOptions
 from composer_lossguard.options.values import subsection
-from composer_lossguard.records.advice import ADVICE
+from composer_lossguard.policy.causes import Cause
 from tests.support.models import mixtral, token_batch
 from tests.support.tools import ROOT
 from tests.support.training import fault, train
@@ -69,7 +69,7 @@ def test_metrics_and_causes():
     options = {"model": mixtral, "data": token_batch, "callbacks": [MoEMonitor(interval=1)], "fp16_scale": 1.0}
     run = train(2, guard={}, faults=[fault("nan_loss", 0)], **options)
     assert {name for name in run.metrics if name.startswith("lossguard/")} == {f"lossguard/{x}" for x in METRICS}
-    assert set(ADVICE) == set(CAUSES)
+    assert {cause.value for cause in Cause} == set(CAUSES)
 
 
 def test_commands_and_flags():

@@ -1,54 +1,28 @@
-"""What each rank tells the others after a bad verdict, and how that becomes one short account."""
+"""Words what the ranks have seen as one short incident."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
+from composer_lossguard.agreement.testimony import Testimony, collect
 from composer_lossguard.base.text import listed, named_ranks
-from composer_lossguard.policy.spikes import Spike
-from composer_lossguard.records.incidents import MAX_DETAILS, Account
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Suspicion, Symptom
+from composer_lossguard.policy.signs import Alarm, Sign
+from composer_lossguard.records.incidents import Detail, Incident
 
-Detail = dict[str, Any]
-
-
-@dataclass
-class RankReport:
-    """Its lists are cut to MAX_DETAILS, so that gathering from many ranks stays cheap."""
-
-    rank: int
-    host: str
-    losses: list[Detail] = field(default_factory=list)
-    gradients: list[Detail] = field(default_factory=list)
-    bad_gradient_in_replica: bool = False
-    gradient_square: float = 0.0
-    tokens: list[Detail] = field(default_factory=list)
-    token_count: int = 0
-    state: list[Detail] = field(default_factory=list)
-    errors: list[Detail] = field(default_factory=list)
-    notices: dict[str, str] = field(default_factory=dict)
-    loss_keys: list[str] = field(default_factory=list)
-    loss_scale: float | None = None
-    origin: Detail = field(default_factory=dict)
-    """Where a traced replay first saw a non-finite value."""
-
-    def __post_init__(self) -> None:
-        for details in (self.losses, self.gradients, self.tokens, self.state, self.errors):
-            del details[MAX_DETAILS:]
+_REMEDIES = {
+    Sign.ATTENTION_LOGIT: ("the largest attention logit", "lower the learning rate, or set qk_ln or clip_qkv"),
+    Sign.OUTPUT_LOGIT: ("the largest output logit", "add a z-loss, or lower the learning rate"),
+    Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "lower the learning rate, or warm it up"),
+    Sign.GRAD_OVER_EPS: ("the size of the gradient over Adam's eps", "lower the optimizer's eps"),
+}
 
 
-def collect(
-    reports: Sequence[RankReport], pick: Callable[[RankReport], list[Detail]]
-) -> tuple[list[int], list[Detail]]:
-    """The ranks that have something to say, and their details, taking from each in turn."""
-    speakers = [report for report in reports if pick(report)]
-    details = [
-        {"rank": report.rank, "host": report.host, **pick(report)[turn]}
-        for turn in range(MAX_DETAILS)
-        for report in speakers[:MAX_DETAILS]
-        if turn < len(pick(report))
-    ]
-    return [report.rank for report in speakers], details[:MAX_DETAILS]
+def _sample(detail: Detail) -> str:
+    if "sample" not in detail:
+        return ""
+    return f" (sample {detail['sample']}" + (f", in {detail['shard_file']})" if "shard_file" in detail else ")")
 
 
 def _elsewhere(ranks: list[int]) -> str:
@@ -59,20 +33,23 @@ def _began(origin: Detail) -> str:
     if "module" not in origin:
         return ""
     rows = f", row{'s' if len(origin['rows']) > 1 else ''} {listed(origin['rows'])}" if origin.get("rows") else ""
+    rows += _sample(origin) if rows else ""
     operation = f" ({origin['operation']})" if "operation" in origin else ""
     fed = ", whose input was already non-finite" if origin.get("nonfinite_input") else ""
     return f"; it began in the {origin['pass']} pass of {origin['module']!r}{operation}{fed}{rows}"
 
 
-def of_loss(reports: Sequence[RankReport]) -> Account:
-    def with_origin(report: RankReport) -> list[Detail]:
-        origin = report.origin if report.origin.get("pass") == "forward" else {}
-        return [{**x, **origin} if x["microbatch"] == origin.get("microbatch") else x for x in report.losses]
+def of_loss(heard: Sequence[Testimony]) -> Incident:
+    def with_origin(said: Testimony) -> list[Detail]:
+        origin = said.origin if said.origin.get("pass") == "forward" else {}
+        return [{**x, **origin} if x["microbatch"] == origin.get("microbatch") else x for x in said.losses]
 
-    ranks, details = collect(reports, with_origin)
+    ranks, details = collect(heard, with_origin)
     first = details[0]
     where = f"on rank {first['rank']}, microbatch {first['microbatch']}{_elsewhere(ranks)}"
-    return Account(f"loss term {first['term']!r} is {first['value']} {where}{_began(first)}", ranks, details)
+    return Incident(
+        Cause.NONFINITE_LOSS, f"loss term {first['term']!r} is {first['value']} {where}{_began(first)}", ranks, details
+    )
 
 
 def _parameters(details: list[Detail]) -> str:
@@ -80,89 +57,104 @@ def _parameters(details: list[Detail]) -> str:
     return ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
 
 
-def of_gradients(reports: Sequence[RankReport]) -> Account:
-    holders, details = collect(reports, lambda report: report.gradients)
+def of_gradients(heard: Sequence[Testimony]) -> Incident:
+    holders, details = collect(heard, lambda said: said.gradients)
     first = details[0]
-    text = f"the gradient of {_parameters(details)} is {first['value']}"
-    traced, origins = collect(reports, lambda report: [report.origin] if report.origin else [])
+    text = f"the gradient of {_parameters(details)} is {first['value']}" + (
+        f", and {first['hint']}," if "hint" in first else ""
+    )
+    traced, origins = collect(heard, lambda said: [said.origin] if said.origin else [])
     if traced:
         origins = [{**origin, "parameter": first["parameter"], "value": first["value"]} for origin in origins]
         where = f", on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_elsewhere(traced)}"
         text = f"the gradient of {first['parameter']!r} is {first['value']}{_began(origins[0])}{where}"
-        return Account(text, traced, origins)
+        return Incident(Cause.NONFINITE_GRAD, text, traced, origins)
     # Averaging makes all copies of a gradient alike, so copies that differ went bad where they are.
-    in_replica = [report.rank for report in reports if report.bad_gradient_in_replica]
-    if len(reports) == 1 or 0 < len(in_replica) < len(reports):
-        return Account(f"{text} on {named_ranks(in_replica or holders)}", in_replica or holders, details)
-    return Account(f"{text} after averaging, which hides the rank where it began", [], details)
+    in_replica = [said.rank for said in heard if said.bad_gradient_in_replica]
+    if len(heard) == 1 or 0 < len(in_replica) < len(heard):
+        return Incident(
+            Cause.NONFINITE_GRAD, f"{text} on {named_ranks(in_replica or holders)}", in_replica or holders, details
+        )
+    return Incident(Cause.NONFINITE_GRAD, f"{text} after averaging, which hides the rank where it began", [], details)
 
 
-def of_tokens(reports: Sequence[RankReport]) -> Account:
-    ranks, details = collect(reports, lambda report: report.tokens)
+def of_tokens(heard: Sequence[Testimony]) -> Incident:
+    ranks, details = collect(heard, lambda said: said.tokens)
     first = details[0]
     where = f"{first['key']} on rank {first['rank']}"
     if "id" in first:
-        place = f"row {first['row']}, position {first['position']}"
+        place = f"row {first['row']}{_sample(first)}, position {first['position']}"
         text = f"{where} holds {first['id']} at {place}, outside the range 0 to {first['limit'] - 1}"
+    elif "value" in first:
+        text = f"{where} is {first['value']}, outside the range 0 to {first['limit'] - 1}"
     elif "length" in first:
         text = f"{where} is {first['length']} tokens long, and the model takes at most {first['limit']}"
     elif "dtype" in first:
         text = f"{where} is of type {first['dtype']}, which cannot index"
     else:
         text = f"{where} holds ids outside the vocabulary"
-    if (count := sum(report.token_count for report in reports)) > 1:
+    if (count := sum(said.token_count for said in heard)) > 1:
         text += f" ({count} bad values on {named_ranks(ranks)})"
     if "text" in first:
         text += f", near {first['text']!r}"
-    return Account(text + (f"; {first['hint']}" if "hint" in first else ""), ranks, details)
+    return Incident(Cause.BAD_TOKEN, text + (f"; {first['hint']}" if "hint" in first else ""), ranks, details)
 
 
-def of_state(reports: Sequence[RankReport]) -> Account:
-    ranks, details = collect(reports, lambda report: report.state)
+def of_state(heard: Sequence[Testimony]) -> Incident:
+    ranks, details = collect(heard, lambda said: said.state)
     first = details[0]
-    more = ", as are other tensors" if len(reports[first["rank"]].state) > 1 else ""
+    more = ", as are other tensors" if len(heard[first["rank"]].state) > 1 else ""
     text = f"the {first['part']} {first['parameter']!r} is {first['value']} on {named_ranks(ranks)}{more}"
-    return Account(text, ranks, details)
+    return Incident(Cause.NONFINITE_STATE, text, ranks, details)
 
 
-def of_invalid_loss(reports: Sequence[RankReport]) -> Account:
-    ranks, details = collect(reports, lambda report: report.errors)
+def of_invalid_loss(heard: Sequence[Testimony]) -> Incident:
+    ranks, details = collect(heard, lambda said: said.errors)
     if ranks:
         where = f"rank {ranks[0]}, microbatch {details[0]['microbatch']}"
-        return Account(f"on {where}{_elsewhere(ranks)}, {details[0]['error']}", ranks, details)
-    holders = Counter(key for report in reports for key in report.loss_keys)
-    key = min(key for key, count in holders.items() if count < len(reports))
-    having = [report.rank for report in reports if key in report.loss_keys]
-    lacking = [report.rank for report in reports if key not in report.loss_keys]
+        return Incident(Cause.INVALID_LOSS, f"on {where}{_elsewhere(ranks)}, {details[0]['error']}", ranks, details)
+    holders = Counter(key for said in heard for key in said.loss_keys)
+    key = min(key for key, count in holders.items() if count < len(heard))
+    having = [said.rank for said in heard if key in said.loss_keys]
+    lacking = [said.rank for said in heard if key not in said.loss_keys]
     term = key.removeprefix("loss/train/")
     odd = min(lacking, having, key=len)
     text = f"loss term {term!r} is returned on {named_ranks(having)} but not on {named_ranks(lacking)}"
-    return Account(text, odd, [{"rank": rank, "host": reports[rank].host, "term": term} for rank in odd])
+    return Incident(
+        Cause.INVALID_LOSS, text, odd, [{"rank": rank, "host": heard[rank].hostname, "term": term} for rank in odd]
+    )
 
 
-def of_scale_collapse(reports: Sequence[RankReport], minimum: float) -> Account:
-    if any(report.losses for report in reports):
-        fault, blame = of_loss(reports), "the forward pass is at fault"
+def of_scale_collapse(heard: Sequence[Testimony], minimum: float) -> Incident:
+    if any(said.losses for said in heard):
+        fault, blame = of_loss(heard), "the forward pass is at fault"
     else:
-        fault, blame = of_gradients(reports), "the loss is finite, so the backward pass is at fault"
-    scale = f"the fp16 loss scale is {reports[0].loss_scale:g} and cannot stay above min_loss_scale ({minimum:g})"
-    return Account(f"{scale}; {blame}: {fault.text}", fault.ranks, fault.details)
+        fault, blame = of_gradients(heard), "the loss is finite, so the backward pass is at fault"
+    scale = f"the fp16 loss scale is {heard[0].loss_scale:g} and cannot stay above min_loss_scale ({minimum:g})"
+    return Incident(Cause.SCALE_COLLAPSE, f"{scale}; {blame}: {fault.text}", fault.ranks, fault.details)
 
 
-def of_transient(first_run: Account, earlier_by_host: dict[str, int]) -> Account:
+def of_rows(heard: Sequence[Testimony]) -> Incident:
+    ranks, details = collect(heard, lambda said: said.rows)
+    first = details[0]
+    more = f", and so are more on {named_ranks(ranks)}" if details[1:] else ""
+    text = f"row {first['row']} on rank {first['rank']}{_sample(first)} is bad{more}: {first['problem']}"
+    return Incident(
+        Cause.BAD_ROW, text + _began(first) + (f", near {first['text']!r}" if "text" in first else ""), ranks, details
+    )
+
+
+def of_transient(first_run: Incident, earlier_by_host: dict[str, int]) -> Incident:
     text = f"{first_run.text}, but a second run of the step was clean, which points at hardware"
-    for host in blamed_hosts(first_run)[:3]:
-        if earlier := earlier_by_host.get(host):
-            text += f"; this is transient fault number {earlier + 1} on host {host}"
-    return Account(text, first_run.ranks, first_run.details)
+    for hostname in [*dict.fromkeys(x["host"] for x in first_run.details if x["rank"] in first_run.ranks)][:3]:
+        if earlier := earlier_by_host.get(hostname):
+            text += f"; this is transient fault number {earlier + 1} on host {hostname}"
+    return replace(first_run, cause=Cause.TRANSIENT, text=text)
 
 
-def blamed_hosts(account: Account) -> list[str]:
-    return list(dict.fromkeys(detail["host"] for detail in account.details if detail["rank"] in account.ranks))
-
-
-def of_spike(loss: Spike | None, norm: Spike | None, own_losses: Sequence[tuple[str, float]]) -> Account:
-    """`own_losses` holds each rank's host and loss."""
+def of_spike(decision: Decision, own_losses: Sequence[tuple[str, float]], rows: Sequence[Detail] = ()) -> Incident:
+    """`own_losses` holds each rank's hostname and loss, and `rows` those with the highest loss."""
+    loss, norm = decision.loss_spike, decision.norm_spike
     parts, ranks, details = [], [], []
     if norm:
         parts.append(f"the gradient norm is {norm.value:.4g} where {norm.expected:.4g} was expected")
@@ -173,5 +165,45 @@ def of_spike(loss: Spike | None, norm: Spike | None, own_losses: Sequence[tuple[
         height = f"{loss.score:.3g} times the noise{where}"
         parts.insert(0, f"the loss is {loss.value:.4g} where {loss.expected:.4g} was expected, a rise of {height}")
         details.insert(0, {"signal": "loss", "value": loss.value, "expected": loss.expected, "score": loss.score})
-        details += [{"rank": rank, "host": own_losses[rank][0], "value": own_losses[rank][1]} for rank in ranks]
-    return Account(", and ".join(parts), ranks, details)
+    details += rows
+    details += [{"rank": rank, "host": own_losses[rank][0], "value": own_losses[rank][1]} for rank in ranks]
+    text = ", and ".join(parts)
+    for top in rows[:1]:
+        text += f"; row {top['row']} on rank {top['rank']}{_sample(top)} has the highest loss, {top['loss']:.4g}"
+        text += f": {top['text'][:80]!r}" if "text" in top else ""
+    return Incident(Cause.SPIKE, text, ranks, details)
+
+
+def of_alarm(alarm: Alarm) -> Incident:
+    subject, remedy = _REMEDIES[alarm.sign]
+    text = f"{subject} is {alarm.value:.3g} in {alarm.layer!r}, from {alarm.first:.3g} at the start; {remedy}"
+    detail = {"sign": alarm.sign.value, "layer": alarm.layer, "value": alarm.value, "first": alarm.first}
+    return Incident(Cause.INSTABILITY, text, details=[{**detail, "remedy": remedy}])
+
+
+def of_suspicion(suspicion: Suspicion, blame: Blame) -> Incident:
+    if suspicion.symptom is Symptom.STALL:
+        return Incident(Cause.INSTABILITY, "logits have run away, and the loss has stopped falling")
+    verb = "jumped" if suspicion.symptom is Symptom.JUMP else "risen"
+    text = f"the loss has {verb} to {suspicion.level:.4g} from {suspicion.expected:.4g}"
+    details = [{"signal": "loss", "value": suspicion.level, "expected": suspicion.expected}]
+    if blame is Blame.DATA:
+        return Incident(Cause.SPIKE, text, details=details)
+    unless = "" if blame is Blame.WEIGHTS else ", unless the data has changed"
+    return Incident(Cause.DIVERGENCE, f"{text}, so the run has diverged{unless}", details=details)
+
+
+def with_experiment(incident: Incident, seen: Comparison, blame: Blame) -> Incident:
+    """Adds who is to blame, with the numbers."""
+    numbers = {name: value for name, value in vars(seen).items() if value is not None}
+    if not numbers:
+        return incident
+    pairs = {
+        "an earlier batch": (seen.current_on_old, seen.earlier_on_old),
+        "this batch": (seen.current_on_new, seen.earlier_on_new),
+    }
+    told = [f"{a:.4g} against {b:.4g} on {data}" for data, (a, b) in pairs.items() if a is not None and b is not None]
+    verdict = {Blame.DATA: "the data changed", Blame.WEIGHTS: "the weights got worse"}.get(blame)
+    reason = f"{verdict}: current and earlier weights give a loss of {', and '.join(told)}" if verdict and told else ""
+    details = [*incident.details[:8], {"blame": blame.value, **numbers}, *incident.details[8:]]
+    return replace(incident, details=details, reason="; ".join(filter(None, [incident.reason, reason])))

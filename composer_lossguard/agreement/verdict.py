@@ -4,42 +4,45 @@ import math
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
 from composer_lossguard.agreement.ranks import Ranks
 
+Number = TypeVar("Number")
+
 
 @dataclass(frozen=True)
-class Observation:
-    """What one rank saw. Tensors stay on their device until the ranks agree."""
+class Counts(Generic[Number]):
+    """One rank's, whose tensors stay on their device, or the sums over all ranks."""
 
-    bad_losses: float | Tensor
-    bad_tokens: float | Tensor
-    supervised: float | Tensor
-    messages: int
-    loss: Tensor
-    gradient_square: Tensor
-    loss_keys: Iterable[str]
+    bad_losses: Number
+    bad_tokens: Number
+    bad_rows: Number
+    dropped_rows: Number
+    rows: Number
+    supervised: Number
+    messages: Number
+    content: Number
+    """A checksum of the rows."""
+    loss: Number
+    gradient_square: Number
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What all ranks saw. It is the same on each, apart from `own_gradient_square`."""
 
-    bad_losses: int
-    bad_tokens: int
-    empty: bool
-    has_messages: bool
-    loss: float
-    grad_norm: float
+    sums: Counts[float]
     keys_agree: bool
     own_gradient_square: float
 
     @property
-    def needs_details(self) -> bool:
-        found_something = self.bad_losses or self.bad_tokens or self.has_messages
-        return bool(found_something) or not self.keys_agree or not math.isfinite(self.grad_norm)
+    def needs_testimony(self) -> bool:
+        sums = self.sums
+        found_something = sums.bad_losses or sums.bad_tokens or sums.bad_rows or sums.dropped_rows or sums.messages
+        return bool(found_something) or not self.keys_agree or not math.isfinite(sums.gradient_square)
 
 
 def all_equal(total: float, total_of_squares: float, count: int) -> bool:
@@ -47,20 +50,12 @@ def all_equal(total: float, total_of_squares: float, count: int) -> bool:
     return int(total) ** 2 == count * int(total_of_squares)
 
 
-def agree(ranks: Ranks, seen: Observation) -> Verdict:
+def agree(ranks: Ranks, seen: Counts[float | Tensor], loss_keys: Iterable[str]) -> Verdict:
     # Halves of 16 bits keep the sums of squares exact in float64 for two million ranks.
-    high, low = divmod(zlib.crc32("\0".join(sorted(seen.loss_keys)).encode(errors="replace")), 1 << 16)
-    flags = [seen.bad_losses, seen.bad_tokens, seen.supervised, seen.messages]
-    bad_losses, bad_tokens, supervised, messages, loss, square, *key_sums, own_square = ranks.sum(
-        [*flags, seen.loss, seen.gradient_square, high, high**2, low, low**2], also_read=[seen.gradient_square]
-    )
+    high, low = divmod(zlib.crc32("\0".join(sorted(loss_keys)).encode(errors="replace")), 1 << 16)
+    keys = {"high": high, "high squared": high**2, "low": low, "low squared": low**2}
+    sums = ranks.sum({**vars(seen), **keys}, own_square=seen.gradient_square)
+    are_equal = all(all_equal(sums[half], sums[f"{half} squared"], ranks.count) for half in ("high", "low"))
     return Verdict(
-        bad_losses=int(bad_losses),
-        bad_tokens=int(bad_tokens),
-        empty=supervised == 0,
-        has_messages=messages > 0,
-        loss=loss / ranks.count,
-        grad_norm=math.sqrt(square),
-        keys_agree=ranks.count == 1 or all(all_equal(key_sums[at], key_sums[at + 1], ranks.count) for at in (0, 2)),
-        own_gradient_square=own_square,
+        Counts(**{name: sums[name] for name in vars(seen)}), are_equal or ranks.count == 1, sums["own_square"]
     )

@@ -6,9 +6,13 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+
+try:
+    from torch.distributed.tensor import DTensor
+except ImportError:  # before torch 2.5, where only `loss_sanitizer` runs
+    from torch.distributed._tensor import DTensor
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -76,3 +80,10 @@ def nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:
     """Name and kind of each tensor that is not finite."""
     kinds = (nonfinite_kind(*pair) for pair in bounds([tensor for _, tensor in named]))
     return [(name, kind) for (name, _), kind in zip(named, kinds, strict=True) if kind]
+
+
+def sample(values: Tensor, count: int) -> Tensor:
+    """A float32 copy of at most `count` values, evenly spread and the same ones each time."""
+    flat = values.reshape(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
+    # An odd stride does not fall into step with the width of a matrix.
+    return flat[:: -(-len(flat) // count) | 1].real.to(torch.float32, copy=True)

@@ -1,17 +1,18 @@
 """Non-finite losses, outputs and metrics of one evaluator."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from composer import State
 from torch import Tensor
 from torchmetrics import Metric
 
 from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.base.text import named_ranks
-from composer_lossguard.checks.labels import is_supervised
-from composer_lossguard.records.incidents import MAX_DETAILS, Account
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.records.incidents import MAX_DETAILS, Incident
+from composer_lossguard.repair.labels import is_supervised
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class MetricView:
 
 
 @dataclass(frozen=True)
-class EvalReport:
+class EvalTestimony:
     rank: int
-    host: str
+    hostname: str
     outputs: list[dict[str, Any]]
     metrics: dict[str, MetricView]
 
@@ -56,15 +57,17 @@ class EvalCheck:
             name = name or "output"
             self._worst[name] = torch.maximum(worst, self._worst.get(name, worst))
 
-    def report(self, state: State, rank: int, host: str) -> EvalReport:
+    def testify(
+        self, metrics: Mapping[str, Metric], values: Mapping[str, Any], rank: int, hostname: str
+    ) -> EvalTestimony:
         outputs = [{"output": name, "value": kind} for name, kind in nonfinite([*self._worst.items()])]
-        metrics = {}
-        for name, metric in state.eval_metrics.get(str(state.dataloader_label), {}).items():
-            if bad := nonfinite([*tensors_in(state.eval_metric_values.get(name))]):
+        views = {}
+        for name, metric in metrics.items():
+            if bad := nonfinite([*tensors_in(values.get(name))]):
                 own_state = [*tensors_in(_state_of(metric))]
                 saw_samples = any(bool(tensor.any()) for _, tensor in own_state) and _was_updated(metric)
-                metrics[name] = MetricView(bad[0][1], saw_samples, bool(nonfinite(own_state)))
-        return EvalReport(rank, host, outputs[:MAX_DETAILS], metrics)
+                views[name] = MetricView(bad[0][1], saw_samples, bool(nonfinite(own_state)))
+        return EvalTestimony(rank, hostname, outputs[:MAX_DETAILS], views)
 
 
 def _state_of(metric: Metric) -> list[Any]:
@@ -75,22 +78,22 @@ def _was_updated(metric: Metric) -> bool:
     return any(part.update_called for part in metric.modules() if isinstance(part, Metric))
 
 
-def empty_metrics(reports: list[EvalReport]) -> list[str]:
+def empty_metrics(heard: list[EvalTestimony]) -> list[str]:
     """Metrics that are not finite only because no rank gave them a sample."""
-    views = [(name, view) for report in reports for name, view in report.metrics.items()]
+    views = [(name, view) for said in heard for name, view in said.metrics.items()]
     return sorted({name for name, _ in views} - {name for name, view in views if view.saw_samples})
 
 
-def account_of(label: str, reports: list[EvalReport]) -> Account | None:
-    empty = empty_metrics(reports)
+def account_of(label: str, heard: list[EvalTestimony]) -> Incident | None:
+    empty = empty_metrics(heard)
     located, unlocated = [], {}
-    for report in reports:
-        place = {"rank": report.rank, "host": report.host, "evaluator": label}
-        located += [{**place, **output} for output in report.outputs]
-        for name, view in report.metrics.items():
+    for said in heard:
+        place = {"rank": said.rank, "host": said.hostname, "evaluator": label}
+        located += [{**place, **output} for output in said.outputs]
+        for name, view in said.metrics.items():
             if name not in empty:
                 unlocated[name] = {"evaluator": label, "metric": name, "value": view.value}
-                if view.own_state_is_bad or len(reports) == 1:
+                if view.own_state_is_bad or len(heard) == 1:
                     located.append({**place, **unlocated[name]})
     named = {detail.get("metric") for detail in located}
     details = located + [detail for name, detail in unlocated.items() if name not in named]
@@ -104,4 +107,6 @@ def account_of(label: str, reports: list[EvalReport]) -> Account | None:
     )
     ranks = sorted({detail["rank"] for detail in located})
     where = f" on {named_ranks(ranks)}" if ranks else ""
-    return Account(f"in evaluator {label!r}{where}, {', '.join([*subjects][:4])}", ranks, details)
+    return Incident(
+        Cause.NONFINITE_EVAL, f"in evaluator {label!r}{where}, {', '.join([*subjects][:4])}", ranks, details
+    )

@@ -1,21 +1,22 @@
-"""The global gradient norm under any layout, and which gradients are not finite."""
+"""The global gradient norm under any layout, and which gradients are not finite or are too large."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
-from composer import State
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.utils import get_total_norm
+from torch.nn.modules import module as module_hooks
 
-from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.tensors import is_plain, local_values, nonfinite, outside_model
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import bounds, is_plain, local_values, nonfinite, outside_model
 from composer_lossguard.host import fsdp
-from composer_lossguard.host.composer import composer_model
-from composer_lossguard.host.torch import clean_name, float32_norms
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import clean_name, norms
+from composer_lossguard.records.incidents import Detail
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,35 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Inspection:
-    details: list[dict[str, Any]]
-    in_replica: bool
+    details: list[Detail]
+    in_replica: bool = False
     """Whether a bad gradient is one that other ranks hold a copy of."""
-    square: float
+    square: float = 0.0
     """As in Measurement, but free of overflow."""
 
 
 class GradientCheck:
-    def __init__(self, state: State, ranks: Ranks) -> None:
-        self._model = composer_model(state)
-        self._ranks = ranks
-        self._outside_model = outside_model(self._model, state.optimizers)
+    def __init__(self, learner: Learner, rank_count: int, zero: Tensor, patches: Patches) -> None:
+        """`zero` has the device and the type of the sum."""
+        self._learner, self._rank_count, self._zero = learner, rank_count, zero
+        self._flat_shards = fsdp.flat_shards(learner.model)
+        self._outside_model = outside_model(learner.model, learner.optimizers)
+        # Walking the modules costs more than the norms do, so it is done again only when something was added to one.
+        self._parameters: list[Tensor] | None = None
+        patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget))
+        patches.hook(module_hooks.register_module_module_registration_hook(self._forget))
+        self.largest_safe = min(map(_largest_safe, learner.groups), default=math.inf)
+        """Below this norm no gradient can overflow the optimizer's state."""
+        self.count = 0
+        """How many parameters had a gradient."""
 
-    @cached_property
-    def _flat_shards(self) -> dict[int, int]:
-        return fsdp.flat_shards(self._model)
+    def _forget(self, *_: Any) -> None:
+        self._parameters = None
 
     def parameters(self) -> list[Tensor]:
-        return [*self._model.parameters(), *self._outside_model]
+        if self._parameters is None:
+            self._parameters = [*self._learner.model.parameters(), *self._outside_model]
+        return self._parameters
 
     def _shards(self, parameter: Tensor) -> int:
         gradient = parameter.grad
@@ -54,41 +65,69 @@ class GradientCheck:
 
     def measure(self) -> Measurement:
         """One pass over the gradients, with no host sync. A NaN or inf anywhere makes `square` non-finite."""
-        groups: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        groups: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
         is_shareable = not (self._flat_shards or self._outside_model)
         for parameter in self.parameters():
-            gradient = parameter.grad
-            if gradient is None:
+            if (gradient := parameter.grad) is None:
                 continue
-            shards = self._shards(parameter)
+            shards = self._flat_shards.get(id(parameter), 1)
             if not is_plain(gradient):
-                is_shareable = False
+                is_shareable, shards = False, self._shards(parameter)
                 gradient = local_values(_summed(gradient))
-            groups[shards, gradient.dtype].append(gradient)
-        square = torch.zeros((), dtype=self._ranks.wide, device=self._ranks.device)
-        for (shards, dtype), gradients in groups.items():
-            if dtype.itemsize < 4:
-                is_shareable = False
-                gradients = list(float32_norms(gradients))
-            norm = get_total_norm(gradients)
-            square += norm.to(square).square() * (shards / self._ranks.count)
+            groups[shards, gradient.dtype, gradient.device].append(gradient)
+        self.count = sum(map(len, groups.values()))
+        square = self._zero
+        for (shards, dtype, _), gradients in groups.items():
+            is_shareable &= dtype.itemsize >= 4
+            norm = torch.linalg.vector_norm(norms(gradients))
+            square = square + norm.to(square).square() * (shards / self._rank_count)
         return Measurement(square, norm if is_shareable and len(groups) == 1 else None)
 
-    def inspect(self) -> Inspection:
-        """The slow and exact look, for when the norm is not finite. Huge finite gradients can do that too."""
-        named: list[tuple[str, Tensor]] = [*self._model.named_parameters()]
+    def _pieces(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Name, parameter and this rank's part of each gradient."""
+        named: list[tuple[str, Tensor]] = [*self._learner.model.named_parameters()]
         named += [(f"optimizer parameter {index}", p) for index, p in enumerate(self._outside_model)]
-        pieces, shards = [], {}
         for name, parameter in named:
             if parameter.grad is not None:
                 for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter.grad)):
-                    pieces.append((clean_name(piece), values))
-                    shards[clean_name(piece)] = self._shards(parameter)
+                    yield clean_name(piece), parameter, values
+
+    def inspect(self) -> Inspection:
+        """The slow and exact look, for when the norm is not finite. Huge finite gradients can do that too."""
+        pieces = [(name, values) for name, _, values in self._pieces()]
+        shards = {name: self._shards(parameter) for name, parameter, _ in self._pieces()}
         if bad := nonfinite(pieces):
             details = [{"parameter": name, "value": kind} for name, kind in bad]
             return Inspection(details, any(shards[name] == 1 for name, _ in bad), torch.nan)
-        norms = ((name, float(torch.linalg.vector_norm(x.abs(), dtype=self._ranks.wide))) for name, x in pieces)
-        return Inspection([], False, sum(norm * norm * shards[name] for name, norm in norms) / self._ranks.count)
+        squares = (shards[name] * _exact_square(values) for name, values in pieces)
+        return Inspection([], False, sum(squares) / self._rank_count)
+
+    def too_large(self) -> list[Detail]:
+        """The gradients, as clipping has left them, whose squares the optimizer cannot hold."""
+        limits = {p: _largest_safe({**group, "params": [p]}) for group in self._learner.groups for p in group["params"]}
+        pieces = [*self._pieces()]
+        peaks = (max(-low, high) for low, high in bounds([values for *_, values in pieces]))
+        return [
+            {"parameter": name, "value": f"{peak:.3g}", "hint": "its square would overflow the optimizer's state"}
+            for (name, parameter, _), peak in zip(pieces, peaks, strict=True)
+            if peak >= limits.get(parameter, math.inf)
+        ]
+
+
+def _exact_square(values: Tensor) -> float:
+    """In slices, because a float64 copy of a whole gradient might not fit."""
+    slices = values.reshape(-1).split(1 << 20)
+    return sum(float(torch.linalg.vector_norm(x.abs().cpu(), dtype=torch.float64)) ** 2 for x in slices)
+
+
+def _largest_safe(group: dict[str, Any]) -> float:
+    """Optimizers with an `eps` keep the squares of gradients, which they compute in at least float32."""
+    if "eps" not in group:
+        return math.inf
+    weight = 1 - float(group["betas"][1]) if "betas" in group else 1
+    types = {parameter.dtype for parameter in group["params"] if parameter.is_floating_point()}
+    limits = [torch.finfo(x).max / (weight if x is torch.float16 and weight else 1) for x in types]
+    return math.sqrt(min(limits, default=math.inf))
 
 
 def _summed(gradient: Tensor) -> Tensor:

@@ -25,6 +25,9 @@ class LossRecord:
     def count_nonfinite(self) -> Tensor:
         return (~torch.stack(self.totals).isfinite()).sum()
 
+    def bad_microbatches(self) -> set[int]:
+        return {detail["microbatch"] for detail in self.details()}
+
     def details(self) -> list[dict[str, Any]]:
         """For each microbatch with a non-finite total, the terms that are to blame."""
         found = []

@@ -1,16 +1,15 @@
 """Whether what a checkpoint would hold is finite."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
-from composer import State
 from torch import Tensor, nn
 
 from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.host import fsdp
-from composer_lossguard.host.composer import averaged_tensors, composer_model, optimizers
-from composer_lossguard.host.torch import clean_name, persistent_buffers
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import all_buffers, clean_name, persistent_buffers
+from composer_lossguard.records.incidents import Detail
 
 Named = Sequence[tuple[str, Tensor]]
 
@@ -22,50 +21,70 @@ def local_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield clean_name(piece), values
 
 
+def _named(slots: Iterable[tuple[str, nn.Module, str]]) -> Named:
+    return [(name, buffer) for name, owner, slot in slots if (buffer := getattr(owner, slot)) is not None]
+
+
+def bad_unsaved_buffers(model: nn.Module) -> list[str]:
+    """Those that no checkpoint holds, and that hold a NaN or +inf."""
+    saved = {name for name, _, _ in persistent_buffers(model)}
+    unsaved = _named(slot for slot in all_buffers(model) if slot[0] not in saved)
+    return [name for name, kind in nonfinite(unsaved) if kind != "-inf"]
+
+
 class StateCheck:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._infinite_by_design: set[str] = set()
+    """Masks, fixed biases and running extremes hold infinities on purpose. Their history tells them from damage."""
 
-    def note_design(self) -> None:
-        """Before any load: masks and running extremes are built with infinities, and those are no fault."""
-        self._infinite_by_design = {name for name, kind in nonfinite(self._buffers()) if kind != "nan"}
-        self._infinite_by_design |= {name for name, kind in nonfinite(self._weights()) if kind == "-inf"}
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        frozen = {clean_name(name) for name, weight in learner.model.named_parameters() if not weight.requires_grad}
+        weights = nonfinite([*local_weights(learner.model)])
+        self._intended = {name for name, kind in weights if kind == "-inf" or name in frozen}
+        self._shapes: dict[str, Sequence[int]] = {}
+        self.accept_buffers()
 
-    def details(self, buffers: Named | None = None) -> list[dict[str, Any]]:
+    def accept_buffers(self) -> None:
+        """At the start, and after the first step, whose forward pass may have built them."""
+        self._shapes.clear()
+        self._accept_rebuilt(_named(persistent_buffers(self._learner.model)))
+
+    def _accept_rebuilt(self, buffers: Named) -> None:
+        rebuilt = [(name, buffer) for name, buffer in buffers if self._shapes.get(name) != local_values(buffer).shape]
+        self._intended |= {name for name, _ in nonfinite(rebuilt)}
+        self._shapes.update((name, local_values(buffer).shape) for name, buffer in rebuilt)
+
+    def details(self, buffers: Named | None = None) -> list[Detail]:
         """This rank's non-finite tensors. `buffers` stands in for the model's own."""
+        learner = self._learner
+        buffers = _named(persistent_buffers(learner.model)) if buffers is None else buffers
+        self._accept_rebuilt(buffers)
+        averaged = learner.averaging.tables()
         parts: dict[str, Named] = {
-            "weight": self._weights(),
+            "weight": [*local_weights(learner.model)],
             "optimizer state": [*self._optimizer_state()],
-            "EMA weight": [pair for table in averaged_tensors(self._state).values() for pair in table.items()],
-            "buffer": self._buffers() if buffers is None else buffers,
+            "EMA weight": [*averaged.get("weights", {}).items()],
+            "buffer": buffers,
+            "EMA buffer": [*averaged.get("buffers", {}).items()],
         }
         found = [
             {"part": part, "parameter": clean_name(name), "value": kind}
             for part, named in parts.items()
             for name, kind in nonfinite(named)
-            if kind == "nan" or not self._is_by_design(name)
+            if kind == "nan" or not self._is_intended(clean_name(name), kind, is_buffer=part.endswith("buffer"))
         ]
-        scale = self._state.scaler.get_scale() if self._state.scaler is not None else 1.0
+        scale = learner.scaler.get_scale() if learner.scaler is not None else 1.0
         if not math.isfinite(scale):
             found.append({"part": "scaler state", "parameter": "scale", "value": str(scale)})
         return found
 
-    def _is_by_design(self, name: str) -> bool:
+    def _is_intended(self, name: str, kind: str, is_buffer: bool) -> bool:
+        if name.endswith(("running_mean", "running_var")):
+            return False
         # EMA names its copies after the DDP wrapper.
-        return not self._infinite_by_design.isdisjoint({clean_name(name), clean_name(name).removeprefix("module.")})
-
-    def _weights(self) -> Named:
-        return [*local_weights(composer_model(self._state))]
-
-    def _buffers(self) -> Named:
-        slots = persistent_buffers(composer_model(self._state))
-        return [(name, buffer) for name, owner, slot in slots if (buffer := getattr(owner, slot)) is not None]
+        return (is_buffer and kind == "-inf") or not self._intended.isdisjoint({name, name.removeprefix("module.")})
 
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
-        names: dict[Tensor, str] = {
-            parameter: name for name, parameter in composer_model(self._state).named_parameters()
-        }
-        for optimizer in optimizers(self._state):
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._learner.model.named_parameters()}
+        for optimizer in self._learner.optimizers:
             for parameter, entries in optimizer.state.items():
                 yield from tensors_in(entries, names.get(parameter, "optimizer"))

@@ -58,12 +58,19 @@ class Tracer:
 
     def origin(self, bad_microbatch: int | None) -> dict[str, Any]:
         """Where it began, given the first microbatch whose loss is bad on this rank, if one is."""
-        if bad_microbatch is not None:
-            in_loss = {"module": LOSS, "pass": "forward", "microbatch": bad_microbatch}
-            return self._origins.get(("forward", bad_microbatch), in_loss)
-        backward = next((found for (direction, _), found in self._origins.items() if direction == "backward"), {})
+        first = min(self.bad_backward_passes, default=None) if bad_microbatch is None else bad_microbatch
+        return {} if first is None else self.origin_in(first, has_bad_loss=bad_microbatch is not None)
+
+    def origin_in(self, microbatch: int, has_bad_loss: bool) -> dict[str, Any]:
+        in_loss = {"module": LOSS, "pass": "forward", "microbatch": microbatch}
         # A NaN that the loss masked out still reaches the gradients.
-        return self._origins.get(("forward", backward["microbatch"]), backward) if backward else {}
+        return self._origins.get(
+            ("forward", microbatch), in_loss if has_bad_loss else self._origins["backward", microbatch]
+        )
+
+    @property
+    def bad_backward_passes(self) -> set[int]:
+        return {microbatch for direction, microbatch in self._origins if direction == "backward"}
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]

@@ -1,16 +1,20 @@
 """The commands and their flags. Each imports what it needs when it runs, to keep the start quick."""
 
 import json
+import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from composer_lossguard import __version__
 from composer_lossguard.base.text import printable
 from composer_lossguard.errors import LossGuardError
-from composer_lossguard.policy.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW
+from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW
 
 app = typer.Typer(
     help="A training guard for Composer and llm-foundry.",
@@ -20,24 +24,46 @@ app = typer.Typer(
 )
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+Html = Annotated[Path | None, typer.Option(help="Also write one self-contained page to this file.")]
+QuarantineFile = Annotated[Path | None, typer.Option(help="Add the bad samples to this file, for rows.quarantine.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"lossguard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _wrote(path: Path, what: str = "") -> None:
+    """To standard error, so that --json stays JSON."""
+    typer.echo(printable(f"Wrote {what}{path}"), err=True)
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def _plain_errors(exit_code: int = 1) -> Iterator[None]:
     try:
         yield
     except BrokenPipeError:
         raise
     except (LossGuardError, OSError) as error:
         typer.echo(f"lossguard: {printable(str(error))}", err=True)
-        raise typer.Exit(1) from None
+        raise typer.Exit(exit_code) from None
 
 
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(help="Folder for the data, both runs and the report.")] = Path("lossguard-demo"),
 ) -> None:
-    """Train a small model on 2 ranks with planted faults, guarded and unguarded."""
+    """Train a small model at far too high a rate, guarded and unguarded."""
     from composer_lossguard.cli.demo.run import run_demo
 
     with _plain_errors():
@@ -46,33 +72,75 @@ def demo(
 
 @app.command()
 def report(
-    folder: Annotated[Path, typer.Argument(help="The guard's folder, by default RUN_NAME/lossguard.")],
-    html: Annotated[Path | None, typer.Option(help="Also write one self-contained page to this file.")] = None,
+    folder: Annotated[
+        str, typer.Argument(help="The guard's folder, by default RUN_NAME/lossguard, or its remote copy.")
+    ],
+    html: Html = None,
     as_json: AsJson = False,
+    quarantine: QuarantineFile = None,
 ) -> None:
-    """Explain a run's incidents."""
+    """Say how a run went, and why."""
     from composer_lossguard.cli.report import page, summary, text
+    from composer_lossguard.data.quarantine import write_quarantine
 
-    with _plain_errors():
-        run = summary.read_run(folder)
+    with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
+        if is_remote := "://" in folder or folder.startswith("dbfs:"):
+            from composer_lossguard.host.stores import download_folder
+
+            download_folder(folder, Path(downloads))
+        run = summary.read_run(Path(downloads), folder) if is_remote else summary.read_run(Path(folder))
         if html is not None:
             page.write_page(run, html)
+            _wrote(html)
+        if quarantine is not None:
+            _wrote(quarantine, f"{write_quarantine(quarantine, run.about.get('dataset'), run.samples)} new samples to ")
         if as_json:
             typer.echo(json.dumps(run.as_json()))
         else:
-            text.show(run, html)
+            text.show(run)
+
+
+@app.command()
+def check(
+    train_yaml: Annotated[Path, typer.Argument(help="The YAML that `llmfoundry train` gets.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="KEY=VALUE, as for `llmfoundry train`.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Read only this many samples, from the start.")] = None,
+    find: Annotated[list[str] | None, typer.Option(help="Also list the samples that have this fingerprint.")] = None,
+    quarantine: QuarantineFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read a run's dataset before launch. It exits 1 if a sample is bad, and 2 if it cannot tell."""
+    with _plain_errors(exit_code=2):
+        if find_spec("llmfoundry") is None:
+            raise LossGuardError(
+                "check reads llm-foundry's datasets. Install composer-lossguard with its foundry extra"
+            )
+        from composer_lossguard.cli.check import run
+
+        with redirect_stdout(sys.stderr):  # libraries print
+            result = run.check(train_yaml, overrides or [], limit, find or [])
+        if quarantine is not None:
+            _wrote(quarantine, f"{run.quarantine(result, quarantine)} new samples to ")
+        if as_json:
+            typer.echo(json.dumps(run.as_json(result)))
+        else:
+            run.show(result)
+    raise typer.Exit(int(bool(result.bad)))
 
 
 @app.command()
 def scan(
-    log: Annotated[Path, typer.Argument(help="Console log, CSV, TSV, JSON Lines or trainer_state.json; up to 1 GB.")],
+    log: Annotated[
+        Path, typer.Argument(help="A text, CSV or JSON log, or a folder of the guard, MLflow or TensorBoard.")
+    ],
     window: Annotated[str, typer.Option(help="As spikes.window.")] = f"{DEFAULT_WINDOW}ba",
     threshold: Annotated[str, typer.Option(help="As spikes.threshold.")] = str(DEFAULT_THRESHOLD),
     column: Annotated[str | None, typer.Option(help="The column or metric that holds the loss.")] = None,
     step_column: Annotated[str | None, typer.Option(help="The column or key that holds the step.")] = None,
     as_json: AsJson = False,
+    html: Html = None,
 ) -> None:
-    """Run the spike rule over an existing loss log."""
+    """Judge a loss log that you already have, by the rules of training."""
     from composer_lossguard.cli import scan as scanning
     from composer_lossguard.cli.logs import read_curve
     from composer_lossguard.cli.logs.columns import Wanted
@@ -81,7 +149,13 @@ def scan(
 
     with _plain_errors():
         options = parse_options(SpikeOptions, "scan", {"window": window, "threshold": threshold})
-        result = scanning.scan(read_curve(log, Wanted(column, step_column)), options)
+        curve = read_curve(log, Wanted(column, step_column))
+        result = scanning.scan(curve, options)
+        if html is not None:
+            from composer_lossguard.cli.report.page import write_scan_page
+
+            write_scan_page(curve, result, str(log), html)
+            _wrote(html)
         if as_json:
             typer.echo(json.dumps(result, allow_nan=False))
         else:

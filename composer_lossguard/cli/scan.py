@@ -1,46 +1,121 @@
-"""`lossguard scan`: the training-time spike rule, over a curve from a file."""
+"""`lossguard scan`: the rules of training, over a curve from a file."""
 
 import math
+from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
-from composer_lossguard.cli.logs.columns import Curve
+from composer_lossguard.cli.logs.columns import is_norm
+from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.terminal import say, show_table
-from composer_lossguard.options.sections import SpikeOptions
-from composer_lossguard.policy.spikes import SpikeRule
+from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
+from composer_lossguard.policy.divergence import Trend, has_fallen
+from composer_lossguard.policy.spikes import Spike, SpikeRule
 
 _ROWS_SHOWN = 50
+_DEAD_ROWS = 3
+
+
+def _flag(spike: Spike, signal: str) -> dict[str, Any]:
+    kind = "spike" if spike.new_level is None else "shift"
+    return {
+        "kind": kind,
+        "signal": signal,
+        "value": spike.value,
+        "expected": spike.expected,
+        "score": round(min(spike.score, 1e300), 2),
+    }
 
 
 def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
-    is_norm = "grad" in curve.name.lower() and "norm" in curve.name.lower()
-    rule = SpikeRule(options.window, options.threshold, logarithmic=is_norm)
+    holds_norms = is_norm(curve.name)
+    rule = SpikeRule(options.window, options.threshold, logarithmic=holds_norms)
+    norm_rule, trend = SpikeRule(options.window, options.threshold, logarithmic=True), Trend()
+    far = RollbackOptions().divergence_ratio - 1
     flagged: list[dict[str, Any]] = []
-    for step, value in sorted(curve.values.items()):
-        if not math.isfinite(value):
-            flagged.append({"step": step, "kind": "nonfinite", "value": str(value)})
-        elif spike := rule.observe(value):
-            kind = "spike" if spike.new_level is None else "shift"
-            score = round(min(spike.score, 1e300), 2)
-            flagged.append({"step": step, "kind": kind, "value": value, "expected": spike.expected, "score": score})
-    notes = list(curve.notes)
-    if len(curve.values) <= rule.warm_up:
-        notes.append(f"The rule judges nothing until it has seen {rule.warm_up} steps, and this log is too short.")
+    diverged: dict[str, Any] | None = None
+    for step, value, norm, rate in curve.rows():
+        flag = None
+        if not math.isfinite(value) or norm == math.inf:
+            flag = {"kind": "nonfinite", "value": str(norm if math.isfinite(value) else value)}
+        else:
+            spike, norm_spike = rule.observe(value), norm_rule.observe(norm) if norm > 0 else None
+            if highest := spike or norm_spike:
+                flag = _flag(highest, "loss" if spike and not holds_norms else "grad_norm")
+            trend.observe(value)
+            if diverged and not trend.has_risen(far / 2, sigmas=1):
+                diverged = None
+            elif not diverged and not holds_norms and trend.has_risen(far):
+                diverged = {**curve.place(step), "best": trend.best}
+        if flag:
+            flagged.append(
+                {**curve.place(step), **flag, **({"lr": float(f"{rate:.6g}")} if math.isfinite(rate) else {})}
+            )
+    early = min(rule.warm_up, len(curve.steps))
+    verdict, reason = _verdict(curve, trend, diverged, flagged, is_short=len(curve.steps) <= rule.warm_up)
     return {
+        "verdict": verdict,
+        "reason": reason,
         "column": curve.name,
-        "steps": len(curve.values),
+        "steps": len(curve.steps),
         "window": options.window,
         "threshold": options.threshold if math.isfinite(options.threshold) else "inf",
+        "too_early": {"rows": early, "first_step": curve.steps[0], "last_step": curve.steps[early - 1]},
         "flagged": flagged,
-        "notes": notes,
+        "notes": [
+            *curve.notes,
+            f"The first {early} rows, up to step {curve.steps[early - 1]}, were too early to judge for spikes.",
+        ],
     }
+
+
+def _verdict(
+    curve: Curve, trend: Trend, diverged: dict[str, Any] | None, flagged: Sequence[Any], is_short: bool
+) -> tuple[str, str]:
+    peak_rate = max((rate for rate in curve.rates if math.isfinite(rate)), default=None)
+    if len(curve.losses) >= _DEAD_ROWS and not any(map(math.isfinite, curve.losses[-_DEAD_ROWS:])):
+        return "diverged", "The loss ends non-finite."
+    if diverged:
+        at_rate = f" The learning rate peaks at {peak_rate:.3g}." if peak_rate else ""
+        ending = f"The loss ends near {trend.level:.4g}, after a best of {diverged['best']:.4g}"
+        return "diverged", f"{ending}, and has been far above it since step {diverged['step']}.{at_rate}"
+    if is_short:
+        return "too_short", f"{len(curve.steps)} rows are too few to judge."
+    # A stretch from late in a run may rightly be level.
+    is_from_start = curve.steps[0] <= 2 * (curve.steps[1] - curve.steps[0])
+    norms = [norm for norm in curve.norms[:1000] if not math.isnan(norm)]
+    dead = (
+        "The learning rate is 0 throughout"
+        if peak_rate == 0
+        else "The gradient is 0"
+        if norms and not any(norms)
+        else None
+    )
+    if (
+        (dead or (is_from_start and not flagged))
+        and not is_norm(curve.name)
+        and not has_fallen(curve.losses, trend.noise)
+    ):
+        level = median(filter(math.isfinite, curve.losses[-1000:]))
+        return "flat", f"The loss has stayed near {level:.4g}." + (f" {dead}." if dead else "")
+    return ("spiky", "The run comes back from what is flagged.") if flagged else ("healthy", "Nothing stands out.")
+
+
+def headline(result: dict[str, Any]) -> str:
+    settings = f"window {result['window']}, threshold {result['threshold']}"
+    return f"{len(result['flagged'])} of {result['steps']} steps of {result['column']!r} flagged ({settings})"
 
 
 def show(result: dict[str, Any]) -> None:
     flagged = result["flagged"]
-    settings = f"window {result['window']}, threshold {result['threshold']}"
-    say(f"{len(flagged)} of {result['steps']} steps of {result['column']!r} flagged ({settings})", "bold")
+    say(f"Verdict: {result['verdict']}. {result['reason']}", "bold")
+    say(headline(result))
     if flagged:
-        keys = ("step", "kind", "value", "expected", "score")
+        keys = [
+            key
+            for key in ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")
+            if any(key in x for x in flagged)
+        ]
         rows = ([row.get(key, "") for key in keys] for row in flagged[:_ROWS_SHOWN])
         show_table(keys, ([f"{cell:.5g}" if isinstance(cell, float) else cell for cell in row] for row in rows))
     if len(flagged) > _ROWS_SHOWN:

@@ -1,24 +1,21 @@
-"""Composer's private names.
+"""The private names of Composer's Trainer.
 
-The guard wraps three methods of the Trainer instance, because only there can it leave a step, run it
-again, and reach the loss dict in the same way with and without fp16.
+The guard wraps methods of the Trainer instance, because only there can it leave a step, run it again,
+and reach the loss dict in the same way with and without fp16.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import composer
 import torch
-from composer import State, Trainer
-from composer.algorithms import EMA, SWA
-from composer.algorithms.sam.sam import SAMOptimizer
-from composer.callbacks import CheckpointSaver
+from composer import DataSpec, Event, State, Trainer
 from composer.trainer import trainer as trainer_module
 from composer.utils import dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, Optimizer
 
 from composer_lossguard.base.patching import Patches, absent
 from composer_lossguard.errors import SetupError
@@ -29,22 +26,26 @@ _TRAINER_METHODS = {
     "_train_batch": ["use_grad_scaling"],
     "_train_microbatches": ["microbatches", "total_loss_dict", "ddp_sync"],
     "_train_microbatch": ["use_grad_scaling", "current_batch_size", "is_final_microbatch"],
+    "_iter_dataloader": ["trainer_mode"],
+    "_run_evaluators": ["event"],
 }
+# Composer lets an error in one of these end the fit. In others it may catch running out of memory, and go on.
+_FATAL_EVENTS = {event for event in Event if event.value.startswith(("epoch_", "iteration_", "fit_", "batch_"))}
+
+
+def missing_methods(*names: str) -> list[str]:
+    return [
+        f"Trainer.{name}({', '.join(_TRAINER_METHODS[name])})"
+        for name in names
+        if not hasattr(Trainer, name)
+        or list(inspect.signature(getattr(Trainer, name)).parameters)[1:] != _TRAINER_METHODS[name]
+    ]
 
 
 def missing_names() -> list[str]:
     """What this module relies on and the installed Composer lacks."""
-    missing = [
-        f"Trainer.{name}({', '.join(parameters)})"
-        for name, parameters in _TRAINER_METHODS.items()
-        if not hasattr(Trainer, name) or list(inspect.signature(getattr(Trainer, name)).parameters)[1:] != parameters
-    ]
-    return missing + absent(
-        (trainer_module, "OOM_FOUND_ON_OTHER_RANK"),
-        (CheckpointSaver, "_save_checkpoint"),
-        (EMA, "_ensure_training_weights_active"),
-        (EMA, "_ensure_ema_weights_active"),
-    )
+    others = absent((trainer_module, "OOM_FOUND_ON_OTHER_RANK"), (DataSpec, "_default_transforms"))
+    return missing_methods(*_TRAINER_METHODS) + others
 
 
 def running_trainer(state: State) -> Trainer:
@@ -73,62 +74,96 @@ def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., A
     patches.wrap(trainer, "_train_microbatch", wrapper)
 
 
-def wrap_save(patches: Patches, saver: object, wrapper: Callable[..., Any]) -> None:
-    """Around the writing and rotating of a checkpoint. llm-foundry's savers use the same name."""
-    if not hasattr(saver, "_save_checkpoint"):
-        raise SetupError(f"this version of {type(saver).__name__} has no _save_checkpoint, so it cannot be guarded")
-    patches.wrap(saver, "_save_checkpoint", wrapper)
+def hold_back(patches: Patches, trainer: Trainer, held: Event) -> None:
+    """Swallow an event, for the caller to fire later."""
+    patches.wrap(trainer.engine, "run_event", lambda run, event: None if event is held else run(event))
+
+
+def on_failure(patches: Patches, trainer: Trainer, failed: Callable[[], None]) -> None:
+    """Call `failed` while an error leaves `fit()`. Composer has no event for that, and `fit()` is already running."""
+    latest_event = None
+
+    @contextmanager
+    def fatal() -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # The loop drops its iterator on any error in it, and also when it ends early after a checkpoint event.
+            if not (isinstance(error, GeneratorExit) and latest_event and latest_event.value.endswith("checkpoint")):
+                failed()
+            raise
+
+    def run_event(run: Callable[..., Any], event: Event) -> Any:
+        nonlocal latest_event
+        latest_event = event
+        if event not in _FATAL_EVENTS:
+            return run(event)
+        with fatal():
+            return run(event)
+
+    def training_batches(batches: Iterator[Any]) -> Iterator[Any]:
+        with fatal():
+            yield from batches
+
+    patches.wrap(trainer.engine, "run_event", run_event)
+    patches.wrap(trainer, "_run_evaluators", fatal()(lambda run, event: run(event)))
+    patches.wrap(
+        trainer,
+        "_iter_dataloader",
+        lambda run, mode: training_batches(run(mode)) if mode.value == "train" else run(mode),
+    )
 
 
 def out_of_memory_handshake(state: State) -> None:
     """Join Composer's auto microbatching handshake, where a rank that ran out of memory is waiting."""
-    out_of_memory, finished = (state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8)) for _ in range(2))
-    dist.all_reduce(out_of_memory, reduce_operation="MAX")
-    dist.all_reduce(finished, reduce_operation="MIN")
-    if out_of_memory.item():
-        raise RuntimeError(trainer_module.OOM_FOUND_ON_OTHER_RANK)
+    if state.auto_microbatching:
+        out_of_memory, finished = (state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8)) for _ in range(2))
+        dist.all_reduce(out_of_memory, reduce_operation="MAX")
+        dist.all_reduce(finished, reduce_operation="MIN")
+        if out_of_memory.item():
+            raise RuntimeError(trainer_module.OOM_FOUND_ON_OTHER_RANK)
 
 
 def composer_model(state: State) -> nn.Module:
     return state.model.module if isinstance(state.model, DistributedDataParallel) else state.model
 
 
-def optimizers(state: State) -> list[Optimizer]:
-    """Every optimizer that holds state, including the one inside SAM."""
-    inner = [optimizer.base_optimizer for optimizer in state.optimizers if isinstance(optimizer, SAMOptimizer)]
-    return [*state.optimizers, *inner]
+def device_of(state: State) -> torch.device:
+    return state.device.tensor_to_device(torch.zeros(())).device
 
 
-def moves_weights_between_closures(state: State) -> bool:
-    return any(isinstance(optimizer, SAMOptimizer | LBFGS) for optimizer in state.optimizers)
+def transforms_microbatches(spec: DataSpec) -> bool:
+    """Whether the model may get other values than the batch holds."""
+    return spec.microbatch_transforms != spec._default_transforms
 
 
-def averaged_tensors(state: State) -> dict[str, dict[str, torch.Tensor]]:
-    """EMA's live tables of weights and buffers."""
-    tables: dict[str, Any] = {}
-    for ema in state.algorithms:
-        if isinstance(ema, EMA) and ema.ema_model is not None:
-            tables["weights"] = ema.ema_model.named_parameters_dict
-            tables["buffers"] = ema.ema_model.named_buffers_dict
-    return tables
+class Feed:
+    """How the Trainer turns a batch into what the model gets."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._state = trainer.state
+        assert trainer._train_data_spec is not None
+        self._spec: Any = trainer._train_data_spec
+        self.loader = self._spec.dataloader
+        self.is_transformed = transforms_microbatches(self._spec)
 
-def use_training_weights(patches: Patches, state: State) -> None:
-    """EMA swaps its weights into the model for a checkpoint. Swap them out until `patches` closes."""
-    for ema in state.algorithms:
-        if isinstance(ema, EMA) and ema.ema_weights_active:
-            ema._ensure_training_weights_active(state)
-            patches.callback(ema._ensure_ema_weights_active, state)
+    def split(self, batch: Any) -> Sequence[Any]:
+        return self._spec.split_batch(batch, self._state.device_train_microbatch_size)
 
+    def prepare(self, microbatch: Any) -> Any:
+        return self._spec.microbatch_transforms(self._state.device.batch_to_device(microbatch))
 
-def pause_weight_averaging(patches: Patches, state: State) -> None:
-    """Keep EMA and SWA from counting the weights of a step that was not taken."""
-    for algorithm in state.algorithms:
-        if isinstance(algorithm, EMA):
-            patches.wrap(algorithm, "match", lambda match, event, at: event.value != "batch_end" and match(event, at))
-        elif (
-            isinstance(algorithm, SWA)
-            and algorithm.swa_model is not None
-            and algorithm.update_interval.unit.value == "ba"
-        ):
-            patches.set(algorithm.swa_model, "update_parameters", lambda model: None)
+    def samples_in(self, batch: Any) -> float:
+        """Under sequence parallelism, each of the ranks that share a row counts a fraction of it."""
+        return self._spec.get_num_samples_in_batch(batch)
+
+    def discount(self, patches: Patches, microbatches: Sequence[Any], copies: Sequence[int]) -> None:
+        """Make Composer's total of samples or tokens count rows once that are there twice, and filler not at all."""
+        by_identity = dict(zip(map(id, microbatches), copies, strict=True))
+
+        def count(original: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
+            counted, times = original(batch, **kwargs), by_identity.get(id(batch), 1)
+            return counted if times == 1 else counted // times if times else counted * 0
+
+        for name in ("get_num_samples_in_batch", "get_num_tokens_in_batch"):
+            patches.wrap(self._spec, name, count)

@@ -1,6 +1,6 @@
 """What the guard knows of llm-foundry. It is recognised by class name, so that it is never imported."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -22,3 +22,18 @@ def megablocks_arguments(model: nn.Module) -> Any | None:
 def balancing_loss_is_off(model: nn.Module) -> bool:
     arguments = megablocks_arguments(model)
     return arguments is not None and arguments.moe_loss_weight == 0
+
+
+def _collators(collate: Any) -> Iterator[Any]:
+    """llm-foundry wraps one collator in another."""
+    while collate is not None:
+        yield collate
+        collate = getattr(collate, "base_collator", None)
+
+
+def inner_collator(collate: Any) -> Any:
+    return [None, *_collators(collate)][-1]
+
+
+def packs(collate: Any) -> bool:
+    return any(is_foundry(collator, "BinPackCollator") for collator in _collators(collate))

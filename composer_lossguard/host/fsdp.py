@@ -1,11 +1,12 @@
 """The private names of FSDP1 and FSDP2."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _runtime_utils
+from torch.distributed.tensor import DTensor
 
 from composer_lossguard.base.patching import absent
 
@@ -51,11 +52,16 @@ def named_pieces(name: str, parameter: Tensor, values: Tensor) -> Iterator[tuple
             yield prefix + original, values[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard]
 
 
-def weight_storage(model: nn.Module) -> list[Tensor]:
-    """The tensors that own this rank's share of the weights."""
+def weight_storage(model: nn.Module) -> Iterator[tuple[Hashable, Tensor, bool]]:
+    """The tensors that own this rank's share of the weights, each with a lasting key and whether it is trained."""
     managed = flat_shards(model)
-    unmanaged = [parameter for parameter in model.parameters() if id(parameter) not in managed]
-    return [*(handle.flat_param for _, handle in _handles(model)), *unmanaged]
+    for _, handle in _handles(model):
+        flat = handle.flat_param
+        for index, info in enumerate(flat._shard_param_infos):
+            if info.in_shard:
+                values = flat.detach()[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard]
+                yield (id(flat), index), values, (flat._params[index] if flat._params else flat).requires_grad
+    yield from ((id(p), p, p.requires_grad) for p in model.parameters() if id(p) not in managed)
 
 
 def drop_gathered_weights(model: nn.Module) -> None:
@@ -75,3 +81,33 @@ def forget_forward(model: nn.Module) -> None:
             _runtime_utils._post_backward_final_callback(module, module)
         elif isinstance(module, FSDPModule) and (state := module._get_fsdp_state())._is_root:
             state._root_post_backward_final_callback()
+
+
+def whole_shapes(model: nn.Module) -> dict[tuple[nn.Module, str], Sequence[int]]:
+    """By owner and attribute, the shape of each parameter that FSDP1 has flattened."""
+    shapes: dict[tuple[nn.Module, str], Sequence[int]] = {}
+    for _, handle in _handles(model):
+        flat = handle.flat_param
+        for info, shape, spec in zip(flat._param_infos, flat._shapes, flat._param_extensions, strict=True):
+            shapes[info.module, info.param_name] = getattr(spec, "shape", shape)
+        for shared in flat._shared_param_infos:
+            shapes[shared.module, shared.param_name] = shapes[shared.prim_module, shared.prim_param_name]
+    return shapes
+
+
+def _mesh_place(layout: Any) -> tuple[int, ...]:
+    coordinate = layout.device_mesh.get_coordinate()
+    return tuple(coordinate[dim] for dim, how in enumerate(layout.placements) if not how.is_replicate())
+
+
+def shard_places(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Which piece of each sharded weight this rank holds. Ranks with the same place hold copies of one another's."""
+    places = {name: _mesh_place(p) for name, p in model.named_parameters() if isinstance(p, DTensor)}
+    for prefix, wrapper in model.named_modules():
+        if isinstance(wrapper, FullyShardedDataParallel) and (handle := wrapper._handle) is not None:
+            own = (handle.rank,) if handle.uses_sharded_strategy else ()
+            for name, spec in zip(handle.flat_param._fqns, handle.flat_param._param_extensions, strict=True):
+                places[f"{prefix}.{name}".lstrip(".")] = own + (
+                    _mesh_place(spec) if hasattr(spec, "placements") else ()
+                )
+    return places

@@ -1,6 +1,7 @@
 """torch's private names, outside FSDP."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ def missing_names() -> list[str]:
     return absent(
         (torch, "_foreach_norm"),
         (torch, "_foreach_copy_"),
+        (torch._C, "_current_graph_task_id"),
         (torch.nn.utils, "clip_grads_with_norm_"),
         (torch.distributed.Reducer, "_reset_state"),
     )
@@ -27,22 +29,9 @@ def clean_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
-def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Full name, owner and attribute of each buffer that a checkpoint holds."""
-    for prefix, module in model.named_modules():
-        for attribute in module._buffers:
-            if attribute not in module._non_persistent_buffers_set:
-                yield clean_name(f"{prefix}.{attribute}" if prefix else attribute), module, attribute
-
-
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
-
-
-def float32_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
-    """Norms of half-precision tensors, which would overflow or round in their own type."""
-    return torch._foreach_norm(tensors, 2, dtype=torch.float32)
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -79,3 +68,48 @@ def broadcasts_buffers_next(model: nn.Module) -> bool:
 def set_broadcasts_buffers_next(model: nn.Module, value: bool) -> None:
     if isinstance(model, DistributedDataParallel):
         model.require_forward_param_sync = value
+
+
+def norms(tensors: list[Tensor]) -> Tensor:
+    """As norm clipping computes them, but in float32 for half precision, which would overflow or round."""
+    widen = torch.float32 if tensors[0].dtype.itemsize < 4 else None
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=widen))
+
+
+def all_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Full name, owner and attribute of each buffer."""
+    for prefix, module in model.named_modules():
+        for attribute in module._buffers:
+            yield clean_name(f"{prefix}.{attribute}" if prefix else attribute), module, attribute
+
+
+def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+    """Those that a checkpoint holds."""
+    return (slot for slot in all_buffers(model) if slot[2] not in slot[1]._non_persistent_buffers_set)
+
+
+def input_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def is_in_backward() -> bool:
+    """Where a forward pass can only be activation checkpointing's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def unsynchronised_parameters(model: nn.Module) -> set[str]:
+    """Those that the model tells DDP to leave to each rank."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def flash_attention_inputs(operator: str, args: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
+    """Queries and keys as (row, position, head, width), if this is a forward operator of flash-attn 2.7 or later."""
+    if operator.startswith("_flash_attn_forward"):
+        return args[0], args[1]
+    if operator.startswith("_flash_attn_varlen_forward"):  # all rows are joined, and args[5] is the longest
+        return args[0][None, : args[5]], args[1][None, : args[6]]
+    return None
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())

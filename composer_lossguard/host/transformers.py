@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import is_plain
 
 
 class _ExactZero(float):
@@ -41,3 +42,15 @@ def shifts_labels(model: nn.Module) -> bool:
     """Whether position 0 of the labels is never predicted, as in a causal language model."""
     names = (type(module).__name__ for module in model.modules())
     return getattr(model, "shift_labels", False) or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def logits_of(outputs: Any) -> Tensor | None:
+    """Per-token scores, from a model's output of any usual form."""
+    logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
+    if type(outputs) in (tuple, list):
+        logits = next((x for x in outputs if isinstance(x, Tensor) and x.ndim > 1), None)
+    return logits.detach() if is_plain(logits) and logits.is_floating_point() and logits.ndim > 1 else None
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return any(getattr(vars(module).get("config"), "is_encoder_decoder", False) for module in model.modules())

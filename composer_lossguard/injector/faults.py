@@ -63,7 +63,7 @@ class FaultPlanter:
         self._model = composer_model(state)
         self._modules = {clean_name(name): module for name, module in self._model.named_modules()}
         self._vocabulary = read_vocabulary(self._model, TokenOptions())
-        self._takes_hooks = not is_compiled(self._model)
+        self._takes_hooks = not is_compiled(state.model)
         self._hooks = Patches()
         self._due: list[Fault] = []
         self._for_the_loss: list[Fault] = []
@@ -77,7 +77,7 @@ class FaultPlanter:
             raise SetupError(f"{subject} on rank {fault.rank}: the run has {dist.get_world_size()} ranks")
         if fault.module is not None and fault.module not in self._modules:
             raise SetupError(f"{subject}: the model has no module called {fault.module!r}")
-        if fault.kind == "bad_token" and self._vocabulary is None:
+        if fault.kind == "bad_token" and not self._vocabulary.inputs:
             raise SetupError(f"{subject}: the model has no token embedding")
 
     def after_dataloader(self) -> None:
@@ -137,7 +137,7 @@ class FaultPlanter:
 
     def _plant_token(self) -> None:
         batch = self._state.batch
-        if self._vocabulary is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
+        if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise SetupError("fault_injector cannot plant bad_token: the batch has no input_ids")
         ids = batch["input_ids"].clone()
         ids[(0, ids.shape[1] // 2) if ids.ndim > 1 else 0] = self._vocabulary.inputs + 7

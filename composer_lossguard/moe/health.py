@@ -2,28 +2,26 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from composer import Logger, State
 from composer.utils import dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.text import say
+from composer_lossguard.base.stored import Stored
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.options.sections import MonitorOptions
-from composer_lossguard.policy.policy import STATE_VERSION, require_known_version
-from composer_lossguard.records.incidents import Account, Incident
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder
 
-_PREFIX = "lossguard/moe"
+_PREFIX = "moe"
 # With fewer assignments per expert than this, chance alone concentrates the load.
 _MIN_ASSIGNMENTS = 4
 
@@ -62,38 +60,42 @@ class Load:
         return self.experts_in_effect - self.top_k <= threshold * (experts - self.top_k)
 
 
+@dataclass
+class Streaks(Stored):
+    streaks: dict[str, int] = field(default_factory=dict)
+    """For each layer, how many measurements in a row were concentrated."""
+
+
 class RouterHealth:
     _recorder: Recorder
 
-    def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
-        self._options, self._state, self._logger = options, state, logger
-        self._ranks = Ranks(state)
+    def __init__(self, options: MonitorOptions, ranks: Ranks) -> None:
+        self._options, self._ranks = options, ranks
         self._routers: list[Router] = []
         self._hooks = Patches()
         self._counts: list[Tensor] = []
         self._real_tokens: Tensor | None = None
-        self._streaks: dict[str, int] = {}
+        self._tokenizer = None
+        self.streaks = Streaks()
 
-    def begin_fit(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def begin_fit(self, model: nn.Module, wrapper: nn.Module, recorder: Recorder) -> None:
+        self._recorder, self._tokenizer = recorder, getattr(model, "tokenizer", None)
         self.close()
-        model = composer_model(self._state)
         self._routers = find_routers(model)
-        if not self._routers and self._ranks.rank == 0:
-            say("moe_monitor found no router that it knows in this model, so it has nothing to log")
-        if self._routers and is_compiled(model):
+        if not self._routers:
+            recorder.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
+        if self._routers and is_compiled(wrapper):
             raise SetupError("moe_monitor cannot see routers inside torch.compile. Remove one of the two")
 
-    def begin_attempt(self) -> None:
+    def begin_attempt(self, batch: int) -> None:
         """A step that is run again is counted once."""
-        is_due = (int(self._state.timestamp.batch) + 1) % self._options.interval == 0
-        sizes = [router.experts for router in self._routers] if is_due else []
+        sizes = [router.experts for router in self._routers] if (batch + 1) % self._options.interval == 0 else []
         self._counts = [torch.zeros(size, dtype=torch.int64, device=self._ranks.device) for size in sizes]
 
-    def before_forward(self) -> None:
+    def before_forward(self, microbatch: Any) -> None:
         self._hooks.close()
         if self._counts:
-            self._real_tokens = self._find_real_tokens(self._state.batch)
+            self._real_tokens = self._find_real_tokens(microbatch)
             for router, counts in zip(self._routers, self._counts, strict=True):
                 self._hooks.hook(router.on_choices(partial(self._count, counts)))
 
@@ -106,7 +108,7 @@ class RouterHealth:
             return None
         if isinstance(mask := batch.get("attention_mask"), Tensor):
             return mask.flatten() != 0
-        tokenizer = getattr(composer_model(self._state), "tokenizer", None)
+        tokenizer = self._tokenizer
         padding = getattr(tokenizer, "pad_token_id", None)
         if padding in (None, getattr(tokenizer, "eos_token_id", None)) or "input_ids" not in batch:
             return None
@@ -119,7 +121,7 @@ class RouterHealth:
             counted = counted & self._real_tokens
         counts.index_add_(0, choices.flatten(), counted[:, None].expand_as(choices).flatten().long())
 
-    def end_batch(self) -> None:
+    def end_batch(self, batch: int) -> None:
         if not self._counts:
             return
         totals, self._counts = torch.cat(self._counts), []
@@ -128,7 +130,7 @@ class RouterHealth:
         loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
         if loads:
             self._log(loads)
-            self._watch_for_collapse(loads)
+            self._watch_for_collapse(loads, batch)
 
     def _log(self, loads: dict[str, Load]) -> None:
         metrics = {}
@@ -137,13 +139,13 @@ class RouterHealth:
             metrics[f"{_PREFIX}/{figure}"] = worst(by_layer.values())
             if self._options.per_layer:
                 metrics.update(by_layer)
-        self._logger.log_metrics(metrics)
+        self._recorder.metrics(metrics)
 
-    def _watch_for_collapse(self, loads: dict[str, Load]) -> None:
-        options = self._options
+    def _watch_for_collapse(self, loads: dict[str, Load], batch: int) -> None:
+        options, streaks = self._options, self.streaks.streaks
         for name, load in loads.items():
-            self._streaks[name] = (self._streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
-        collapsed = [name for name in loads if self._streaks[name] == options.patience]
+            streaks[name] = (streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
+        collapsed = [name for name in loads if streaks[name] == options.patience]
         if not collapsed:
             return
         first = loads[collapsed[0]]
@@ -156,13 +158,4 @@ class RouterHealth:
             {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
             for name in collapsed
         ]
-        batch = int(self._state.timestamp.batch) - 1
-        self._recorder.incident(Incident(batch, "router_collapse", "warn", Account(text, [], details)))
-        self._recorder.flush()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "streaks": dict(self._streaks)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        require_known_version(state, "moe_monitor")
-        self._streaks = dict(state["streaks"])
+        self._recorder.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch))

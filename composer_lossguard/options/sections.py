@@ -8,14 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from composer_lossguard.options.values import Section, batches, choice, flag, is_off, is_on, number, whole
-from composer_lossguard.policy.spikes import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
+from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
+from composer_lossguard.options.presets import PRESETS
+from composer_lossguard.options.values import Section, batches, choice, flag, is_off, is_on, names, number, text, whole
 
 _FOLDER_FIELDS = {"run_name", "rank", "local_rank", "world_size", "local_world_size", "node_rank"}
 
 
 def _parse_folder(value: Any) -> str:
-    accepts = "a local path, which may hold {run_name}; a logger's upload carries the log to remote storage"
+    accepts = "a local path, which may hold {run_name}; the log is copied to wherever the checkpoints go"
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "://" in str(value):
         raise ValueError(accepts)
     try:
@@ -29,6 +30,7 @@ def _parse_folder(value: Any) -> str:
 
 Folder = Annotated[str, BeforeValidator(_parse_folder)]
 Flag = Annotated[bool, flag]
+Share = Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)]
 OptionalId = Annotated[int | None, whole(0, ", or null", {"null": None})]
 
 
@@ -93,7 +95,7 @@ class EvalOptions(ActionSection):
 
 
 class SpikeOptions(ActionSection):
-    action: Annotated[str, choice("warn", "skip", "ignore", off="ignore")] = Field(
+    action: Annotated[str, choice("warn", "skip", "clip", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about a spike in the loss or the gradient norm."
     )
     window: Annotated[int, batches(MIN_WINDOW)] = Field(
@@ -104,18 +106,70 @@ class SpikeOptions(ActionSection):
     )
 
 
-class RollbackOptions(Section):
-    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf, ".inf": math.inf})] = Field(
-        default=0, description="How often the run may roll back. At 0 no snapshots are taken."
+class DivergenceOptions(ActionSection):
+    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
+        default="warn", description="What to do about a loss far above its best, where no rollback mends it."
     )
-    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between snapshots.")
-    divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = Field(
-        default=1.5, description="A loss that jumps to this multiple of its level, and stays, has diverged."
+
+
+class StabilityOptions(ActionSection):
+    action: Annotated[str, choice("warn", "ignore", off="ignore")] = Field(
+        default="warn", description="Whether early signs of instability are measured and reported."
+    )
+    interval: Annotated[int, batches(1)] = Field(
+        default=50, description="Batches between measurements. They come sooner early on, and while a sign is rising."
+    )
+
+
+class RowOptions(ActionSection):
+    action: Annotated[str, choice("skip", "drop", off="skip")] = Field(
+        default="skip", description="Whether a bad row costs the whole step, or only itself."
+    )
+    max_share: Share = Field(default=0.25, description="A step with a larger share of bad rows is skipped.")
+    repetition: Flag = Field(default=False, description="Rows that repeat 1 to 13 tokens 32 times or more are bad.")
+    quarantine: Annotated[str | None, text("the path of a local file", r"(?!.*://).+")] = Field(
+        default=None, description="A file of samples that are never trained on."
+    )
+
+
+class HealthOptions(ActionSection):
+    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
+        default="warn", description="What to do about faults that make no NaN and no spike."
+    )
+    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between checks.")
+    ignore: Annotated[list[str], names] = Field(
+        default=[], description="Causes, and patterns of parameter or loss term names, to say nothing of."
+    )
+
+
+class AlertOptions(Section):
+    url_env: Annotated[str | None, text("the NAME of an environment variable that holds the URL", r"[A-Za-z_]\w*")] = (
+        Field(default=None, description="The name of an environment variable that holds the URL to send alerts to.")
     )
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
         return {} if is_off(value) else value
+
+
+class RollbackOptions(Section):
+    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf, ".inf": math.inf})] = Field(
+        default=0, description="How often the run may roll back. Each calm stretch of 10 intervals earns one back."
+    )
+    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between snapshots.")
+    divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = Field(
+        default=1.5, description="A loss at this multiple of its best level has diverged."
+    )
+    lr_factor: Annotated[float, number("a number above 0, up to 1", lambda x: 0 < x <= 1, {"off": 1.0})] = Field(
+        default=1.0, description="Multiplies the learning rate after damage that the updates did."
+    )
+    snapshots: Annotated[int, whole(0, words={"off": 0})] = Field(
+        default=2, description="How many are kept in host memory. At 0 the run rolls back from checkpoints alone."
+    )
+
+    @classmethod
+    def shorthand(cls, value: Any) -> Any:
+        return {"max_rollbacks": 0} if is_off(value) else value
 
 
 class SavedBatchOptions(Section):
@@ -125,6 +179,7 @@ class SavedBatchOptions(Section):
     max_megabytes: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
         default=16, description="Size limit for each. A larger one is cut down to its offending rows, or left out."
     )
+    upload: Flag = Field(default=False, description="Copy them to where the log goes. They hold training data.")
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -132,13 +187,16 @@ class SavedBatchOptions(Section):
 
 
 class GuardOptions(Section):
+    preset: Annotated[str, choice(*PRESETS, off="default")] = Field(
+        default="default", description="`unattended` also rolls back, lowers the rate, clips spikes and drops bad rows."
+    )
     action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = Field(
         default="skip", description="What to do with a non-finite step. `warn` is a dry run of the whole guard."
     )
     max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf, ".inf": math.inf})] = Field(
         default=10, description="One more skip in a row than this, and the run rolls back or halts."
     )
-    max_skip_fraction: Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)] = Field(
+    max_skip_fraction: Share = Field(
         default=0.2, description="The same, as a share of `skip_window`; never fewer than `max_consecutive_skips`."
     )
     skip_window: Annotated[int, batches(1)] = Field(
@@ -153,13 +211,25 @@ class GuardOptions(Section):
     replay: Annotated[str, choice("never", "diagnose", "retry", off="never", on="diagnose")] = Field(
         default="never", description="Run the first non-finite step of a streak once more, to find where it began."
     )
+    lr_scale: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf, {"off": 1.0})] = Field(
+        default=1.0, description="Multiplies every learning rate. A checkpoint cannot override it."
+    )
     folder: Folder = Field(default="{run_name}/lossguard", description="Where rank 0 writes incidents and history.")
     loss: LossOptions = LossOptions()
     tokens: TokenOptions = TokenOptions()
     eval: EvalOptions = EvalOptions()
     spikes: SpikeOptions = SpikeOptions()
+    divergence: DivergenceOptions = DivergenceOptions()
+    stability: StabilityOptions = StabilityOptions()
     rollback: RollbackOptions = RollbackOptions()
+    rows: RowOptions = RowOptions()
+    health: HealthOptions = HealthOptions()
+    alerts: AlertOptions = AlertOptions()
     saved_batches: SavedBatchOptions = SavedBatchOptions()
+
+    @classmethod
+    def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return PRESETS.get(str(given.get("preset")).strip().lower(), {})
 
     @property
     def dry_run(self) -> bool:
@@ -169,7 +239,7 @@ class GuardOptions(Section):
 class MonitorOptions(Section):
     interval: Annotated[int, batches(1)] = Field(default=10, description="Batches between measurements.")
     per_layer: Flag = Field(default=False, description="Log each layer's figures too.")
-    collapse_threshold: Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)] = Field(
+    collapse_threshold: Share = Field(
         default=0.25, description="Load is concentrated when it spreads over no more than this share of spare experts."
     )
     patience: Annotated[int, whole(1)] = Field(

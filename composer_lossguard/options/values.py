@@ -2,8 +2,10 @@
 
 import difflib
 import math
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -76,6 +78,27 @@ def batches(minimum: int) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+def text(accepts: str, pattern: str) -> BeforeValidator:
+    def parse(value: Any) -> str | None:
+        if is_off(value) or _word(value) in _NULL:
+            return None
+        if not isinstance(value, str | os.PathLike) or not re.fullmatch(pattern, str(value).strip()):
+            raise ValueError(accepts)
+        return str(value).strip()
+
+    return BeforeValidator(parse)
+
+
+def _parse_names(value: Any) -> list[str]:
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, Sequence) or not all(isinstance(item, str) for item in items):
+        raise ValueError("a list of names")
+    return [item.strip() for item in items if item.strip()]
+
+
+names = BeforeValidator(_parse_names)
+
+
 def _parse_flag(value: Any) -> bool:
     if is_on(value) or _word(value) == "1":
         return True
@@ -90,16 +113,32 @@ flag = BeforeValidator(_parse_flag)
 class Section(BaseModel):
     """A group of options. An empty section, or an option left empty, keeps its defaults."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
         """What a single word in place of the section stands for."""
         return value
 
+    @classmethod
+    def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Values that stand in for the defaults, as a preset's do."""
+        return {}
+
     @model_validator(mode="before")
     @classmethod
     def _read(cls, value: Any) -> Any:
+        given = cls.as_mapping(value)
+        for key, preset in cls.beneath(given).items():
+            if inner := subsection(cls.model_fields[key].annotation):
+                with suppress(ValueError):  # the section itself reports it, under its own name
+                    given[key] = {**preset, **inner.as_mapping(given.get(key))}
+            else:
+                given.setdefault(key, preset)
+        return given
+
+    @classmethod
+    def as_mapping(cls, value: Any) -> dict[str, Any]:
         if isinstance(value, bool | str):
             value = cls.shorthand(value)
         if value is None:
@@ -153,5 +192,7 @@ def parse_options(section: type[SectionT], owner: str, given: Mapping[str, Any])
                 problems.append(f"'{key}' is required")
             else:
                 accepts = problem.get("ctx", {}).get("error") or f"no such value ({problem['msg']})"
-                problems.append(f"'{key}' accepts {accepts}, but got {printable(repr(problem['input']), 80)}")
+                # A URL that was written in place of its variable's name is a secret.
+                got = "something else" if key.startswith("alerts") else printable(repr(problem["input"]), 80)
+                problems.append(f"'{key}' accepts {accepts}, but got {got}")
         raise OptionError(printable(f"{owner}: " + "; ".join(problems))) from None

@@ -9,9 +9,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
-DEFAULT_WINDOW = 128
-DEFAULT_THRESHOLD = 6.0
-MIN_WINDOW = 8
+from composer_lossguard.options.defaults import MIN_WINDOW
+
 # The logarithm of a calm run's gradient norm still wanders by about this much.
 _LOG_NOISE = 0.3
 # This many spikes in one episode are the curve's new level.
@@ -105,10 +104,13 @@ class SpikeRule:
         return self._memory.episode_age
 
     @property
-    def episode_levels(self) -> tuple[float, float] | None:
-        """What was expected, and the median of the open episode's spikes."""
-        memory = self._memory
-        return (self._unscaled(memory.expected), self._unscaled(_median(memory.episode))) if memory.episode else None
+    def episode_length(self) -> int:
+        return len(self._memory.episode)
+
+    @property
+    def expected(self) -> float:
+        """Of the next value, or inf while the rule is still warming up."""
+        return self._unscaled(self._memory.expected) if self._memory.noise < math.inf else math.inf
 
     def _scaled(self, value: float) -> float:
         return value if not self.logarithmic else math.log(value) if value > 0 else math.nan
@@ -150,17 +152,23 @@ class SpikeRule:
         memory.seen += 1
         if spike is None:
             self._accept(scaled)
-        elif spike.new_level is None:
+        else:
             memory.episode.append(scaled)
             memory.episode_age += 1
             memory.quiet = 0
-        else:
+            if spike.new_level is not None:
+                self.accept_episode()
+        return spike
+
+    def accept_episode(self) -> None:
+        """Take the open episode for the curve's new level."""
+        memory = self._memory
+        if memory.episode:
             # The old values keep their spread, so the rule stays sharp on the new level.
-            rise = self._scaled(spike.new_level) - memory.expected
-            memory.values = [old + rise for old in memory.values] + [*memory.episode, scaled]
+            rise = _median(memory.episode) - memory.expected
+            memory.values = [old + rise for old in memory.values] + memory.episode
             memory.episode, memory.episode_age = [], 0
             self._fit()
-        return spike
 
     def _accept(self, value: float) -> None:
         memory = self._memory

@@ -1,41 +1,101 @@
-"""What to try next, for each cause. Halts and the report both quote it."""
+"""What to try, likeliest first. Halts, alerts and the report all quote it."""
 
-ADVICE = {
-    "nonfinite_loss": (
-        "The forward pass is at fault. Look at the data of these batches, lower the learning rate, "
-        "and use amp_bf16 rather than amp_fp16 if you can."
-    ),
-    "nonfinite_grad": (
-        "The backward pass is at fault. Look for sqrt, log, norm or a division at 0, "
-        "and for torch.where over a branch that is not finite."
-    ),
-    "empty_batch": (
-        "Every label in these batches is ignored. Check that truncation does not cut off the responses, "
-        "and filter out examples that have none."
-    ),
-    "bad_token": (
-        "Check that the data was made with this model's tokenizer, and that the embedding covers every added "
-        "token. If the model maps these values itself, set tokens.vocab_size or tokens.action: ignore."
-    ),
-    "transient": (
-        "The same input gave another result, which points at hardware. Run diagnostics on the host, and set "
-        "replay: retry to keep such steps."
-    ),
-    "spike": (
-        "Look at the data around these batches. If spikes recur, lower the learning rate, lengthen the warm-up, "
-        "or set spikes.action: skip and rollback.max_rollbacks."
-    ),
-    "scale_collapse": "Check the token ids, lower the learning rate, or train in bf16 (precision: amp_bf16).",
-    "nonfinite_state": (
-        "Resume from the last good checkpoint, with a lower learning rate or gradient clipping. "
-        "With rollback.max_rollbacks above 0 the run recovers from this by itself."
-    ),
-    "nonfinite_eval": "Check this evaluator's data and metric. If training is healthy, the weights are not to blame.",
-    "router_collapse": "Raise the load-balancing weight, add loss.router_zloss, or lower the learning rate.",
-    "invalid_loss": "Make the model's loss() return the same terms on every rank, with a total that has a gradient.",
-}
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from composer_lossguard.policy.causes import Cause, Tip
+from composer_lossguard.records.incidents import Detail
+
+_NUMERIC = (Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD, Cause.NONFINITE_STATE, Cause.SCALE_COLLAPSE)
+_LEAST_FLOAT16 = 6e-8
 
 
-def what_to_try(cause: str, was_replayed: bool) -> str:
-    needs_replay = cause in ("nonfinite_loss", "nonfinite_grad") and not was_replayed
-    return ADVICE[cause] + (" Set replay: diagnose to learn the module where it begins." if needs_replay else "")
+@dataclass
+class Facts:
+    """What the guard knows of a run. It is in run.json, for the report."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    good_steps: int | None = None
+    loaded: str | None = None
+    """The checkpoint that the run began from."""
+    precision: str | None = None
+    has_float16_weights: bool = False
+    eps: float | None = None
+    bad_buffers: list[str] = field(default_factory=list)
+    """Those that no checkpoint holds."""
+    tried: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Facts":
+        known = {part.name for part in fields(cls)}
+        return (
+            cls(**{key: value for key, value in stored.items() if key in known}) if isinstance(stored, dict) else cls()
+        )
+
+    def option(self, path: str) -> Any:
+        value: Any = self.options
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+
+def _explanation(cause: Cause, facts: Facts) -> str | None:
+    """Where the facts leave no doubt, general advice would only mislead."""
+    if cause not in _NUMERIC:
+        return None
+    if facts.bad_buffers:
+        return (
+            f"The buffer {facts.bad_buffers[0]!r} is not finite. No checkpoint holds it, so it was probably never "
+            "filled: compute it again after the model leaves the meta device, or set model.init_device: cpu."
+        )
+    if cause is Cause.NONFINITE_STATE and facts.good_steps == 0:
+        if facts.loaded:
+            return f"The checkpoint {facts.loaded} is damaged. Set load_path to an earlier one, and autoresume: false."
+        return (
+            "No step has been taken, so the tensor was never initialised, or its initialiser gave NaN. Check that "
+            "every module is initialised after the meta device, or set model.init_device: cpu."
+        )
+    if facts.has_float16_weights and facts.eps is not None and facts.eps < _LEAST_FLOAT16 and facts.good_steps:
+        return (
+            f"The weights are float16, in which the optimizer's eps of {facts.eps:g} is 0, so it divides 0 by 0. Keep "
+            "the weights in float32 and set precision: amp_bf16, or set optimizer.eps: 1.0e-4."
+        )
+    return None
+
+
+def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
+    if cause not in (*_NUMERIC, Cause.DIVERGENCE):
+        return
+    origin = next((detail for detail in details if "module" in detail), {})
+    if any(detail.get("blame") == "data" for detail in details) or origin.get("nonfinite_input"):
+        yield "The fault is in the data, or in what prepares it: look at the batches that the records name."
+    elif origin:
+        yield f"It begins in the module {origin['module']!r}. Check its numerics, or run it in float32."
+    if facts.good_steps == 0:
+        yield "No step has ever been good, so the updates are not to blame. Check the initial weights and the inputs."
+    if facts.precision == "amp_fp16" and cause is not Cause.SCALE_COLLAPSE:
+        yield "float16 overflows above 65504. If the GPUs allow it, set precision: amp_bf16."
+    if facts.tried and facts.option("rollback.lr_factor") == 1:
+        yield "Each rollback went on at the same learning rate. To lower it, set rollback.lr_factor: 0.25."
+
+
+def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
+    if not tip.setting:
+        return tip.text
+    option, value = tip.setting.split(": ")
+    current = facts.option(option)
+    if option == "lr_scale":
+        value = f"{float(value) * (current or 1):g}"
+    is_moot = {
+        "replay: diagnose": current == "retry" or any("module" in detail for detail in details),
+        "spikes.action: clip": current == "skip",
+        "preset: unattended": facts.option("rollback.max_rollbacks"),
+    }.get(tip.setting)
+    return None if is_moot or str(current) == value else f"{tip.text} {option}: {value}."
+
+
+def advise(cause: Cause, facts: Facts, details: Sequence[Detail]) -> list[str]:
+    if explanation := _explanation(cause, facts):
+        return [explanation]
+    return [*_leads(cause, facts, details), *filter(None, (_worded(tip, facts, details) for tip in cause.traits.tips))]

@@ -1,7 +1,6 @@
 """`skip_backward`: spares all ranks the backward passes of a step that is already lost."""
 
-from composer import State
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.agreement.ranks import Ranks
@@ -9,31 +8,29 @@ from composer_lossguard.agreement.verdict import all_equal
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.torch import forget_forward
 from composer_lossguard.repair.terms import Loss
-from composer_lossguard.step.attempt import Attempt
 
 
 class BackwardSparer:
-    def __init__(self, state: State, ranks: Ranks) -> None:
-        self._state, self._ranks = state, ranks
+    """For one attempt."""
+
+    def __init__(self, wrapper: nn.Module, ranks: Ranks, microbatch_count: int) -> None:
+        self._wrapper, self._ranks, self._count = wrapper, ranks, microbatch_count
         self._counts_agree = True
+        self.is_sparing = False
 
-    def before_backward(self, attempt: Attempt, loss: Loss) -> None:
-        is_first = len(attempt.losses.totals) == 1
+    def before_backward(self, loss: Loss, total: Tensor) -> Loss:
         # Every rank has a first microbatch. Past that, a collective is safe only if all have equally many.
-        if is_first or (self._counts_agree and not attempt.backward_is_spared):
-            count = len(attempt.microbatches)
-            bad, total, squares = self._ranks.sum([~attempt.losses.totals[-1].isfinite(), count, count**2])
-            self._counts_agree = all_equal(total, squares, self._ranks.count)
-            attempt.backward_is_spared = self._counts_agree and bad > 0
-        if attempt.backward_is_spared:
-            self._state.loss = Loss({name: _cut(term) for name, term in loss.terms.items()}, loss.form).for_composer()
+        if self._counts_agree and not self.is_sparing:
+            sums = self._ranks.sum({"bad": ~total.isfinite(), "count": self._count, "squares": self._count**2})
+            self._counts_agree = all_equal(sums["count"], sums["squares"], self._ranks.count)
+            self.is_sparing = self._counts_agree and sums["bad"] > 0
+        return Loss({name: _cut(term) for name, term in loss.terms.items()}, loss.form) if self.is_sparing else loss
 
-    def after_backward(self, attempt: Attempt) -> None:
-        if attempt.backward_is_spared:
-            model = self._state.model
-            if isinstance(model, DistributedDataParallel):
-                forget_forward(model)
-            fsdp.forget_forward(model)
+    def after_backward(self) -> None:
+        if self.is_sparing:
+            if isinstance(self._wrapper, DistributedDataParallel):
+                forget_forward(self._wrapper)
+            fsdp.forget_forward(self._wrapper)
 
 
 def _cut(term: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Exact copies of weights, buffers and optimizer state, which can be put back any number of times."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 
 from composer_lossguard.base.tensors import is_plain, local_part, outside_model
 from composer_lossguard.host import fsdp
-from composer_lossguard.host.torch import copy_all, persistent_buffers
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import copy_all
 
 # Schedulers own these, and the schedule does not rewind.
-_SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
+SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
 
 
 class _Parked:
@@ -59,22 +60,34 @@ class TableCopy:
 
 
 class WeightsCopy:
-    """`device` is where the copy lives; None keeps it beside the original."""
+    """Of the trained weights. `device` is where the copy lives; None keeps it beside the original."""
 
-    def __init__(self, model: nn.Module, optimizers: Iterable[Optimizer], device: str | None) -> None:
-        self._model = model
-        fsdp.drop_gathered_weights(model)
-        self._saved = [(weight, _Parked(weight, device)) for weight in trainable_storage(model, optimizers)]
+    def __init__(self, learner: Learner, device: str | None) -> None:
+        self._learner, self._device = learner, device
+        self._saved: dict[Hashable, _Parked] = {}
+        fsdp.drop_gathered_weights(learner.model)
+        self.add_missing()
+
+    def add_missing(self) -> None:
+        for key, weight in trained_storage(self._learner).items():
+            if key not in self._saved:
+                self._saved[key] = _Parked(weight, self._device)
 
     def restore(self) -> None:
-        fsdp.drop_gathered_weights(self._model)
-        for weight, parked in self._saved:
-            local_part(weight).copy_(parked.values)
+        fsdp.drop_gathered_weights(self._learner.model)
+        for key, weight, _ in _storage(self._learner):
+            if key in self._saved:
+                local_part(weight).copy_(self._saved[key].values)
 
 
-def trainable_storage(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """This rank's share of the model's weights, and any parameter that only the optimizer knows."""
-    return [*fsdp.weight_storage(model), *outside_model(model, optimizers)]
+def _storage(learner: Learner) -> list[tuple[Hashable, Tensor, bool]]:
+    outside = outside_model(learner.model, learner.optimizers)
+    return [*fsdp.weight_storage(learner.model), *((id(p), p, p.requires_grad) for p in outside)]
+
+
+def trained_storage(learner: Learner) -> dict[Hashable, Tensor]:
+    """This rank's share of the model's weights that are not frozen, and any that only the optimizer knows."""
+    return {key: weight for key, weight, is_trained in _storage(learner) if is_trained and not is_lazy(weight)}
 
 
 class OptimizerCopy:
@@ -84,7 +97,7 @@ class OptimizerCopy:
         self._optimizer = optimizer
         self._state = TableCopy(optimizer.state, device)
         self._groups = [
-            TableCopy({key: value for key, value in group.items() if key not in _SCHEDULED}, device)
+            TableCopy({key: value for key, value in group.items() if key not in SCHEDULED}, device)
             for group in optimizer.param_groups
         ]
 
@@ -96,10 +109,10 @@ class OptimizerCopy:
 
 
 class BuffersCopy:
-    """The persistent buffers. `save` reuses its storage, because it runs on every step."""
+    """`save` reuses its storage, because it runs on every step."""
 
-    def __init__(self, model: nn.Module, device: str | None) -> None:
-        self._slots = list(persistent_buffers(model))
+    def __init__(self, slots: Iterable[tuple[str, nn.Module, str]], device: str | None) -> None:
+        self._slots = list(slots)
         self._device = device
         self._originals: list[tuple[str, nn.Module, str, Tensor | None]] = []
         self._saved: list[Tensor] = []
@@ -121,7 +134,8 @@ class BuffersCopy:
     def restore(self) -> None:
         saved = iter(self._saved)
         for _, owner, slot, original in self._originals:
-            setattr(owner, slot, original)  # a forward pass may have rebound the name
+            if getattr(owner, slot) is not original:  # a forward pass has rebound the name
+                setattr(owner, slot, original)
             if original is not None:
                 values = next(saved)
                 if local_part(original).shape != values.shape:

@@ -1,7 +1,7 @@
 """Keeps the microbatch that a fault began in, beside the log."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,36 +10,38 @@ from safetensors.torch import save
 from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.tensors import local_values, tensors_in
 from composer_lossguard.options.sections import SavedBatchOptions
-from composer_lossguard.records.incidents import Account
+from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder
 
 
 def save_offender(
-    account: Account,
+    incident: Incident,
     batch: int,
-    microbatches: Sequence[Any],
+    microbatches: Callable[[], Sequence[Any]],
     limits: SavedBatchOptions,
     ranks: Ranks,
     recorder: Recorder,
-) -> bool:
+) -> None:
     """Send the first offending microbatch to rank 0, which writes it, and name the file in the details."""
-    detail = next((detail for detail in account.details if "microbatch" in detail), None)
-    if detail is None:
-        return False
+    detail = next((detail for detail in incident.details if "microbatch" in detail), None)
+    if detail is None or recorder.tally.saved_batches >= limits.max_count:
+        return
     content = None
     if detail["rank"] == ranks.rank:
         with recorder.only_warning("serialise the offending microbatch"):
-            content = _serialise(microbatches[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6)
+            content = _serialise(
+                microbatches()[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6
+            )
     content = ranks.broadcast(content, detail["rank"])
     if content is None:
         detail["not_saved"] = "the microbatch holds no tensor, or exceeds saved_batches.max_megabytes"
-        return False
+        return
     detail["file"] = f"batch{batch}-rank{detail['rank']}-microbatch{detail['microbatch']}.safetensors"
     if ranks.rank == 0:
-        with recorder.only_warning(f"save the offending microbatch in {recorder.folder}"):
-            recorder.folder.mkdir(parents=True, exist_ok=True)
-            (recorder.folder / detail["file"]).write_bytes(content)
-    return True
+        with recorder.only_warning(f"save the offending microbatch in {recorder.path}"):
+            recorder.path.mkdir(parents=True, exist_ok=True)
+            (recorder.path / detail["file"]).write_bytes(content)
+    recorder.tally.saved_batches += 1
 
 
 def _serialise(microbatch: Any, rows: list[int], max_bytes: float) -> bytes | None:

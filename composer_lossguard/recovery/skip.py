@@ -2,30 +2,27 @@
 
 from collections.abc import Iterable
 
-from composer import State
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
 
 from composer_lossguard.base.patching import Patches
-from composer_lossguard.host.composer import composer_model, moves_weights_between_closures, pause_weight_averaging
-from composer_lossguard.host.torch import broadcasts_buffers_next, cancel_bucket_regrouping, set_broadcasts_buffers_next
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import (
+    broadcasts_buffers_next,
+    cancel_bucket_regrouping,
+    persistent_buffers,
+    set_broadcasts_buffers_next,
+)
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 
 
-def rearm_scaler(scaler: GradScaler) -> None:
-    """Make the scaler forget this step, and keep its scale and its growth counter."""
-    scaler.update(new_scale=scaler.get_scale())
-
-
 class StepUndo:
-    def __init__(self, state: State, patches: Patches) -> None:
-        self._state = state
-        self._model = composer_model(state)
-        self._buffers = BuffersCopy(self._model, None)
-        self._broadcasts = False
+    def __init__(self, learner: Learner, patches: Patches) -> None:
+        self._learner = learner
+        self._buffers = BuffersCopy(persistent_buffers(learner.model), None)
+        self._broadcasts = self._is_scaled = False
         self._copies: list[WeightsCopy | OptimizerCopy] = []
         self._until_next_step = patches.enter_context(Patches())
-        self.copies_weights = moves_weights_between_closures(state)
+        self.copies_weights = learner.moves_weights_between_closures
 
     @property
     def saved_buffers(self) -> list[tuple[str, Tensor]]:
@@ -35,30 +32,45 @@ class StepUndo:
     def has_weights(self) -> bool:
         return bool(self._copies)
 
-    def begin_step(self) -> None:
+    def begin_step(self, is_scaled: bool) -> None:
+        learner, self._is_scaled = self._learner, is_scaled
         self._until_next_step.close()
         self._buffers.save()
-        self._broadcasts = broadcasts_buffers_next(self._state.model)
+        self._broadcasts = broadcasts_buffers_next(learner.wrapper)
         self._copies = []
         if self.copies_weights:
-            optimizers = self._state.optimizers
-            self._copies = [WeightsCopy(self._model, optimizers, None), *(OptimizerCopy(x, None) for x in optimizers)]
+            self._copies = [WeightsCopy(learner, None), OptimizerCopy(learner.optimizers[0], None)]
 
     def undo_passes(self) -> None:
-        """Take back what the forward and backward passes left, apart from gradients."""
+        """Take back what the forward and backward passes left."""
+        learner = self._learner
         self._buffers.restore()
-        set_broadcasts_buffers_next(self._state.model, self._broadcasts)
-        cancel_bucket_regrouping(self._state.model)
+        set_broadcasts_buffers_next(learner.wrapper, self._broadcasts)
+        cancel_bucket_regrouping(learner.wrapper)
+        learner.wrapper.zero_grad(set_to_none=True)
+        self._rearm_scaler()
 
-    def undo(self, parameters: Iterable[Tensor], scaled: bool) -> None:
+    def undo(self, parameters: Iterable[Tensor]) -> None:
         self.undo_passes()
         for saved in self._copies:
             saved.restore()
-        for optimizer in self._state.optimizers:
-            optimizer.zero_grad(set_to_none=True)
+        self._learner.optimizers[0].zero_grad(set_to_none=True)
         for parameter in parameters:  # those that no optimizer clears would stay bad for ever
             parameter.grad = None
-        pause_weight_averaging(self._until_next_step, self._state)
-        if scaled and (scaler := self._state.scaler) is not None:
-            rearm_scaler(scaler)
-            self._until_next_step.set(scaler, "update", lambda: None)
+        self.disown_step()
+
+    def disown_step(self) -> None:
+        """Keep what Composer does after a step from happening."""
+        self._learner.averaging.pause(self._until_next_step)
+        if self._is_scaled:
+            self._until_next_step.set(self._learner.scaler, "update", lambda new_scale=None: None)
+
+    def _rearm_scaler(self) -> None:
+        """Make the scaler forget this step, and keep its scale and its growth counter."""
+        if self._is_scaled and (scaler := self._learner.scaler) is not None:
+            scaler.update(new_scale=scaler.get_scale())
+
+    def disown_taken_step(self) -> None:
+        """After a rollback that follows the optimizer's step."""
+        self._rearm_scaler()
+        self.disown_step()

@@ -66,7 +66,7 @@ class Surroundings:
     balancing_loss_is_off: bool = False
 
 
-class LossRepairer:
+class TermRepair:
     """Repairs one loss at a time. It raises LossError for what it cannot, or may not, repair."""
 
     def __init__(self, options: LossOptions, surroundings: Surroundings) -> None:

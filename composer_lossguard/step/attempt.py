@@ -1,17 +1,21 @@
 """The state of one step, and of one attempt at it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from composer_lossguard.agreement.accounts import Detail
+from composer_lossguard.agreement.testimony import Testimony
+from composer_lossguard.base.randomness import RandomState
 from composer_lossguard.checks.loss import LossRecord
-from composer_lossguard.checks.tokens.batch import TokenFindings
+from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.trace import Tracer
-from composer_lossguard.policy.policy import Decision, Evidence
-from composer_lossguard.records.incidents import Account, Incident
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.policy.evidence import Decision, Evidence
+from composer_lossguard.records.incidents import Detail, Incident
+from composer_lossguard.recovery.backward import BackwardSparer
+from composer_lossguard.recovery.drop import Plan
 
 
 @dataclass(frozen=True)
@@ -19,42 +23,64 @@ class Findings:
     """The agreed result of an attempt."""
 
     evidence: Evidence
-    account: Account | None = None
-    tokens: Account | None = None
-    """Bad tokens that were replaced, or that a graver fault overshadows."""
+    heard: Sequence[Testimony] = ()
+    incidents: dict[Cause, Incident] = field(default_factory=dict)
+    """For each fault that was seen."""
+    content: int = 0
 
 
 @dataclass
 class Attempt:
-    """One run through all microbatches. A replay, SAM, LBFGS and running out of memory each make more."""
+    """One run through all microbatches. An inquiry, SAM, LBFGS and running out of memory each make more."""
 
-    microbatches: Sequence[Any]
+    plan: Plan
     logged_losses: dict[str, Tensor]
-    is_first_closure: bool
+    traces: bool = False
+    is_search: bool = False
+    """It only serves to find bad rows."""
     tracer: Tracer | None = None
+    sparer: BackwardSparer | None = None
     losses: LossRecord = field(default_factory=LossRecord)
+    lookups: Offences = field(default_factory=Offences)
     errors: list[Detail] = field(default_factory=list)
     has_no_tokens: bool = False
     """Composer counted no supervised token on any rank."""
-    backward_is_spared: bool = False
     clipping_norm: Tensor | None = None
     own_norm: float = 0.0
-    findings: Findings | None = None
 
 
 @dataclass
 class Step:
-    batch: int
-    scaled: bool
+    number: int
+    """Composer's count of batches."""
+    original: Any
+    """The batch as the loader gave it."""
+    batch: Any
+    """With stand-ins for bad ids. It is a copy if the step may be run again, because a model may write to its input."""
+    suspects: dict[Cause, Offences]
+    """What is wrong with the rows that are still in."""
+    content: int = 0
+    left_out: dict[Cause, list[Detail]] = field(default_factory=dict)
+    dropped: set[int] = field(default_factory=set)
+    filler: Any = None
+    """A sound row, for a rank that has none left."""
+    randomness: RandomState | None = None
+    is_scaled: bool = False
     """Whether an fp16 loss scaler is at work."""
-    tokens: TokenFindings
     microbatches: Sequence[Any] | None = None
-    logged_losses: dict[str, Tensor] = field(default_factory=dict)
-    evidence: Evidence = field(default_factory=Evidence)
+    """As Composer split the batch."""
+    closure: Callable[[Sequence[Any], dict[str, Tensor]], Tensor] = field(init=False)
+    attempt: Attempt = field(init=False)
+    """The latest whose result counts."""
+    findings: Findings = field(init=False)
     decision: Decision = field(default_factory=Decision)
-    incident: Incident | None = None
-    replaced_tokens: Incident | None = None
+
+    def leave_out(self, cause: Cause, offences: Offences) -> bool:
+        if rows := offences.rows():
+            self.dropped |= rows
+            self.left_out.setdefault(cause, []).extend(offences.details())
+        return bool(rows)
 
 
 class StepAbandoned(Exception):
-    """Carries every rank from the verdict past the optimizer. It never leaves the guard."""
+    """Carries every rank from the decision past the optimizer. It never leaves the guard."""

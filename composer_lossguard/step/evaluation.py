@@ -1,32 +1,64 @@
 """Guards one evaluator's pass. The ranks compare notes once, at its end."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
 from composer import State
 
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.agreement.testimony import Testimony
+from composer_lossguard.base.batches import row_count
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import tensors_in
 from composer_lossguard.checks.evaluation import EvalCheck, account_of, empty_metrics
-from composer_lossguard.checks.tokens.batch import TokenFindings, token_check
-from composer_lossguard.host.composer import composer_model
-from composer_lossguard.host.transformers import shifts_labels
-from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.records.incidents import MAX_DETAILS, Account, Incident
+from composer_lossguard.checks.offences import Offences
+from composer_lossguard.checks.tokens import TokenCheck
+from composer_lossguard.host.composer import composer_model, transforms_microbatches
+from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.policy.causes import Action
+from composer_lossguard.policy.policy import Policy
+from composer_lossguard.records.incidents import MAX_DETAILS, Incident
 from composer_lossguard.records.recorder import Recorder
 
 
 class GuardedEvaluation:
-    def __init__(self, options: GuardOptions, state: State, ranks: Ranks, recorder: Recorder) -> None:
-        self._options, self._state, self._ranks, self._recorder = options, state, ranks, recorder
-        model = composer_model(state)
-        self._tokens = token_check(model, options.tokens)
-        self._bad_tokens = TokenFindings()
+    def __init__(self, state: State, ranks: Ranks, policy: Policy, recorder: Recorder, patches: Patches) -> None:
+        self._state, self._ranks, self._policy, self._recorder, self._patches = state, ranks, policy, recorder, patches
+        options, model = policy.options, composer_model(state)
+        is_transformed = any(
+            transforms_microbatches(x.dataloader) for x in state.evaluators if x.label == state.dataloader_label
+        )
+        self._tokens = TokenCheck(model, options.tokens, is_transformed, is_compiled(state.model))
+        self._bad_tokens = Offences()
+        self._is_watched = False
         is_on = options.eval.action != "ignore"
-        self._check = EvalCheck(options.tokens.ignore_index, shifts_labels(model)) if is_on else None
+        self._check = EvalCheck(options.tokens.ignore_index, self._tokens.vocabulary.shifts_labels) if is_on else None
+        if self._tokens.lookups:
+            for method in ("eval_forward", "update_metric"):
+                patches.wrap(model, method, self._watched)
+
+    def _watched(self, method: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_watched:
+            return method(batch, *args, **kwargs)
+        found, columns = (
+            Offences(),
+            dict(batch) if isinstance(batch, dict) else batch,
+        )  # a model may take the labels out
+        with self._tokens.watching(lambda: columns, range(row_count(batch)), found):
+            result = method(batch, *args, **kwargs)
+        self._keep(found)
+        return result
+
+    def _keep(self, found: Offences) -> None:
+        self._bad_tokens.count += found.count
+        self._bad_tokens.describers += found.describers[: MAX_DETAILS - len(self._bad_tokens.describers)]
 
     def begin_batch(self) -> None:
-        if self._tokens:
-            self._state.batch, found = self._tokens.defuse(self._state.batch)
-            self._bad_tokens.count += found.count
-            self._bad_tokens.describers += found.describers[: MAX_DETAILS - len(self._bad_tokens.describers)]
+        self._state.batch, found = self._tokens.defuse(self._state.batch)
+        self._keep(found)
+        self._is_watched = self._tokens.lookups is not None and self._tokens.lookups.is_new(self._state.batch)
 
     def before_forward(self) -> None:
         if self._check:
@@ -37,28 +69,31 @@ class GuardedEvaluation:
             self._check.after_forward(self._state.outputs)
 
     def end(self) -> None:
-        if not (self._check or self._tokens):
+        self._patches.close()
+        state, ranks, options, label = self._state, self._ranks, self._policy.options, str(self._state.dataloader_label)
+        values = {name: float(x) for name, x in tensors_in(state.eval_metric_values) if x.numel() == 1}
+        self._recorder.measure(int(state.timestamp.batch), "eval", {f"{label}/{name}": x for name, x in values.items()})
+        if not self._check and options.tokens.action == "ignore":
             return
-        ranks, label = self._ranks, str(self._state.dataloader_label)
         count = int(self._bad_tokens.count)
         # On a GPU it is not known in time which batches to keep for their details.
         details = self._bad_tokens.details() or ([{"key": "a batch", "count": count}] if count else [])
-        own = accounts.RankReport(ranks.rank, ranks.host, token_count=count)
-        own.tokens = [{**detail, "evaluator": label} for detail in details[:MAX_DETAILS]]
-        gathered = ranks.gather((own, self._check and self._check.report(self._state, ranks.rank, ranks.host)))
-        if any(report.tokens for report, _ in gathered):
-            found = accounts.of_tokens([report for report, _ in gathered])
-            account = Account(f"in evaluator {label!r}, {found.text}", found.ranks, found.details)
-            self._record("bad_token", account, self._options.tokens.action == "raise", "replace")
-        checked = [report for _, report in gathered if report]
+        own = Testimony(
+            ranks.rank, ranks.hostname, tokens=[{**x, "evaluator": label} for x in details], token_count=count
+        )
+        metrics = state.eval_metrics.get(label, {}), state.eval_metric_values
+        heard = ranks.gather((own, self._check and self._check.testify(*metrics, ranks.rank, ranks.hostname)))
+        if any(said.tokens for said, _ in heard):
+            found = accounts.of_tokens([said for said, _ in heard])
+            self._record(
+                replace(found, text=f"in evaluator {label!r}, {found.text}"),
+                self._policy.answer(options.tokens.action, Action.REPLACE),
+            )
+        checked = [said for _, said in heard if said]
         for name in empty_metrics(checked):
             self._recorder.note(f"metric {name!r} of evaluator {label!r} is empty: it saw no samples")
         if nonfinite := account_of(label, checked):
-            self._record("nonfinite_eval", nonfinite, self._options.eval.action == "raise", "warn")
+            self._record(nonfinite, self._policy.answer(options.eval.action))
 
-    def _record(self, cause: str, account: Account, should_halt: bool, otherwise: str) -> None:
-        batch = int(self._state.timestamp.batch)
-        if should_halt and not self._options.dry_run:
-            self._recorder.halt(Incident(batch, cause, "halt", account))
-        self._recorder.incident(Incident(batch, cause, otherwise, account))
-        self._recorder.flush()
+    def _record(self, incident: Incident, action: Action) -> None:
+        self._recorder.incident(incident.decided(int(self._state.timestamp.batch), action))

@@ -1,91 +1,186 @@
 """What `loss_guard` holds for the life of one Trainer, across calls of `fit()` and `eval()`."""
 
+import json
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
 from composer import Event, Logger, State
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.patching import Patches
-from composer_lossguard.checks.state import StateCheck
-from composer_lossguard.checks.tokens.batch import TokenCheck
+from composer_lossguard.checks.state import bad_unsaved_buffers
+from composer_lossguard.errors import SetupError
+from composer_lossguard.host import composer as host
 from composer_lossguard.host import megablocks
 from composer_lossguard.host.relay import LossGuardAlgorithm
+from composer_lossguard.host.savers import loaded_path
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy.policy import Policy
+from composer_lossguard.records import alerts
+from composer_lossguard.records.advice import Facts
 from composer_lossguard.records.notices import Notices
-from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.records.opening import describe_options
+from composer_lossguard.records.recorder import Recorder, Standing, Tally
+from composer_lossguard.records.sections import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
-from composer_lossguard.step.loop import GuardedTraining
-from composer_lossguard.step.setup import require_guardable, require_host, require_routing_counts
+from composer_lossguard.step.fit import Fit
+from composer_lossguard.step.recording import open_recorder, ranks_of
+from composer_lossguard.step.setup import require_guardable, require_routing_counts
+
+
+def _rates(state: State) -> list[float]:
+    return [
+        float(x.get("initial_lr", x.get("lr")) or 0) for optimizer in state.optimizers for x in optimizer.param_groups
+    ]
 
 
 class Guard:
-    training: GuardedTraining
+    fit: Fit
     evaluation: GuardedEvaluation
 
-    def __init__(self, options: GuardOptions, state: State, logger: Logger) -> None:
-        require_host()
+    def __init__(
+        self,
+        options: GuardOptions,
+        on_incident: Callable[[dict[str, Any]], object] | None,
+        state: State,
+        logger: Logger,
+    ) -> None:
         require_guardable(state, options)
-        self._options, self._state, self._logger = options, state, logger
-        self._ranks = Ranks(state)
-        self._policy = Policy(options)
+        self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
+        self._ranks = ranks_of(state)
+        self._policy, self._tally = Policy(options), Tally()
         self._notices = Notices(self._ranks.rank)
-        self._patches = Patches()
-        self._recorder: Recorder | None = None
-        self.state_check = StateCheck(state)
+        self._patches, self._eval_patches = Patches(), Patches()
+        self._asked_rates: list[float] = []
+        self._facts = Facts(options=json.loads(json.dumps(options.model_dump()), parse_constant=str))
+        self._dataset: str | None = None
         handlers = {
-            Event.AFTER_LOSS: lambda: self.training.repair.after_loss(),
-            Event.AFTER_BACKWARD: lambda: self.training.after_backward(),
-            Event.AFTER_TRAIN_BATCH: lambda: self.training.after_last_backward(),
+            Event.BATCH_START: lambda: self.fit.show_rates(),
+            Event.AFTER_LOSS: lambda: self.fit.repair.after_loss(),
+            Event.AFTER_BACKWARD: lambda: self.fit.attempts.after_backward(),
+            Event.BATCH_END: lambda: self.fit.show_rates(),
         }
-        self._algorithm = LossGuardAlgorithm(handlers, self._policy)
+        self._algorithm = LossGuardAlgorithm(
+            handlers, StoredState("loss_guard", {**self._policy.sections, "records": self._tally})
+        )
         self._algorithm.inject(state)
 
-    @property
+    @cached_property
     def recorder(self) -> Recorder:
         """Made on first use, which is after any checkpoint has been loaded."""
-        if self._recorder is None:
-            counters = self._policy.counters
-            self._recorder = Recorder(self._state, self._logger, self._ranks, self._options.folder, counters)
-            self._recorder.replays = self._options.replay != "never"
-        return self._recorder
-
-    def begin_fit(self) -> None:
-        self._patches.close()  # an earlier fit() may have ended in an error
-        require_routing_counts(self._state)
-        self._algorithm.inject(self._state)
-        self.training = GuardedTraining(
+        options, url_env = self._options, self._options.alerts.url_env
+        if url_env and (problem := self._ranks.broadcast(alerts.problem_with(url_env))):
+            raise SetupError(problem)
+        recorder = open_recorder(
             self._state,
             self._logger,
             self._ranks,
-            self._policy,
-            self.state_check,
-            self._notices,
-            self.recorder,
-            self._patches,
+            options.folder,
+            self._tally,
+            sends_batches=options.saved_batches.upload,
+            alerts=alerts.Alerts(url_env, str(self._state.run_name)) if url_env else None,
+            on_incident=self._on_incident,
         )
-        self._compare_tokenizer(self.training.token_check)
-        self.recorder.begin_fit()
+        recorder.standing, recorder.before_halt = self._standing, self._before_halt
+        return recorder
+
+    def _standing(self) -> Standing:
+        budgets, course = self._policy.budgets, self._policy.course
+        self._facts.good_steps, self._facts.tried = budgets.steps_taken, course.logbook.tried
+        checkpoint = course.last_good_checkpoint
+        lost = budgets.skipped_total, budgets.dropped_rows_total, course.logbook.undone_steps
+        return Standing(
+            self._facts, checkpoint.path if checkpoint else None, *lost, course.logbook.is_diverged, self._dataset
+        )
+
+    def _before_halt(self) -> None:
+        self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
+        if hasattr(self, "fit"):
+            with self.recorder.only_warning("finish uploading the checkpoints"):
+                self.fit.oversight.checkpoints.finish_uploads()
+
+    def before_load(self) -> None:
+        self._asked_rates = _rates(self._state)
+
+    def after_load(self) -> None:
+        pairs = zip(self._asked_rates, _rates(self._state), strict=False)
+        for asked, loaded in [(asked, loaded) for asked, loaded in pairs if asked != loaded and loaded][:1]:
+            self._notices.add(
+                "rate_overridden",
+                f"the checkpoint's learning rate, {loaded:g}, has overridden the configured {asked:g}. To train at "
+                f"{asked:g}, put lr back and set loss_guard.lr_scale: {asked / loaded:.4g}",
+            )
+
+    def begin_fit(self) -> None:
+        self._release()
+        state, trainer = self._state, host.running_trainer(self._state)
+        require_routing_counts(state)
+        self._algorithm.inject(state)
+        recorder, loaded = self.recorder, loaded_path(state)
+        try:
+            host.on_failure(self._patches, trainer, self._fit_failed)
+            self.fit = fit = Fit(trainer, self._ranks, self._policy, recorder, self._notices, self._patches)
+            self._facts.loaded, self._facts.precision, self._dataset = (
+                loaded,
+                state.precision.value,
+                fit.samples.description,
+            )
+            trained = [weight for weight in fit.learner.model.parameters() if weight.requires_grad]
+            self._facts.has_float16_weights = any(weight.dtype is torch.float16 for weight in trained)
+            self._facts.eps = min(
+                (x["eps"] for x in fit.learner.groups if isinstance(x.get("eps"), float)), default=None
+            )
+            recorder.note(describe_options(self._options, fit.oversight.reserve_memory(), recorder.places))
+            self._mention_tokens()
+            recorder.begin_fit()
+            fit.oversight.begin_fit(loaded, self._patches)
+            fit.health.begin_fit(is_resumed=loaded is not None)
+        except BaseException:
+            self._fit_failed()
+            raise
+
+    def _mention_tokens(self) -> None:
+        tokens = self.fit.tokens
+        size, rows = tokens.vocabulary.tokenizer_size or 0, tokens.vocabulary.inputs
+        if size > rows > 0 and self._options.tokens.action != "ignore":
+            self.recorder.note(
+                f"the tokenizer has {size} tokens and the embedding only {rows} rows, so some text will give ids "
+                "that the model cannot index"
+            )
+        if tokens.is_blind:
+            self.recorder.note(
+                "token ids are not checked inside a compiled custom model. Set tokens.vocab_size to check them"
+            )
 
     def end_batch(self) -> None:
+        self.fit.rates.release()
         megablocks.clear_routing_counts()
-        self.training.keeper.end_batch()
+        self.fit.oversight.end_batch()
+        self.fit.health.end_batch()
 
     def end_fit(self) -> None:
-        self.training.keeper.end_fit()
-        self.close()
+        self.fit.oversight.end_fit()
+        self._release()
+        self.recorder.end("finished")
+        if self._policy.course.logbook.is_diverged:
+            checkpoint = self._standing().last_good_checkpoint
+            self.recorder.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
+
+    def _fit_failed(self) -> None:
+        self._release()
+        self.recorder.end("failed")
+
+    def _release(self) -> None:
+        self._patches.close()
+        self._eval_patches.close()
+        vars(self).pop("fit", None)  # it holds the snapshots
 
     def close(self) -> None:
-        self._patches.close()
-        vars(self).pop("training", None)  # it holds the snapshots
-        if self._recorder is not None:
-            self._recorder.flush()
+        self._release()
+        if "recorder" in vars(self):
+            self.recorder.close()
 
     def begin_eval(self) -> None:
-        self.evaluation = GuardedEvaluation(self._options, self._state, self._ranks, self.recorder)
-
-    def _compare_tokenizer(self, tokens: TokenCheck | None) -> None:
-        if tokens and (tokens.vocabulary.tokenizer_size or 0) > tokens.vocabulary.inputs and self._ranks.rank == 0:
-            self._notices.say_here(
-                "tokenizer_size",
-                f"the tokenizer has {tokens.vocabulary.tokenizer_size} tokens and the embedding only "
-                f"{tokens.vocabulary.inputs} rows, so some text will give ids that the model cannot index",
-            )
+        self._eval_patches.close()
+        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._policy, self.recorder, self._eval_patches)

@@ -1,118 +1,126 @@
 """Observes and agrees: turns what each rank saw in an attempt into findings that all ranks share."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from composer import State
 from torch import Tensor
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.accounts import RankReport
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.agreement.verdict import Observation, Verdict, agree
+from composer_lossguard.agreement.testimony import Testimony
+from composer_lossguard.agreement.verdict import Counts, Verdict, agree
+from composer_lossguard.base.batches import has_rows, row_count
 from composer_lossguard.checks.gradients import GradientCheck, Inspection
-from composer_lossguard.checks.state import StateCheck
 from composer_lossguard.host.composer import TOTAL_KEY
-from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.policy import Evidence
-from composer_lossguard.records.incidents import Account
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.policy.evidence import Evidence
+from composer_lossguard.records.incidents import Detail, Incident
 from composer_lossguard.records.notices import Notices
-from composer_lossguard.recovery.skip import StepUndo
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 
 
 class Judge:
     def __init__(
         self,
-        state: State,
+        learner: Learner,
         ranks: Ranks,
-        options: GuardOptions,
         gradients: GradientCheck,
-        state_check: StateCheck,
-        undo: StepUndo,
         notices: Notices,
+        name_rows: Callable[[Step, Sequence[Detail]], list[Detail]],
     ) -> None:
-        self._state, self._ranks, self._options = state, ranks, options
-        self._gradients, self._state_check, self._undo, self._notices = gradients, state_check, undo, notices
+        self._scaler, self._ranks = learner.scaler, ranks
+        self._gradients, self._notices, self._name_rows = gradients, notices, name_rows
 
     def judge(self, step: Step, attempt: Attempt, supervised: list[bool | Tensor]) -> Findings:
         """Runs after the last backward pass and before clipping."""
         measured = self._gradients.measure()
-        seen = Observation(
+        seen: Counts[Any] = Counts(
             bad_losses=attempt.losses.count_nonfinite(),
-            bad_tokens=step.tokens.count,
+            bad_tokens=step.suspects[Cause.BAD_TOKEN].count + attempt.lookups.count,
+            bad_rows=step.suspects[Cause.BAD_ROW].count,
+            dropped_rows=len(step.dropped),
+            rows=row_count(step.batch),
             supervised=0 if attempt.has_no_tokens else _any(supervised),
             messages=len(attempt.errors) + len(self._notices.unsaid),
+            content=step.content,
             loss=attempt.logged_losses[TOTAL_KEY].detach(),
             gradient_square=measured.square,
-            loss_keys=attempt.logged_losses,
         )
-        verdict = agree(self._ranks, seen)
+        verdict = agree(self._ranks, seen, attempt.logged_losses)
         attempt.clipping_norm = measured.clipping_norm
         attempt.own_norm = math.sqrt(verdict.own_gradient_square * self._ranks.count)
-        gathered = self._ranks.gather(self._report(step, attempt, verdict)) if verdict.needs_details else []
-        self._notices.say_once([report.notices for report in gathered])
-        return self._conclude(step, verdict, gathered)
+        heard = self._ranks.gather(self._testify(step, attempt, verdict)) if verdict.needs_testimony else []
+        self._notices.say_once([said.notices for said in heard])
+        return self._conclude(verdict, heard)
 
-    def _report(self, step: Step, attempt: Attempt, verdict: Verdict) -> RankReport:
-        losses = attempt.losses.details() if verdict.bad_losses else []
-        has_bad_norm = not math.isfinite(verdict.grad_norm)
-        gradients = self._gradients.inspect() if has_bad_norm else Inspection([], False, 0.0)
-        scale = self._state.scaler.get_scale() if step.scaled and self._state.scaler else None
-        is_plain_overflow = scale is not None and not verdict.bad_losses and not self._collapses(scale, True)
-        # Between closures the optimizer has moved the weights, and a skip moves them back.
-        suspect_state = (verdict.bad_losses or has_bad_norm) and attempt.is_first_closure and not is_plain_overflow
-        return RankReport(
+    def _testify(self, step: Step, attempt: Attempt, verdict: Verdict) -> Testimony:
+        losses = attempt.losses.details() if verdict.sums.bad_losses else []
+        gradients = Inspection([]) if math.isfinite(verdict.sums.gradient_square) else self._gradients.inspect()
+        bad_tokens, bad_rows = [step.suspects[Cause.BAD_TOKEN], attempt.lookups], step.suspects[Cause.BAD_ROW]
+        tokens = [*step.left_out.get(Cause.BAD_TOKEN, []), *(detail for x in bad_tokens for detail in x.details())]
+        origin = attempt.tracer.origin(losses[0]["microbatch"] if losses else None) if attempt.tracer else {}
+        if origin.get("rows") and (rows := attempt.plan.rows_of(origin["microbatch"])[origin["rows"][0] :]):
+            origin = {**self._name_rows(step, [{"row": rows[0]}])[0], **origin}
+        return Testimony(
             rank=self._ranks.rank,
-            host=self._ranks.host,
+            hostname=self._ranks.hostname,
             losses=losses,
             gradients=gradients.details,
             bad_gradient_in_replica=gradients.in_replica,
             gradient_square=gradients.square,
-            tokens=step.tokens.details() if verdict.bad_tokens else [],
-            token_count=int(step.tokens.count),
-            state=self._state_check.details(self._undo.saved_buffers) if suspect_state else [],
+            tokens=self._name_rows(step, tokens),
+            token_count=max(len(tokens), sum(int(offences.count) for offences in bad_tokens)),
+            rows=self._name_rows(step, [*step.left_out.get(Cause.BAD_ROW, []), *bad_rows.details()]),
+            dropped_for=frozenset(step.left_out),
+            found_rows=len({row for x in bad_tokens for row in x.rows()} - step.dropped) if has_rows(step.batch) else 0,
             errors=attempt.errors,
             notices=dict(self._notices.unsaid),
             loss_keys=[] if verdict.keys_agree else list(attempt.logged_losses),
-            loss_scale=scale,
-            origin=attempt.tracer.origin(losses[0]["microbatch"] if losses else None) if attempt.tracer else {},
+            loss_scale=self._scaler.get_scale() if step.is_scaled and self._scaler else None,
+            origin=origin,
         )
 
-    def _collapses(self, scale: float, backs_off: bool) -> bool:
-        minimum = self._options.min_loss_scale
-        factor = self._state.scaler.get_backoff_factor() if backs_off and self._state.scaler else 1.0
-        # A dry run goes on below the minimum, and says so only as it crosses.
-        return scale * factor < minimum and not (self._options.dry_run and scale < minimum)
+    def _conclude(self, verdict: Verdict, heard: list[Testimony]) -> Findings:
+        sums, bad_gradients = verdict.sums, any(said.gradients for said in heard)
+        square = sums.gradient_square
+        if not math.isfinite(square) and not bad_gradients:
+            square = sum(said.gradient_square for said in heard)
+        seen = {
+            Cause.INVALID_LOSS: not verdict.keys_agree or any(said.errors for said in heard),
+            Cause.BAD_TOKEN: sums.bad_tokens,
+            Cause.BAD_ROW: sums.bad_rows,
+            Cause.EMPTY_BATCH: not sums.supervised and not square > 0,  # a teacher, say, needs no labels
+            Cause.NONFINITE_LOSS: sums.bad_losses,
+            Cause.NONFINITE_GRAD: bad_gradients,
+        }
+        scale = heard[0].loss_scale if heard else None
+        evidence = Evidence(
+            faults=frozenset(cause for cause, is_there in seen.items() if is_there),
+            loss=sums.loss / self._ranks.count,
+            grad_norm=math.sqrt(square),
+            loss_scale=scale,
+            backoff=self._scaler.get_backoff_factor() if self._scaler and scale is not None else 1.0,
+            rows=int(sums.rows),
+            dropped_rows=int(sums.dropped_rows),
+            dropped_for=frozenset(cause for said in heard for cause in said.dropped_for),
+            found_rows=sum(said.found_rows for said in heard),
+            strains_optimizer=self._gradients.largest_safe <= math.sqrt(square) and not bad_gradients,
+        )
+        incidents = {cause: _ACCOUNTS[cause](heard) for cause in evidence.faults | evidence.dropped_for}
+        return Findings(evidence, heard, incidents, int(sums.content))
 
-    def _conclude(self, step: Step, verdict: Verdict, gathered: list[RankReport]) -> Findings:
-        bad_gradients = any(report.gradients for report in gathered)
-        grad_norm = verdict.grad_norm
-        if not math.isfinite(grad_norm) and not bad_gradients:
-            grad_norm = math.sqrt(sum(report.gradient_square for report in gathered))
-        overflow = step.scaled and bad_gradients and not verdict.bad_losses
-        tokens = accounts.of_tokens(gathered) if verdict.bad_tokens else None
-        scale = gathered[0].loss_scale if gathered else None
-        backs_off = overflow or (bad_gradients and self._options.dry_run)
 
-        fault: str | None = None
-        account: Account | None = None
-        if not verdict.keys_agree or any(report.errors for report in gathered):
-            fault, account = "invalid_loss", accounts.of_invalid_loss(gathered)
-        elif any(report.state for report in gathered):
-            fault, account = "nonfinite_state", accounts.of_state(gathered)
-        elif tokens and self._options.tokens.action != "replace" and not self._options.dry_run:
-            fault, account, tokens, overflow = "bad_token", tokens, None, False
-        elif scale is not None and (overflow or verdict.bad_losses) and self._collapses(scale, backs_off):
-            fault, account = "scale_collapse", accounts.of_scale_collapse(gathered, self._options.min_loss_scale)
-        elif verdict.empty:
-            fault, account, overflow = "empty_batch", Account("no rank has a supervised token"), False
-        elif verdict.bad_losses:
-            fault, account = "nonfinite_loss", accounts.of_loss(gathered)
-        elif bad_gradients and not overflow:
-            fault, account = "nonfinite_grad", accounts.of_gradients(gathered)
-        return Findings(Evidence(fault, verdict.loss, grad_norm, overflow), account, tokens)
+_ACCOUNTS: dict[Cause, Callable[[Sequence[Testimony]], Incident]] = {
+    Cause.INVALID_LOSS: accounts.of_invalid_loss,
+    Cause.BAD_TOKEN: accounts.of_tokens,
+    Cause.BAD_ROW: accounts.of_rows,
+    Cause.EMPTY_BATCH: lambda heard: Incident(Cause.EMPTY_BATCH, "no rank has a supervised token"),
+    Cause.NONFINITE_LOSS: accounts.of_loss,
+    Cause.NONFINITE_GRAD: accounts.of_gradients,
+}
 
 
 def _any(flags: list[bool | Tensor]) -> Any:

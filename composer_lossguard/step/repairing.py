@@ -1,29 +1,30 @@
 """Applies the loss repair at the right moments of each microbatch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from composer import State
+from composer.utils import dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.graph import attach
 from composer_lossguard.base.patching import Patches
 from composer_lossguard.base.tensors import tensors_in
-from composer_lossguard.checks.labels import is_supervised, void_unsupervised
 from composer_lossguard.errors import LossError
 from composer_lossguard.host import foundry, megablocks, transformers
-from composer_lossguard.host.composer import TOTAL_KEY, composer_model
+from composer_lossguard.host.composer import TOTAL_KEY, composer_model, device_of
 from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.repair.terms import TOTAL, Loss, LossRepairer, Surroundings
+from composer_lossguard.repair.labels import is_supervised, void_unsupervised
+from composer_lossguard.repair.terms import TOTAL, Loss, Surroundings, TermRepair
 
 _NO_LOSS = object()
 
 
-class LossRepair:
+class MicrobatchRepair:
     """Repairs twice: before any other algorithm or callback sees the loss, and after the last has changed it.
 
     `fail` gets what cannot be repaired. If it returns, the microbatch goes on with a loss that does nothing.
@@ -32,31 +33,36 @@ class LossRepair:
     def __init__(
         self,
         state: State,
-        ranks: Ranks,
         options: LossOptions,
         patches: Patches,
         announce: Callable[[str, str], None],
         fail: Callable[[LossError], None],
         ignore_index: int = -100,
     ) -> None:
-        self._state, self._ranks, self._fail, self._ignore_index = state, ranks, fail, ignore_index
+        self._state, self._fail, self._ignore_index = state, fail, ignore_index
+        self._device, self._is_distributed = device_of(state), dist.get_world_size() > 1
         self._model = model = composer_model(state)
         self._shifted = transformers.shifts_labels(model)
         self._zloss = RouterZLoss(model, options, patches, announce)
         self._aux_loss = AuxLoss(model, options, patches, announce)
         surroundings = Surroundings(
-            device=ranks.device,
+            device=self._device,
             announce=announce,
             anchors=self._anchors,
-            is_distributed=ranks.count > 1,
+            is_distributed=self._is_distributed,
             needs_every_gradient=isinstance(state.model, DistributedDataParallel),
             balancing_loss_is_off=foundry.balancing_loss_is_off(model),
         )
-        self._repairer = LossRepairer(options, surroundings)
+        self._repairer = TermRepair(options, surroundings)
+        self._quiet_repairer = TermRepair(
+            options, replace(surroundings, announce=lambda kind, text: None, needs_every_gradient=False)
+        )
         self._loss_call = patches.enter_context(Patches())
         self._loss_before_logging: Any = None
         self._microbatch = -1
         self._last: Loss | None = None
+        self.trained_terms: list[str] = []
+        """Those of the latest loss that carry a gradient, in a type fine enough to show that they move."""
         self.supervised: list[bool | Tensor] = []
 
     def begin_attempt(self, microbatches: Sequence[Any]) -> None:
@@ -65,7 +71,7 @@ class LossRepair:
 
     def end_attempt(self, losses: dict[str, Tensor]) -> None:
         """Composer all-reduces the keys one by one, so their order must not depend on the rank."""
-        if self._ranks.count > 1:
+        if self._is_distributed:
             for key in sorted(losses.keys() - {TOTAL_KEY}):
                 losses[key] = losses.pop(key)
 
@@ -110,6 +116,11 @@ class LossRepair:
             self._loss_before_logging = loss.for_composer()
             loss = loss.with_terms(logged)
         state.loss = loss.for_composer()
+        self.trained_terms = [
+            name
+            for name, x in {TOTAL: next(iter(loss.trained.values())), **loss.terms}.items()
+            if x.requires_grad and x.element_size() > 2
+        ]
         self._last = Loss({name: term.detach() for name, term in loss.trained.items()}, loss.form)
         return loss
 
@@ -118,13 +129,19 @@ class LossRepair:
             self._state.loss, self._loss_before_logging = self._loss_before_logging, None
         megablocks.clear_router_logits()
 
+    def total_of(self, microbatch: Any, raw: Any) -> Tensor:
+        """For a pass outside the steps: the total of what `loss()` returned, with nothing announced."""
+        loss = self._quiet_repairer.read(raw)
+        void_unsupervised(loss, is_supervised(microbatch, self._ignore_index, self._shifted), ())
+        return self._quiet_repairer.weigh(loss).total().float().mean()
+
     def last_total(self) -> Tensor | None:
         """The latest microbatch's total, for callbacks that take nothing but a tensor."""
         return None if self._last is None else self._last.total()
 
     def _give_up(self, error: LossError) -> Loss:
         self._fail(error)
-        return Loss({TOTAL: attach(torch.zeros((), device=self._ranks.device), self._anchors())}, "single")
+        return Loss({TOTAL: attach(torch.zeros((), device=self._device), self._anchors())}, "single")
 
     def _anchors(self) -> list[Tensor]:
         model = self._state.model

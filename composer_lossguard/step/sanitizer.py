@@ -4,17 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from composer import Event, State
+from composer.utils import dist
 from torch import Tensor
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.patching import Patches
 from composer_lossguard.errors import LossError
-from composer_lossguard.host.composer import running_trainer, wrap_attempt
+from composer_lossguard.host.composer import on_failure, running_trainer, wrap_attempt
 from composer_lossguard.host.relay import LossSanitizerAlgorithm
+from composer_lossguard.host.versions import require_sanitizer_host
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.records.notices import Notices
-from composer_lossguard.step.repairing import LossRepair
-from composer_lossguard.step.setup import adapt_kill_loss_spike, require_host, require_routing_counts
+from composer_lossguard.step.repairing import MicrobatchRepair
+from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 
 
 def _raise(error: LossError) -> NoReturn:
@@ -22,13 +23,12 @@ def _raise(error: LossError) -> NoReturn:
 
 
 class Sanitizer:
-    repair: LossRepair
+    repair: MicrobatchRepair
 
     def __init__(self, options: LossOptions, state: State) -> None:
-        require_host()
+        require_sanitizer_host()
         self._options, self._state = options, state
-        self._ranks = Ranks(state)
-        self._notices = Notices(self._ranks.rank)
+        self._notices = Notices(dist.get_global_rank())
         self._patches = Patches()
         handlers = {
             Event.AFTER_LOSS: lambda: self.repair.after_loss(),
@@ -42,8 +42,10 @@ class Sanitizer:
         self.close()
         require_routing_counts(state)
         self._algorithm.inject(state)
-        self.repair = LossRepair(state, self._ranks, self._options, self._patches, self._notices.say_here, _raise)
-        wrap_attempt(self._patches, running_trainer(state), self._run_attempt)
+        self.repair = MicrobatchRepair(state, self._options, self._patches, self._notices.say_here, _raise)
+        trainer = running_trainer(state)
+        on_failure(self._patches, trainer, self.close)
+        wrap_attempt(self._patches, trainer, self._run_attempt)
         adapt_kill_loss_spike(self._patches, state, self.repair.last_total)
 
     def close(self) -> None:

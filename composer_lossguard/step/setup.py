@@ -1,11 +1,10 @@
 """Checks at the start that the promises can be kept, and adapts the stock callbacks that need it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-import composer
-import torch
-from composer import Logger, State
+from composer import Logger, State, TimeUnit
 from composer.algorithms import SWA
 from composer.callbacks import NaNMonitor
 from torch import Tensor
@@ -13,17 +12,8 @@ from torch import Tensor
 from composer_lossguard.base.patching import Patches
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host import composer as composer_host
-from composer_lossguard.host import foundry, fsdp
-from composer_lossguard.host import torch as torch_host
+from composer_lossguard.host import foundry
 from composer_lossguard.options.sections import GuardOptions
-
-
-def require_host() -> None:
-    if missing := composer_host.missing_names() + torch_host.missing_names() + fsdp.missing_names():
-        raise SetupError(
-            f"lossguard relies on {', '.join(missing)}, which Composer {composer.__version__} with torch "
-            f"{torch.__version__} lacks. Install the versions that composer-lossguard declares"
-        )
 
 
 def require_guardable(state: State, options: GuardOptions) -> None:
@@ -59,3 +49,17 @@ def adapt_kill_loss_spike(patches: Patches, state: State, total: Callable[[], Te
 
     for callback in foundry.among(state.callbacks, "KillLossSpike"):
         patches.wrap(callback, "batch_end", batch_end)
+
+
+def run_length(state: State) -> int | None:
+    """In batches, where that can be known."""
+    duration, now = state.max_duration, state.timestamp
+    if duration is None:
+        return None
+    if duration.unit == TimeUnit.BATCH:
+        return int(duration.value)
+    if duration.unit == TimeUnit.EPOCH and state.dataloader_len is not None:
+        return int(duration.value) * int(state.dataloader_len)
+    # Tokens and samples: extrapolate from the batches so far. The clock is the same on every rank.
+    done = now.get(duration.unit).value if duration.unit in (TimeUnit.TOKEN, TimeUnit.SAMPLE) else 0
+    return math.ceil(duration.value * now.batch.value / done) if done else None

@@ -9,7 +9,7 @@ from composer import ComposerModel
 from composer.models import HuggingFaceModel
 from torch import nn
 
-from composer_lossguard.checks.tokens.batch import token_check
+from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.options.sections import TokenOptions
 from tests.support.models import SMALL, VOCABULARY, edited, llama, mpt, token_batch, tokenizer, wrapped
 from tests.support.ranks import on_ranks
@@ -151,7 +151,7 @@ def test_a_larger_tokenizer_is_called_out_at_the_start():
 
 
 def findings(model, batch, **options):
-    repaired, found = token_check(model, TokenOptions(**options)).defuse(batch)
+    repaired, found = TokenCheck(model, TokenOptions(**options), False, False).defuse(batch)
     return repaired, found.details()
 
 
@@ -245,7 +245,6 @@ def test_a_tuple_batch_is_checked_once_the_vocabulary_is_named():
 
 
 def test_a_model_with_no_token_inputs_is_left_alone():
-    assert token_check(nn.Linear(2, 2), TokenOptions()) is None
     batch = {"pixels": torch.full((2, 2), 255), "labels": torch.tensor([-5, 999])}
     assert findings(Bare(), batch) == (batch, [])
 
@@ -253,5 +252,5 @@ def test_a_model_with_no_token_inputs_is_left_alone():
 def test_a_batch_on_a_device_is_checked_without_reading_it():
     """Reading a meta tensor raises, as reading a GPU tensor would sync."""
     batch = {key: value.to("meta") for key, value in token_batch(0).items()}
-    repaired, found = token_check(llama(), TokenOptions()).defuse(batch)
+    repaired, found = TokenCheck(llama(), TokenOptions(), False, False).defuse(batch)
     assert found.count.is_meta and repaired["input_ids"].shape == (4, 8)

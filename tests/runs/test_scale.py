@@ -5,10 +5,11 @@ import json
 import pytest
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.accounts import RankReport
+from composer_lossguard.agreement.testimony import Testimony as Said
 from composer_lossguard.agreement.verdict import all_equal
+from composer_lossguard.policy.causes import Action
+from composer_lossguard.policy.evidence import Decision
 from composer_lossguard.policy.spikes import Spike
-from composer_lossguard.records.incidents import Incident
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import differences, draw
 from tests.support.training import assert_same, fault, train
@@ -32,7 +33,7 @@ def test_eight_ranks():
 def everyone_reports():
     many = range(100)
     return [
-        RankReport(
+        Said(
             rank,
             f"node-{rank // 8}",
             losses=[{"microbatch": index, "term": "total", "value": "nan"} for index in many],
@@ -47,7 +48,9 @@ def everyone_reports():
 
 
 def of_spike(gathered):
-    return accounts.of_spike(Spike(9.0, 2.0, 70.0, None), None, [(report.host, 9.0) for report in gathered])
+    return accounts.of_spike(
+        Decision(loss_spike=Spike(9.0, 2.0, 70.0, None)), [(report.hostname, 9.0) for report in gathered]
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +65,7 @@ def of_spike(gathered):
     ],
 )
 def test_a_fault_on_1024_ranks_stays_short(account):
-    incident = Incident(5, "nonfinite_loss", "skip", account(everyone_reports()))
+    incident = account(everyone_reports()).decided(5, Action.SKIP)
     record = incident.as_record()
     assert len(incident.message) < 700 and len(json.dumps(record)) < 8000
     assert len(record["details"]) == 16

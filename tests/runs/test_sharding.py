@@ -11,7 +11,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.gradients import GradientCheck
+from composer_lossguard.host.learner import Learner
 from tests.support.models import Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, fault, train
@@ -109,7 +111,9 @@ def test_the_norm_of_dtensors_on_several_meshes():
             parameter = torch.nn.Parameter(torch.zeros_like(gradient))
             parameter.grad = gradient
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
-        ranks = Ranks(trainer.state)
-        return ranks.sum([GradientCheck(trainer.state, ranks).measure().square])[0]
+        ranks = Ranks(torch.device("cpu"))
+        with Patches() as patches:
+            check = GradientCheck(Learner.of(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide), patches)
+            return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4

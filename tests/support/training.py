@@ -22,6 +22,7 @@ from composer_lossguard import FaultInjector, LossGuard, LossGuardError
 from tests.support.models import Net, regression_batch
 
 FOLDER = Path("run/lossguard")
+OPENING = "lossguard: on, with preset"
 FSDP1 = {
     "fsdp1": {"use_orig_params": True},
     "fsdp1_flat": {"use_orig_params": False},
@@ -71,6 +72,8 @@ class Run:
     rng: str
     batches: int
     metrics: dict
+    opening: list
+    """The line that each fit begins with. It is not in `console`."""
     console: list
     incidents: list
     uploads: dict
@@ -84,6 +87,13 @@ class Run:
     @property
     def skipped(self):
         return [batch for batch, flag in enumerate(self.metrics["lossguard/skipped"]) if flag]
+
+    @property
+    def anonymous_incidents(self):
+        return [{key: value for key, value in x.items() if key not in ("run", "start")} for x in self.incidents]
+
+    def having(self, **wanted):
+        return [x for x in self.incidents if all(x[key] == value for key, value in wanted.items())]
 
     @property
     def story(self):
@@ -225,7 +235,8 @@ def train(steps=8, *, drive=Trainer.fit, keep_log=False, **options):
         rng=digest(torch.get_rng_state()),
         batches=int(trainer.state.timestamp.batch),
         metrics=recording.metrics,
-        console=console.lines,
+        opening=[line for line in console.lines if line.startswith(OPENING)],
+        console=[line for line in console.lines if not line.startswith(OPENING)],
         incidents=read_incidents(),
         uploads=recording.uploads,
         error=error,

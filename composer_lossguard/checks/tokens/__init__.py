@@ -1,1 +1,36 @@
-"""Ids and labels that the model cannot index."""
+"""Ids and labels that the model cannot index. Only what would really fail is an offence."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from composer_lossguard.checks.offences import Offences
+from composer_lossguard.checks.tokens.known import KnownInputs
+from composer_lossguard.checks.tokens.lookups import Lookups
+from composer_lossguard.checks.tokens.vocabulary import is_known, read_vocabulary
+from composer_lossguard.options.sections import TokenOptions
+
+
+class TokenCheck:
+    """Checks the batch beforehand where its use is certain, and otherwise watches what the model does with it."""
+
+    def __init__(self, model: nn.Module, options: TokenOptions, is_transformed: bool, is_compiled: bool) -> None:
+        self.vocabulary = read_vocabulary(model, options)
+        self._known = self.lookups = None
+        self.is_blind = False
+        if options.action == "ignore":
+            return
+        if options.vocab_size is not None or (is_known(model) and not is_transformed):
+            self._known = KnownInputs(self.vocabulary, options)
+        elif is_compiled:  # watching would compile the model anew, and might change its rounding
+            self.is_blind = self.vocabulary.inputs > 0
+        else:
+            self.lookups = Lookups(model, self.vocabulary)
+
+    def defuse(self, batch: Any) -> tuple[Any, Offences]:
+        return self._known.defuse(batch) if self._known else (batch, Offences())
+
+    def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Offences) -> AbstractContextManager[None]:
+        return self.lookups.watching(batch, rows, found) if self.lookups else nullcontext()

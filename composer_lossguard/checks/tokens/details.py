@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.checks.tokens.vocabulary import Vocabulary
+from composer_lossguard.records.incidents import MAX_DETAILS
 
-_SHOWN = 4
 _CONTEXT = 8
 
 
@@ -16,43 +16,50 @@ def describe_bad_ids(
 ) -> list[dict[str, Any]]:
     rows = ids.cpu().reshape(-1, ids.shape[-1] if ids.ndim > 1 else 1)
     details = []
-    for row, position in bad.cpu().reshape(rows.shape).nonzero()[:_SHOWN].tolist():
+    bad = bad.cpu().reshape(rows.shape)
+    for row in bad.any(1).nonzero().flatten().tolist():
+        position = int(bad[row].nonzero()[0])
         value = int(rows[row, position])
         detail: dict[str, Any] = {"key": key, "row": row, "position": position, "id": value, "limit": limit}
+        details.append(detail)
+        if len(details) > MAX_DETAILS:
+            continue
         is_text = key.endswith("input_ids") or (key == "labels" and vocabulary.classes is None)
         if is_text and (text := _text_around(rows[row].tolist(), position, vocabulary)) is not None:
             detail["text"] = text
-        if hint := _likely_cause(key, value, limit, dtype, vocabulary) if is_text else _other_cause(key, value, limit):
+        hint = likely_cause(key, value, limit, dtype == torch.int16, vocabulary.tokenizer)
+        if hint := hint if is_text else _other_cause(key, value, limit):
             detail["hint"] = hint
-        details.append(detail)
     return details
 
 
-def _text_around(row: list[int], position: int, vocabulary: Vocabulary) -> str | None:
+def decoded(tokens: list[int], vocabulary: Vocabulary) -> str | None:
     size = vocabulary.tokenizer_size
-    if size is None:
-        return None
-    sides = row[max(0, position - _CONTEXT) : position], row[position + 1 : position + 1 + _CONTEXT]
     try:
-        before, after = (vocabulary.tokenizer.decode([token for token in side if 0 <= token < size]) for side in sides)
+        return None if size is None else vocabulary.tokenizer.decode([token for token in tokens if 0 <= token < size])
     except Exception:  # a tokenizer that fails here must not take one rank out of the step
         return None
-    return f"{before[-80:]} <<{row[position]}>> {after[:80]}".strip()
 
 
-def _likely_cause(key: str, value: int, limit: int, dtype: torch.dtype, vocabulary: Vocabulary) -> str | None:
-    size = vocabulary.tokenizer_size
+def _text_around(row: list[int], position: int, vocabulary: Vocabulary) -> str | None:
+    sides = row[max(0, position - _CONTEXT) : position], row[position + 1 : position + 1 + _CONTEXT]
+    before, after = (decoded(side, vocabulary) for side in sides)
+    return None if before is None or after is None else f"{before[-80:]} <<{row[position]}>> {after[:80]}".strip()
+
+
+def likely_cause(key: str, value: int, limit: int, is_int16: bool, tokenizer: Any) -> str | None:
+    size = len(tokenizer) if hasattr(tokenizer, "__len__") else None
     if value == -100 and key != "labels":
         return "-100 marks an ignored label, so labels were copied into the inputs or masked in place"
     if value == -1:
         if key == "labels":
             return "the loss ignores -100, not -1; if this model does ignore -1, set tokens.ignore_index"
         return "-1 is the usual id of a padding token that was never set"
-    if -(1 << 15) <= value < 0 and (dtype == torch.int16 or value + (1 << 16) < limit):
+    if -(1 << 15) <= value < 0 and (is_int16 or value + (1 << 16) < limit):
         return f"it is {value + (1 << 16)} stored in a signed 16-bit integer; write the dataset as uint16 or int32"
     if key == "labels" and value == (1 << 16) - 100:
         return "it is -100 stored in an unsigned 16-bit integer; keep labels in a signed type"
-    if value == getattr(vocabulary.tokenizer, "pad_token_id", None):
+    if value == getattr(tokenizer, "pad_token_id", None):
         return "it is the tokenizer's padding token, added after the embedding was sized; resize the embedding"
     if size is not None and limit <= value < size:
         return f"the tokenizer has {size} tokens and the model only {limit}; resize the embedding"
@@ -71,4 +78,4 @@ def _other_cause(key: str, value: int, limit: int) -> str | None:
         return "classes are numbered from 0; check num_labels" if value >= limit else None
     if key == "position_ids":
         return "positions run past the model's position table; restart them for each packed sequence"
-    return f"the model has {limit} token types"
+    return f"the model has {limit} token types" if key == "token_type_ids" else None

@@ -1,75 +1,51 @@
-"""Reads a loss curve from the logs that people already have."""
+"""Reads a loss curve from the logs that people already have, with the gradient norm and the rate if they are there."""
 
-import codecs
-import gzip
-import re
-import zlib
 from pathlib import Path
 
-from composer_lossguard.cli.logs import composer_text, json_logs, tables
-from composer_lossguard.cli.logs.columns import Curve, Wanted
+from composer_lossguard.cli.logs import composer_text, json_logs, pairs, series, tables
+from composer_lossguard.cli.logs.columns import Wanted
+from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
-
-MAX_BYTES = 1_000_000_000
-_TOO_LARGE = "is over the limit of 1 GB. Export only the step and loss columns, or split the file"
+from composer_lossguard.records.folder import HISTORY_NAME
 
 
 def read_curve(path: Path, wanted: Wanted) -> Curve:
-    """The format is told from the content, never from the name."""
+    """A file's format is told from its content, never from its name."""
     try:
-        text = _decode(_read(path))
-        if not text.strip():
-            raise InputError("is empty")
-        if composer_text.recognises(text):
-            curve = composer_text.read(text, wanted)
-        elif re.search(r"""^\s*(\{\s*["'}]|\[\s*[\[{\]])""", text[:4096], re.MULTILINE):
-            curve = json_logs.read(text, wanted)
-        else:
-            curve = tables.read(text, wanted)
-        curve.require_one_series()
+        curve = _read_folder(path, wanted) if path.is_dir() else _read_file(path, wanted)
+        curve.finish()
         return curve
     except InputError as error:
         raise InputError(f"{path} {error}") from None
 
 
-def _read(path: Path) -> bytes:
-    if not path.exists():
-        raise InputError("does not exist")
-    if path.is_dir():
-        raise InputError("is a folder. Name the log file in it")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(_TOO_LARGE)
-    with path.open("rb") as file:
-        try:
-            content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise InputError("is a damaged gzip file") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(_TOO_LARGE)
-    return content
+def _read_folder(path: Path, wanted: Wanted) -> Curve:
+    for history in (path / HISTORY_NAME, path / "lossguard" / HISTORY_NAME):
+        if history.is_file():
+            return _read_file(history, wanted)
+    if (path / "metrics").is_dir():
+        return series.read_mlflow_run(path / "metrics", wanted)
+    events = sorted(path.rglob("*tfevents*"))
+    if len({file.parent for file in events}) > 1:
+        raise InputError(f"holds several TensorBoard runs. Name one, such as {events[0].parent}")
+    if not events:
+        raise InputError(
+            "is a folder, but not one of the guard, of an MLflow run or of TensorBoard. Name the log file in it"
+        )
+    return series.read_tensorboard(events, wanted)
 
 
-def _decode(content: bytes) -> str:
-    head = content[:4096]
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError("is a spreadsheet or a zip archive. Save it as CSV")
-    if b"brain.Event" in head:
-        raise InputError("is a TensorBoard event file. Download the loss as CSV from TensorBoard")
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head[1::2].count(0) > 0.4 * len(head):
-        encoding = "utf-16-le"
-    elif head[::2].count(0) > 0.4 * len(head):
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252" if encoding == "utf-8-sig" else encoding, errors="replace")
-    text = text.rstrip("\0\x1a")  # what a crash or an old editor leaves at the end
-    if "\0" in text[:4096]:
-        raise InputError("is not a text file")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+def _read_file(path: Path, wanted: Wanted) -> Curve:
+    source = Source(path)
+    if source.is_tensorboard:
+        return series.read_tensorboard([path], wanted)
+    if json_logs.recognises(source.head):
+        return json_logs.read(source, wanted)
+    if series.is_mlflow_metric(source.head):
+        return series.read_mlflow_metric(source, path.name)
+    if tables.has_known_columns(source.head, wanted):
+        return tables.read(source, wanted)
+    if composer_text.recognises(source):
+        return composer_text.read(source, wanted)
+    return pairs.read(source, wanted) or tables.read(source, wanted)

@@ -3,59 +3,28 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 from composer_lossguard.base.text import listed
 from composer_lossguard.errors import InputError
 
 # In order of preference, as `_plain` spells them.
-_LOSS_NAMES = ("loss train total", "train loss", "loss", "training loss", "loss train", "lm loss", "total loss")
+_LOSS_NAMES = ("loss train total", "train loss", "loss", "training loss", "loss train", "lm loss", "total loss", "trl")
 _STEP_NAMES = (
     *("time batch", "trainer global step", "train global step", "global step", "globalstep", "step", "steps"),
-    *("iteration", "iter", "batch", "update"),
+    *("iteration", "iter", "batch", "update", "it", "s"),
 )
+_NORM_NAMES = (
+    *("lossguard grad norm", "grad norm", "train grad norm", "gradient norm", "l2 norm grad global"),
+    *("optim total grad norm", "total grad norm", "gnorm", "norm"),
+)
+_RATE_NAMES = ("lr", "learning rate", "train learning rate", "train lr", "optim lr")
+_EPOCH_NAMES = ("epoch", "time epoch", "train epoch")
 _NOT_TRAINING_LOSS = re.compile(r"\b(eval\w*|val|valid\w*|test|scale|lossguard)\b|\b(min|max)$")
 _MISSING = {"", "-", "--", "na", "n/a", "#n/a", "null", "none", "undefined", "\u2013", "\u2014"}
 _NOT_A_NUMBER = {"#num!", "#div/0!", "nan(ind)", "-nan(ind)"}
 _GROUPED = re.compile(r"\d{1,3}(?:([.,])\d{3})(?:\1\d{3})*")
-
-
-@dataclass
-class Curve:
-    name: str
-    values: dict[int, float] = field(default_factory=dict)
-    repeats: int = 0
-    unreadable: int = 0
-    has_steps: bool = True
-    conflicts: int = 0
-    """Rows that give the step of the row before them another value."""
-    _last_step: int | None = None
-
-    def add(self, step: int | None, value: float) -> None:
-        if step is None:
-            step, self.has_steps = len(self.values), False
-        self.repeats += step in self.values
-        self.conflicts += step == self._last_step and value != self.values[step] and not math.isnan(value)
-        self.values[step], self._last_step = value, step
-
-    def require_one_series(self) -> None:
-        """A resume repeats a stretch of steps. More than that means that the rows are not one curve."""
-        if not self.values:
-            raise InputError(f"has no numbers in {self.name!r}")
-        if self.conflicts > max(4, len(self.values) / 2):
-            raise InputError(f"has several values of {self.name!r} for most steps. Keep one metric, run and rank")
-        if self.repeats > max(8, 2 * len(self.values)):
-            raise InputError("repeats most steps many times. If they restart in each epoch, name another --step-column")
-
-    @property
-    def notes(self) -> list[str]:
-        notes = {
-            "No step column was found, so rows are numbered from 0.": not self.has_steps,
-            f"{self.repeats} rows repeat a step, as after a resume. The last row of each step is used.": self.repeats,
-            f"{self.unreadable} lines that hold no step and loss were left out.": self.unreadable,
-        }
-        return [note for note, applies in notes.items() if applies]
 
 
 @lru_cache(maxsize=4096)
@@ -108,6 +77,26 @@ class Wanted:
         return min(found, key=len, default=None)
 
 
+def is_norm(name: str) -> bool:
+    return _plain(name) in _NORM_NAMES or _plain(name).endswith(("grad norm", "gradient norm"))
+
+
+def companions(loss: str, names: list[str]) -> tuple[str | None, ...]:
+    """The gradient norm, the rate and the epoch of the same run. W&B puts a run's name in front of each."""
+    run = loss.rpartition(" - ")[0]
+    own = [name for name in names if name != loss and name.rpartition(" - ")[0] in (run, "")]
+    of_composer = next((name for name in own if re.fullmatch(r"lr \w+ group0", _plain(name))), None)
+    return named(own, *_NORM_NAMES), named(own, *_RATE_NAMES) or of_composer, named(own, *_EPOCH_NAMES)
+
+
+def known_ending(name: str) -> str:
+    """In running text a name may have other words before it, as in `INFO step`."""
+    words, known = name.split(" "), (*_LOSS_NAMES, *_STEP_NAMES, *_NORM_NAMES[:-1], *_RATE_NAMES, *_EPOCH_NAMES)
+    endings = (" ".join(words[start:]) for start in range(len(words)))
+    is_prefix = all(word.isupper() or word.lower() in ("info", "train", "training", "root") for word in words[:-1])
+    return next((ending for ending in endings if _plain(ending) in known), name) if is_prefix else name
+
+
 def named(names: list[str], *plain_names: str) -> str | None:
     return next(iter(_first_of(plain_names, names)), None)
 
@@ -144,3 +133,11 @@ def parse_step(cell: str, decimal_mark: str = ".") -> int:
     if value is None or not value.is_integer():
         raise ValueError(cell)
     return int(value)
+
+
+def optional_value(cell: object) -> float | None:
+    """Of a column that only helps, where text is no error."""
+    try:
+        return None if cell is None else parse_value(str(cell))
+    except ValueError:
+        return None

@@ -1,55 +1,61 @@
-"""What Composer's console logger and file logger print, with anything else in between."""
+"""What Composer's console logger and file logger print, with anything else in between. Each metric has its own line."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
-from composer_lossguard.cli.logs.columns import Curve, Wanted, parse_value
+from composer_lossguard.cli.logs.columns import Wanted, companions, parse_value
+from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.logs.source import Source
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_HEADER = r"(\[epoch=\d+\])?\[(batch|token|sample)=(\d+)/[^\]\s]*\]:"
-_CONSOLE_NAME = re.compile(r"Train (\S+): ")
-_FILE_LINE = re.compile(r"\[metric\]\[batch=(\d+)\]: (\S+): (\S+)")
-
-
-def recognises(text: str) -> bool:
-    return "[metric][batch=" in text or ("Train " in text and re.search(r"=\d+/[^\]\s]*\]:", text) is not None)
+_HEADER = re.compile(r"(\[epoch=\d+\])?\[(batch|token|sample)=(\d+)/[^\]\s]*\]:")
+_METRIC = re.compile(r"(?:Train|\[metric\]\[batch=(\d+)\]:) (\S+): (\S+)")
+_LINES_SAMPLED = 200_000
 
 
-def read(text: str, wanted: Wanted) -> Curve:
-    if "\x1b" in text:
-        text = _COLOUR.sub("", text)
-    if "[metric][batch=" not in text:
-        return _read_console(text, wanted)
-    curve = Curve(wanted.choose_loss(list(dict.fromkeys(line[2] for line in _FILE_LINE.finditer(text)))))
-    for line in _FILE_LINE.finditer(text):
-        if line[2] == curve.name:
-            _add(curve, int(line[1]), line[3])
+def recognises(source: Source) -> bool:
+    lines = islice(source.lines(), _LINES_SAMPLED)
+    return any("[metric][batch=" in line or ("]:" in line and _HEADER.search(line)) for line in lines)
+
+
+def _steps(source: Source, is_file_log: bool) -> Iterator[tuple[int | None, dict[str, str]]]:
+    """Each step's metrics."""
+    step: int | None = None
+    metrics: dict[str, str] = {}
+    for line in source.lines():
+        found = _METRIC.search(line)
+        header = None if found or is_file_log or "]:" not in line else _HEADER.search(line)
+        found = found if found and bool(found[1]) == is_file_log else None
+        if header or (found and found[1] and int(found[1]) != step):
+            yield step, metrics
+            # A header counts finished batches, so it is one ahead.
+            step = (
+                int(found[1])
+                if found
+                else int(header[3]) - 1
+                if header and header[2] == "batch" and not header[1]
+                else None
+            )
+            metrics = {}
+        if found and not (source.is_torn and line.endswith(found[3])):
+            metrics[found[2]] = found[3].rstrip(",")
+            if found[2] == "time/batch" and not is_file_log and found[3].isdecimal():
+                step = int(found[3])
+    yield step, metrics
+
+
+def read(source: Source, wanted: Wanted) -> Curve:
+    is_file_log = any("[metric][batch=" in line for line in islice(source.lines(), _LINES_SAMPLED))
+    names = list(dict.fromkeys(name for _, metrics in islice(_steps(source, is_file_log), 1000) for name in metrics))
+    curve = Curve(wanted.choose_loss(names))
+    others = companions(curve.name, names)[:2]
+    for step, metrics in _steps(source, is_file_log):
+        if curve.name in metrics:
+            curve.unreadable += 1  # unless it parses: another process may have written into the line
+            with suppress(ValueError):
+                loss, *more = (parse_value(metrics.get(name or "", "")) for name in (curve.name, *others))
+                if loss is not None:
+                    curve.add(step, loss, *more)
+                curve.unreadable -= 1
     return curve
-
-
-def _read_console(text: str, wanted: Wanted) -> Curve:
-    curve = Curve(wanted.choose_loss(list(dict.fromkeys(name[1] for name in _CONSOLE_NAME.finditer(text)))))
-    clock = re.compile(r"Train time/batch: (\d+)")
-    header = re.compile(_HEADER)
-    start = 0
-    for line in re.finditer(rf"Train {re.escape(curve.name)}: (\S+)", text):
-        # Composer logs the clock before the loss. The header counts finished batches, so it is one ahead.
-        clocks = clock.findall(text, start, line.start())
-        headers = [] if clocks else header.findall(text, start, line.start())
-        if clocks:
-            _add(curve, int(clocks[-1]), line[1])
-        elif headers and headers[-1][:2] == ("", "batch"):
-            _add(curve, int(headers[-1][2]) - 1, line[1])
-        elif headers:
-            _add(curve, None, line[1])
-        else:
-            curve.unreadable += 1
-        start = line.end()
-    return curve
-
-
-def _add(curve: Curve, step: int | None, cell: str) -> None:
-    try:
-        if (value := parse_value(cell.rstrip(","))) is not None:
-            curve.add(step, value)
-    except ValueError:
-        curve.unreadable += 1  # another process wrote into the line

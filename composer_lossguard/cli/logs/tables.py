@@ -2,10 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from composer_lossguard.cli.logs.columns import Curve, Wanted, named, parse_step, parse_value
+from composer_lossguard.cli.logs.columns import Wanted, companions, named, optional_value, parse_step, parse_value
+from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.logs.series import join
+from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
 
 # The comma comes late, so that it loses a tie when it is only a decimal mark.
@@ -13,9 +16,9 @@ _DELIMITERS = "\t;|, "
 _HEAD_LINES = 60
 
 
-def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     try:
-        yield from csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     except csv.Error as error:
         raise InputError(f"cannot be read as a table: {error}. Is a quotation mark left open?") from None
 
@@ -27,12 +30,12 @@ def _is_number(cell: str) -> bool:
         return False
 
 
-def _find_header(text: str, wanted: Wanted) -> tuple[str, int]:
-    """The delimiter and the row that together look most like column names above numbers."""
+def _find_header(text: str, wanted: Wanted) -> tuple[tuple[int, ...], str, int] | None:
+    """The score, the delimiter and the row that together look most like column names above numbers."""
     best: tuple[tuple[int, ...], str, int] | None = None
     for delimiter in _DELIMITERS:
         try:
-            rows = list(islice(_rows(text[:1_000_000], delimiter), _HEAD_LINES))
+            rows = list(islice(_rows(io.StringIO(text), delimiter), _HEAD_LINES))
         except InputError:
             continue
         has_numbers = [any(map(_is_number, row)) for row in rows]
@@ -44,21 +47,27 @@ def _find_header(text: str, wanted: Wanted) -> tuple[str, int]:
                 score = (known, len(row) == len(rows[below]), delimiter != " ", len(names), index + 1 == below)
                 if best is None or score > best[0]:
                     best = score, delimiter, index
-    if best is None:
+    return best
+
+
+def has_known_columns(head: str, wanted: Wanted) -> bool:
+    """Whether it names a loss and a step, above rows of the same width."""
+    best = _find_header(head, wanted)
+    return best is not None and best[0][:2] == (2, True)
+
+
+def read(source: Source, wanted: Wanted) -> Curve:
+    if (best := _find_header(source.head, wanted)) is None:
         raise InputError(
-            "has no row of column names with numbers below it. scan reads Composer's console log, CSV and TSV with a "
-            "header such as step,loss, JSON Lines and trainer_state.json"
+            "has no row of column names with numbers below it, and no lines with a loss in them. scan reads CSV and "
+            "TSV with a header such as step,loss, JSON Lines, and text with pairs such as `step: 5 loss: 2.1`"
         )
-    return best[1], best[2]
-
-
-def read(text: str, wanted: Wanted) -> Curve:
-    delimiter, header_at = _find_header(text, wanted)
-    header = [cell.strip() for cell in next(islice(_rows(text, delimiter), header_at, None))]
+    _, delimiter, header_at = best
+    header = [cell.strip() for cell in next(islice(_rows(source.lines(), delimiter), header_at, None))]
     names = [name for name in header if name]
 
     def body() -> Iterator[tuple[int, list[str]]]:
-        for line, row in islice(enumerate(_rows(text, delimiter), 1), header_at + 1, None):
+        for line, row in islice(enumerate(_rows(source.lines(), delimiter), 1), header_at + 1, None):
             if any(row) and not row[0].startswith("#"):
                 yield line, row if len(row) >= len(header) else row + [""] * (len(header) - len(row))
 
@@ -67,7 +76,10 @@ def read(text: str, wanted: Wanted) -> Curve:
     value_name, metric_name = named(names, "value"), named(names, "key", "metric", "metric name", "tag")
     if value_name is None or metric_name is None:
         name = wanted.choose_loss(names)
-        return _collect(name, body(), header, step_at, header.index(name))
+        beside = [header.index(other) if other else None for other in companions(name, names)]
+        # The guard's own history counts through all epochs.
+        curve = Curve(name, is_one_run=header[:3] == ["batch", "loss", "grad_norm"])
+        return _collect(curve, source, body(), header, step_at, header.index(name), beside)
 
     metric_at, value_at = header.index(metric_name), header.index(value_name)
     run_name = named(names, "run", "run name", "run id", "run uuid")
@@ -76,14 +88,25 @@ def read(text: str, wanted: Wanted) -> Curve:
     has_one_run = run_name is None or len({run for run, _ in series}) == 1
     labels = {metric if has_one_run else f"{run} - {metric}": (run, metric) for run, metric in series}
     name = wanted.choose_loss(list(labels))
-    rows = ((line, row) for line, row in body() if (row[run_at], row[metric_at]) == labels[name])
-    return _collect(name, rows, header, step_at, value_at)
+
+    def points(label: str) -> Iterator[tuple[int, float]]:
+        rows = ((line, row) for line, row in body() if (row[run_at], row[metric_at]) == labels[label])
+        curve = _collect(Curve(label), source, rows, header, step_at, value_at, [])
+        return zip(curve.steps, curve.losses, strict=True)
+
+    return join(name, list(labels), points)
 
 
 def _collect(
-    name: str, rows: Iterator[tuple[int, list[str]]], header: list[str], step_at: int | None, value_at: int
+    curve: Curve,
+    source: Source,
+    rows: Iterator[tuple[int, list[str]]],
+    header: list[str],
+    step_at: int | None,
+    value_at: int,
+    beside: Sequence[int | None],
 ) -> Curve:
-    curve = Curve(name)
+    name, cell_before, beside = curve.name, "", beside if any(at is not None for at in beside) else []
     problem, decimal_mark = None, "."
     for line, row in rows:
         cell = row[value_at]
@@ -106,7 +129,10 @@ def _collect(
             raise InputError(f"has more cells in row {line} than column names. Are decimal commas left unquoted?")
         try:
             if (value := parse_value(cell)) is not None:
-                curve.add(step, value)
+                curve.add(step, value, *(None if at is None else optional_value(row[at]) for at in beside))
+                if source.is_torn and not any(row[value_at + 1 :]):
+                    curve.drop_if_torn(cell, cell_before)
+                cell_before = cell
         except ValueError:
             problem = f"has {cell[:40]!r} in row {line} of {name!r}, which is not a number"
             curve.unreadable += 1

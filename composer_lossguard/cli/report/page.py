@@ -1,88 +1,139 @@
-"""`lossguard report --html`: one page with no script and nothing to fetch."""
+"""`--html`: one page with no script and nothing to fetch, from a template that escapes whatever it is given."""
 
 import json
-from collections.abc import Mapping
+from bisect import bisect_left, bisect_right
 from importlib.resources import files
-from itertools import cycle
 from pathlib import Path
-from string import Template
+from typing import Any
 
-from composer_lossguard.base.text import listed
-from composer_lossguard.cli.report.patterns import Entry
-from composer_lossguard.cli.report.plots import as_text, plot
+from jinja2 import Environment, StrictUndefined
+
+from composer_lossguard.base.text import printable
+from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.report.patterns import Episode, whole
+from composer_lossguard.cli.report.plots import Chart, Event, chart
 from composer_lossguard.cli.report.summary import Run
+from composer_lossguard.cli.scan import headline
 from composer_lossguard.errors import InputError
-from composer_lossguard.records.history import read_history
 
-_PALETTE = ("#d55e00", "#8e5bd0", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#8c6d31", "#7f7f7f")
-_ROWS_AT_EACH_END = 250
-_COUNTS_SHOWN = 8
+_EPISODES_AT_EACH_END = 20
+_RECORDS_AN_EPISODE = 5
+_RUN_UP, _AFTERMATH = 60, 20
+_SIGNS = {
+    "attention_logit": "Largest attention logit",
+    "output_logit": "Largest output logit",
+    "update_ratio": "Update size over weight size",
+    "grad_over_eps": "Gradient size over Adam's eps",
+}
+
+
+def _write(path: Path, **content: Any) -> None:
+    if (
+        path.exists()
+        and path.suffix not in (".html", ".htm")
+        and not path.read_bytes()[:15].lower().startswith(b"<!doctype html")
+    ):
+        raise InputError(f"--html would overwrite {path}, which is not a page")
+    environment = Environment(
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value, 2000) if type(value) is str else value,
+    )
+    environment.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
+    template = environment.from_string(
+        (files("composer_lossguard.cli.report") / "page.html").read_text(encoding="utf-8")
+    )
+    empty: dict[str, Any] = {
+        "facts": {},
+        "advice": [],
+        "counts": {},
+        "episodes": [],
+        "hidden": 0,
+        "samples": [],
+        "flagged": [],
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(template.render({**empty, **content}), encoding="utf-8")
+
+
+def _curves(curve: Curve, span: tuple[int, int], events: list[Event]) -> list[Chart | None]:
+    columns = {"Loss": curve.losses, "Gradient norm": curve.norms, "Learning rate": curve.rates}
+    return [
+        chart(title, {"": zip(curve.steps, values, strict=True)}, span, events) for title, values in columns.items()
+    ]
+
+
+def _events(run: Run) -> list[Event]:
+    events = [Event("episode", x.first, x.last, f"{x.span}: {x.summary}") for x in run.episodes]
+    events += [Event("restart", batch, batch, f"restarted at batch {batch}") for batch in run.restarts]
+    for entry in run.entries:
+        if entry.action in ("rollback", "halt"):
+            restored = next((x for x in map(whole, entry.values("restored_batch")) if x is not None), entry.batch)
+            events.append(Event(entry.action, restored, entry.batch, entry.message))
+    return events
+
+
+def _run_up(history: Curve | None, episode: Episode, events: list[Event]) -> Chart | None:
+    if history is None:
+        return None
+    start, end = (
+        bisect_left(history.steps, episode.first - _RUN_UP),
+        bisect_right(history.steps, episode.last + _AFTERMATH),
+    )
+    steps, losses = history.steps[start:end], history.losses[start:end]
+    return (
+        chart("The loss around it", {"": zip(steps, losses, strict=True)}, (steps[0], steps[-1]), events)
+        if steps
+        else None
+    )
 
 
 def write_page(run: Run, path: Path) -> None:
-    if path.suffix in (".jsonl", ".csv", ".json", ".safetensors") and path.exists():
-        raise InputError(f"--html would overwrite {path}, which is not a page")
-    colours = dict(zip((cause for cause, _ in run.counts["cause"].most_common()), cycle(_PALETTE), strict=False))
-    page = Template((files("composer_lossguard.cli.report") / "page.html").read_text(encoding="utf-8")).substitute(
-        folder=as_text(run.folder),
-        headline=as_text(run.headline),
-        notes="".join(f'<p class="note">{as_text(note)}</p>' for note in run.notes),
-        plots=_plots(run, colours),
-        findings=_counts(run, colours) + _advice(run) + _timeline(run, colours) if run.entries else "",
+    history, events, charts = run.history, _events(run), []
+    if history is not None:
+        span = (
+            min(history.steps[0], *(x.first for x in events), 1 << 62),
+            max(history.steps[-1], *(x.last for x in events), 0),
+        )
+        loss, *others = _curves(history, span, events)
+        measured = {name: {part: x.items() for part, x in parts.items()} for name, parts in run.measurements.items()}
+        evaluated = measured.get("eval", {})
+        losses = {part: x for part, x in evaluated.items() if any(word in part.lower() for word in ("loss", "entropy"))}
+        charts = [
+            loss,
+            chart("Evaluation loss" if losses else "Evaluation", losses or evaluated, span, events),
+            *others,
+        ]
+        charts += [chart(title, measured.get(name, {}), span, events) for name, title in _SIGNS.items()]
+    each = _EPISODES_AT_EACH_END
+    hidden = max(0, len(run.episodes) - 2 * each)
+    shown = run.episodes[:each] + run.episodes[-each:] if hidden else run.episodes
+    _write(
+        path,
+        source=f"lossguard report of {run.label}",
+        verdict=run.verdict,
+        headline=run.headline,
+        facts=run.key_facts,
+        notes=run.notes + ["The folder has no history.csv, so there are no curves to plot."] * (history is None),
+        charts=[*filter(None, charts)],
+        advice=run.advice,
+        counts={name: counts for name, counts in run.counts.items() if counts},
+        episodes=[(x, _run_up(history, x, events), x.telling(_RECORDS_AN_EPISODE)) for x in shown],
+        hidden=hidden,
+        samples=run.returning_samples[:50],
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(page, encoding="utf-8")
 
 
-def _plots(run: Run, colours: Mapping[str, str]) -> str:
-    history = read_history(run.folder)
-    if not history:
-        return '<p class="note">The folder has no history.csv, so there are no curves to plot.</p>'
-    batches = [history[0][0], history[-1][0], *(entry.batch for entry in run.entries)]
-    span = min(batches), max(batches)
-    losses, norms = [(batch, loss) for batch, loss, _ in history], [(batch, norm) for batch, _, norm in history]
-    return plot("Loss", losses, span, run.entries, colours) + plot("Gradient norm", norms, span, run.entries, colours)
-
-
-def _cause(cause: str, colours: Mapping[str, str]) -> str:
-    return f'<span class="dot" style="background:{colours[cause]}"></span>{as_text(cause)}'
-
-
-def _counts(run: Run, colours: Mapping[str, str]) -> str:
-    tables = []
-    for name, counts in run.counts.items():
-        shown = 2 * _COUNTS_SHOWN if name == "cause" else _COUNTS_SHOWN
-        rows = "".join(
-            f"<tr><td>{_cause(key, colours) if name == 'cause' else as_text(key)}</td><td>{count}</td></tr>"
-            for key, count in counts.most_common(shown)
-        )
-        if len(counts) > shown:
-            rows += f'<tr><td colspan="2">and {len(counts) - shown} more</td></tr>'
-        tables.append(
-            f'<table id="by-{name}"><caption>By {name}</caption>{rows or "<tr><td>not known</td></tr>"}</table>'
-        )
-    return f'<div class="counts">{"".join(tables)}</div>'
-
-
-def _advice(run: Run) -> str:
-    items = "".join(f"<li>{as_text(line)}</li>" for line in run.advice)
-    return f'<h2>Advice</h2><ul id="advice">{items}</ul>' if items else ""
-
-
-def _row(entry: Entry, colours: Mapping[str, str]) -> str:
-    message = as_text(entry.message)
-    if entry.details:
-        details = "\n".join(as_text(json.dumps(detail, ensure_ascii=False)) for detail in entry.details)
-        message = f"<details><summary>{message}</summary><pre>{details}</pre></details>"
-    cells = (entry.batch, _cause(entry.cause, colours), as_text(entry.action), listed(entry.ranks), message)
-    return "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
-
-
-def _timeline(run: Run, colours: Mapping[str, str]) -> str:
-    hidden = len(run.entries) - 2 * _ROWS_AT_EACH_END
-    shown = run.entries[:_ROWS_AT_EACH_END] + run.entries[-_ROWS_AT_EACH_END:] if hidden > 0 else run.entries
-    rows = [_row(entry, colours) for entry in shown]
-    if hidden > 0:
-        rows.insert(_ROWS_AT_EACH_END, f'<tr><td colspan="5">{hidden} more are in the log</td></tr>')
-    head = "".join(f"<th>{name}</th>" for name in ("Batch", "Cause", "Action", "Ranks", "What happened"))
-    return f'<h2>Timeline</h2><table id="timeline"><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
+def write_scan_page(curve: Curve, result: dict[str, Any], label: str, path: Path) -> None:
+    steps = (curve.step_at(row["step"], row.get("epoch", 0)) for row in result["flagged"])
+    events = [Event("episode", step, step, f"flagged at step {step}") for step in steps]
+    _write(
+        path,
+        source=f"lossguard scan of {label}",
+        verdict=result["verdict"],
+        headline=result["reason"],
+        notes=[headline(result), *result["notes"]],
+        charts=[*filter(None, _curves(curve, (curve.steps[0], curve.steps[-1]), events))],
+        flagged=result["flagged"][:200],
+    )

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from composer_lossguard.base.text import listed
-from composer_lossguard.records.advice import ADVICE, what_to_try
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.records.advice import Facts, advise
 
-_NUMERIC = ("nonfinite_loss", "nonfinite_grad", "transient")
+_KNOWN = {cause.value: cause for cause in Cause}
+_NUMERIC = [cause.value for cause in Cause if cause.traits.is_nonfinite]
 # It takes this many incidents, and this share of them, to call something a pattern.
 _ENOUGH, _NEARLY_ALL = 3, 0.9
-_BURST_GAP = 3
+BURST_GAP = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +31,11 @@ class Entry:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Entry":
-        ranks = [rank for rank in map(_whole, _list(record.get("ranks"))) if rank is not None]
+        ranks = [rank for rank in map(whole, _list(record.get("ranks"))) if rank is not None]
         details = [detail for detail in _list(record.get("details")) if isinstance(detail, dict)]
-        hosts = [str(detail["host"]) for detail in details if "host" in detail and _whole(detail.get("rank")) in ranks]
+        hosts = [str(detail["host"]) for detail in details if "host" in detail and whole(detail.get("rank")) in ranks]
         return cls(
-            batch=_whole(record.get("batch")) or 0,
+            batch=whole(record.get("batch")) or 0,
             cause=str(record["cause"]),
             action=str(record.get("action") or "unknown"),
             ranks=ranks,
@@ -41,6 +43,11 @@ class Entry:
             details=details,
             hosts=list(dict.fromkeys(hosts)),
         )
+
+    @property
+    def gravity(self) -> int:
+        is_grave = self.cause in _KNOWN and _KNOWN[self.cause].traits.alerts
+        return {"halt": 4, "rollback": 3}.get(self.action, 2 if is_grave else self.action != "warn")
 
     def values(self, key: str) -> list[str]:
         return list(dict.fromkeys(str(detail[key]) for detail in self.details if key in detail))
@@ -50,7 +57,7 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _whole(value: Any) -> int | None:
+def whole(value: Any) -> int | None:
     try:
         return int(value) if abs(int(value)) < 1 << 63 else None
     except (TypeError, ValueError, OverflowError):
@@ -58,7 +65,7 @@ def _whole(value: Any) -> int | None:
 
 
 @dataclass(frozen=True)
-class Burst:
+class Episode:
     """Incidents that follow each other closely."""
 
     entries: list[Entry]
@@ -79,15 +86,39 @@ class Burst:
     def causes(self) -> dict[str, int]:
         return Counter(entry.cause for entry in self.entries)
 
+    @property
+    def summary(self) -> str:
+        kinds = Counter(f"{entry.cause} ({entry.action})" for entry in self.entries)
+        return listed([f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()])
 
-def bursts(entries: Iterable[Entry]) -> list[Burst]:
-    found: list[Burst] = []
+    @property
+    def gravest(self) -> Entry:
+        return max(self.entries, key=lambda entry: entry.gravity)
+
+    def telling(self, count: int) -> list[Entry]:
+        """The first, and the gravest of the others, in order."""
+        others = sorted(range(1, len(self.entries)), key=lambda at: -self.entries[at].gravity)[: count - 1]
+        return [self.entries[at] for at in (0, *sorted(others))]
+
+    def as_json(self) -> dict[str, Any]:
+        span = {"first_batch": self.first, "last_batch": self.last}
+        return {**span, "causes": self.causes, "message": self.entries[0].message}
+
+
+def grouped(entries: Iterable[Entry], gap: int) -> list[Episode]:
+    found: list[Episode] = []
     for entry in entries:
-        if found and entry.batch - found[-1].last <= _BURST_GAP:
+        if found and entry.batch - found[-1].last <= gap:
             found[-1].entries.append(entry)
         else:
-            found.append(Burst([entry]))
+            found.append(Episode([entry]))
     return found
+
+
+def likeliest_cause(entries: list[Entry]) -> str | None:
+    """The commonest of the gravest."""
+    gravest = max((entry.gravity for entry in entries), default=0)
+    return next((cause for cause, _ in Counter(x.cause for x in entries if x.gravity == gravest).most_common()), None)
 
 
 def _dominant(subjects: Iterable[Sequence[object]]) -> tuple[object, str] | None:
@@ -99,7 +130,10 @@ def _dominant(subjects: Iterable[Sequence[object]]) -> tuple[object, str] | None
     return None
 
 
-def advise(entries: list[Entry], timeline: list[Burst], ranks: int | None, nodes: int | None) -> list[str]:
+def advice_for(
+    entries: list[Entry], likeliest: str | None, facts: Facts, ranks: int | None, nodes: int | None
+) -> list[str]:
+    """What follows from the likeliest cause, then from patterns, then from the other causes."""
     advice = []
     numeric = [entry for entry in entries if entry.cause in _NUMERIC]
     if nodes != 1 and (host := _dominant(entry.hosts for entry in numeric)):
@@ -110,7 +144,8 @@ def advise(entries: list[Entry], timeline: list[Burst], ranks: int | None, nodes
     if ranks != 1 and (rank := _dominant(entry.ranks for entry in numeric)):
         advice.append(
             f"{rank[1]} non-finite steps with a known origin began on rank {rank[0]}. Suspect that device or its "
-            "share of the data; replay: diagnose tells the two apart."
+            "share of the data"
+            + ("; replay: diagnose tells the two apart." if facts.option("replay") in (None, "never") else ".")
         )
     transients = Counter(host for entry in numeric if entry.cause == "transient" for host in entry.hosts)
     advice += [
@@ -122,7 +157,7 @@ def advise(entries: list[Entry], timeline: list[Burst], ranks: int | None, nodes
         advice.append(
             f"{module[1]} replayed steps began in the module {module[0]}. Check its numerics, or run it in float32."
         )
-    longest = max(timeline, key=lambda burst: len(burst.entries), default=None)
+    longest = max(grouped(numeric, BURST_GAP), key=lambda burst: len(burst.entries), default=None)
     if longest and len(longest.entries) >= _ENOUGH:
         advice.append(
             f"A burst of {len(longest.entries)} incidents began at batch {longest.first}. Look at the update just "
@@ -134,6 +169,9 @@ def advise(entries: list[Entry], timeline: list[Burst], ranks: int | None, nodes
         if ids:
             likely = f" Likely cause: {hints.most_common(1)[0][0]}." if hints else ""
             advice.append(f"Token ids outside the vocabulary: {listed([id_ for id_, _ in ids.most_common()])}.{likely}")
-    causes = Counter(entry.cause for entry in entries).most_common()
-    was_replayed = any(entry.values("module") for entry in numeric)
-    return advice + [f"{cause}: {what_to_try(cause, was_replayed)}" for cause, _ in causes if cause in ADVICE]
+    by_cause = []
+    for cause in dict.fromkeys([likeliest, *(x for x, _ in Counter(entry.cause for entry in entries).most_common())]):
+        if cause in _KNOWN:
+            details = [detail for entry in entries[::-1] if entry.cause == cause for detail in entry.details][:100]
+            by_cause.append(f"{cause}: {' '.join(advise(_KNOWN[cause], facts, details))}")
+    return by_cause[:1] + advice + by_cause[1:]

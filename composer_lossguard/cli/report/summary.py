@@ -1,24 +1,61 @@
-"""Reads a run's folder and counts what is in it."""
+"""Reads a run's folder, and comes to a verdict."""
 
-from collections import Counter
+import csv
+import math
+import time
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from composer_lossguard.cli.report.patterns import Burst, Entry, advise, bursts
+from composer_lossguard.base.text import decode
+from composer_lossguard.cli.logs import read_curve
+from composer_lossguard.cli.logs.columns import Wanted
+from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.report.patterns import (
+    BURST_GAP,
+    Entry,
+    Episode,
+    advice_for,
+    grouped,
+    likeliest_cause,
+    whole,
+)
+from composer_lossguard.cli.scan import scan
+from composer_lossguard.data.quarantine import Entry as QuarantineEntry
 from composer_lossguard.errors import InputError
-from composer_lossguard.records.history import HISTORY_NAME, RUN_NAME, read_run_size
+from composer_lossguard.options.sections import SpikeOptions
+from composer_lossguard.records.advice import Facts
+from composer_lossguard.records.episodes import EPISODE_GAP
+from composer_lossguard.records.folder import HISTORY_NAME, RUN_NAME, parse_run_file
 from composer_lossguard.records.incidents import parse_line
 
 _LOGS = "incidents*.jsonl"
+_LOSES_STEP = ("skip", "rollback", "halt")
+_MENDS = ("skip", "rollback", "drop", "retry", "clip", "replace")
+# A running guard writes at least twice a minute, apart from during an evaluation or a save.
+_SILENT_FOR = 600
+
+
+def _parts(folder: Path, name: str) -> list[Path]:
+    """A file, and what a node that resumed without it has added."""
+    stem, suffix = name.split(".")
+    parts = sorted(folder.glob(f"{stem}.from-ba*.{suffix}"), key=lambda part: (len(part.name), part.name))
+    return [path for path in (folder / name, *parts) if path.is_file()]
 
 
 @dataclass
 class Run:
     folder: Path
+    label: str
+    """The folder as the user named it."""
+    about: dict[str, Any] = field(default_factory=dict)
+    """What run.json holds."""
     entries: list[Entry] = field(default_factory=list)
     damaged_lines: int = 0
+    of_earlier_runs: int = 0
 
     @cached_property
     def counts(self) -> dict[str, Counter[str]]:
@@ -30,45 +67,181 @@ class Run:
         }
 
     @cached_property
-    def timeline(self) -> list[Burst]:
-        return bursts(self.entries)
+    def episodes(self) -> list[Episode]:
+        return grouped(self.entries, EPISODE_GAP)
+
+    @cached_property
+    def history(self) -> Curve | None:
+        curve = Curve("loss", is_one_run=True)
+        for path in _parts(self.folder, HISTORY_NAME):
+            try:
+                for row in read_curve(path, Wanted("loss", "batch")).rows():
+                    curve.add(*row)
+            except InputError:
+                continue  # a report without curves is better than none
+        if not curve.steps:
+            return None
+        curve.finish()
+        return curve
+
+    @cached_property
+    def measurements(self) -> dict[str, dict[str, dict[int, float]]]:
+        """By name, part and batch."""
+        found: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+        for path in _parts(self.folder, "measurements.csv"):
+            with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                for row in csv.reader(line.replace("\0", "") for line in file):
+                    try:
+                        batch, value = int(row[0]), float(row[3])
+                    except (ValueError, IndexError):
+                        continue  # the header, or a line torn by a crash
+                    found[row[1]][row[2]][batch] = value
+        return found
+
+    @property
+    def restarts(self) -> list[int]:
+        starts = self.about.get("starts")
+        return (
+            [whole(start.get("batch")) or 0 for start in starts[1:] if isinstance(start, dict)]
+            if isinstance(starts, list)
+            else []
+        )
+
+    @cached_property
+    def verdict(self) -> str:
+        status, actions = self.about.get("status"), self.counts["action"]
+        if status == "halted" or (status is None and self.entries and self.entries[-1].action == "halt"):
+            return "halted"
+        if self._has_diverged():
+            return "diverged"
+        if status in ("running", "failed"):
+            return "unfinished"
+        if "flat_loss" in self.counts["cause"]:
+            return "flat"
+        if any(actions[action] for action in (*_MENDS, "halt")):
+            return "recovered"
+        return "spiky" if "spike" in self.counts["cause"] else "healthy"
+
+    def _has_diverged(self) -> bool:
+        last = self.entries[-1] if self.entries else None
+        if last and (last.cause, last.action) == ("nonfinite_state", "warn"):
+            return True
+        # A guard that was watching knows more than the curve shows: it has experimented.
+        if self._facts.option("divergence.action") in ("warn", "raise"):
+            return bool(self.about.get("is_diverged"))
+        is_finite = self.history is not None and math.isfinite(self.history.losses[-1])
+        return is_finite and self.history is not None and scan(self.history, SpikeOptions())["verdict"] == "diverged"
+
+    @cached_property
+    def _facts(self) -> Facts:
+        return Facts.from_json(self.about.get("facts"))
+
+    @property
+    def lost(self) -> dict[str, int]:
+        """The log may be newer than run.json, and the first release's run.json has no counts."""
+        skipped = len({entry.batch for entry in self.entries if entry.action == "skip"})
+        counted = {key: whole(self.about.get(key)) for key in ("skipped_steps", "undone_steps", "dropped_rows")}
+        if counted["skipped_steps"] is None:
+            skipped = len({entry.batch for entry in self.entries if entry.action in _LOSES_STEP})
+        return {key: max(count or 0, skipped if key == "skipped_steps" else 0) for key, count in counted.items()}
+
+    @cached_property
+    def cause(self) -> str | None:
+        return likeliest_cause(self.entries) or ("divergence" if self.verdict == "diverged" else None)
 
     @cached_property
     def advice(self) -> list[str]:
-        return advise(self.entries, self.timeline, *read_run_size(self.folder))
+        return advice_for(
+            self.entries, self.cause, self._facts, whole(self.about.get("ranks")), whole(self.about.get("nodes"))
+        )
+
+    @property
+    def last_heard(self) -> str | None:
+        heard = self.about.get("heard_at")
+        if not isinstance(heard, int | float) or not 0 < heard < 1e11:
+            return None
+        minutes = max(0, time.time() - heard) / 60
+        ago = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
+        when = datetime.fromtimestamp(heard, timezone.utc)
+        return f"{when:%Y-%m-%d %H:%M} UTC, {ago} ago, at batch {self.about.get('batch')}"
 
     @property
     def headline(self) -> str:
-        if not self.entries:
-            return "No incidents were recorded."
-        count = len(self.entries)
-        first, last = self.entries[0], self.entries[-1]
-        span = f"at batch {first.batch}" if first.batch == last.batch else f"from batch {first.batch} to {last.batch}"
-        ending = f" The last one halted the run with {last.cause}." if last.action == "halt" else ""
-        return f"{count} incident{'s' if count > 1 else ''}, {span}.{ending}"
+        halts = [entry for entry in self.entries if entry.action == "halt"]
+        is_silent = time.time() - (whole(self.about.get("heard_at")) or 0) > _SILENT_FOR
+        unfinished = "It has gone silent, and may have been killed." if is_silent else "It seems to be still going."
+        return {
+            "halted": f"The guard stopped the run at batch {halts[-1].batch}."
+            if halts
+            else "The guard stopped the run.",
+            "diverged": "The loss is far above the best that the run has held, or is not finite.",
+            "unfinished": "It ended with an error or an interrupt."
+            if self.about.get("status") == "failed"
+            else unfinished,
+            "flat": "The loss has not moved.",
+            "recovered": "The run met faults, and came through them.",
+            "spiky": "The run had spikes, and came back from them.",
+            "healthy": "The guard only warned." if self.entries else "No incidents were recorded.",
+        }[self.verdict]
+
+    @property
+    def key_facts(self) -> dict[str, str]:
+        lost, count = self.lost, len(self.entries)
+        facts = {
+            "Lost": "{skipped_steps} steps skipped, {undone_steps} undone, {dropped_rows} rows dropped".format(**lost),
+            "Incidents": f"{count}, in {len(self.episodes)} episode{'s' * (len(self.episodes) > 1)}" if count else None,
+            "Likeliest cause": self.advice[0] if self.cause and self.advice else self.cause,
+            "Resume from": self.about.get("last_good_checkpoint") or "no checkpoint is known to be good",
+            "Last heard from": self.last_heard if self.about.get("status") in ("running", "failed") else None,
+        }
+        return {name: str(value) for name, value in facts.items() if value}
+
+    @cached_property
+    def samples(self) -> dict[QuarantineEntry, list[int]]:
+        """Each bad sample, and the batches that it was in. A row that merely had a high loss is none."""
+        batches: dict[tuple[int | None, str | None], list[int]] = defaultdict(list)
+        remarks = {}
+        for entry in self.entries:
+            for detail in entry.details if entry.cause not in ("spike", "transient") else ():
+                key = whole(detail.get("sample")), str(detail.get("fingerprint") or "") or None
+                if key != (None, None) and entry.batch not in batches[key]:
+                    batches[key].append(entry.batch)
+                    remarks[key] = f"{entry.cause} at batch {entry.batch}"
+        return {QuarantineEntry(*key, remarks[key]): seen for key, seen in batches.items()}
+
+    @property
+    def returning_samples(self) -> list[dict[str, Any]]:
+        again = sorted(((x, seen) for x, seen in self.samples.items() if seen[1:]), key=lambda pair: -len(pair[1]))
+        return [{"sample": x.sample, "fingerprint": x.fingerprint, "batches": seen} for x, seen in again]
 
     @property
     def notes(self) -> list[str]:
         notes = []
         if self.damaged_lines:
-            notes.append(
-                f"Damaged lines in the log were left out: {self.damaged_lines}. A crash can tear the last one."
-            )
+            notes += [f"Damaged lines in the log were left out: {self.damaged_lines}. A crash can tear the last one."]
+        if self.of_earlier_runs:
+            notes += [f"The log also holds {self.of_earlier_runs} incidents of earlier runs in this folder."]
         if not _is_guard_folder(self.folder):
-            notes.append("The folder holds none of the guard's files. Is it the one that its `folder` option names?")
+            notes += ["The folder holds none of the guard's files. Is it the one that its `folder` option names?"]
         return notes
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "folder": str(self.folder),
+            "verdict": self.verdict,
+            "folder": self.label,
+            **self.lost,
+            "likeliest_cause": self.cause,
+            "last_good_checkpoint": self.about.get("last_good_checkpoint"),
+            "last_heard": self.last_heard,
+            "restarts": self.restarts,
             "incidents": len(self.entries),
             **{f"by_{name}": dict(counts.most_common()) for name, counts in self.counts.items()},
-            "timeline": [
-                {"first_batch": x.first, "last_batch": x.last, "causes": x.causes, "message": x.entries[0].message}
-                for x in self.timeline
-            ],
+            "episodes": [episode.as_json() for episode in self.episodes],
+            "timeline": [burst.as_json() for burst in grouped(self.entries, BURST_GAP)],
+            "returning_samples": self.returning_samples,
             "advice": self.advice,
             "damaged_lines": self.damaged_lines,
+            "incidents_of_earlier_runs": self.of_earlier_runs,
         }
 
 
@@ -76,24 +249,32 @@ def _is_guard_folder(folder: Path) -> bool:
     return any(folder.glob(_LOGS)) or (folder / HISTORY_NAME).exists() or (folder / RUN_NAME).exists()
 
 
-def read_run(path: Path) -> Run:
-    """`path` is the guard's folder, the run's folder above it, or the log itself."""
+def read_run(path: Path, label: str | None = None) -> Run:
+    """`path` is the guard's folder, the folder above it, or the log itself. Only the folder's latest run is told."""
     if not path.exists():
         raise InputError(f"the folder {path} does not exist. By default the guard writes to RUN_NAME/lossguard")
     if path.is_dir() and not _is_guard_folder(path) and (path / "lossguard").is_dir():
         path = path / "lossguard"
-    run = Run(path if path.is_dir() else path.parent)
+    folder = path if path.is_dir() else path.parent
+    about = next((parse_run_file(decode(x.read_bytes()).encode()) for x in reversed(_parts(folder, RUN_NAME))), {})
+    run = Run(folder, label or str(folder), about)
+    records: list[dict[str, Any]] = []
     earlier_files: set[str] = set()
     for log in sorted(path.glob(_LOGS)) if path.is_dir() else [path]:
-        content = log.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
-        lines = [line for raw in text.replace("\r", "\n").split("\n") if (line := raw.strip("\ufeff\0\x1a \t"))]
+        lines = [
+            line for raw in decode(log.read_bytes()).replace("\r", "\n").split("\n") if (line := raw.strip("\0 \t"))
+        ]
         # Uploads from before and after a resume can overlap.
-        records = [parse_line(line) for line in lines if line not in earlier_files]
-        if not any(records) and (len(records) > 1 or (records and not lines[0].startswith("{"))):
+        parsed = [parse_line(line) for line in lines if line not in earlier_files]
+        if not any(parsed) and (len(parsed) > 1 or (parsed and not lines[0].startswith("{"))):
             raise InputError(f"{log} is not an incident log: none of its lines is a JSON record with a cause")
         earlier_files.update(lines)
-        run.damaged_lines += records.count(None)
-        run.entries += [Entry.from_record(record) for record in records if record]
-    run.entries.sort(key=lambda entry: entry.batch)
+        run.damaged_lines += parsed.count(None)
+        records += filter(None, parsed)
+    latest = about.get("run") or (records[-1].get("run") if records else None)
+    owners = [latest, None] if about.get("adopts") else [latest]
+    run.entries = sorted(
+        (Entry.from_record(x) for x in records if x.get("run") in owners), key=lambda entry: entry.batch
+    )
+    run.of_earlier_runs = len(records) - len(run.entries)
     return run

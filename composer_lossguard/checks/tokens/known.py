@@ -1,54 +1,38 @@
-"""Finds and defuses what a model cannot index, before the forward pass, with no collective and no GPU sync."""
+"""Finds and defuses what a known model cannot index, before the forward pass, with no collective and no GPU sync."""
 
-import copy
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from composer_lossguard.base.batches import with_values
 from composer_lossguard.base.tensors import is_plain
+from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens.details import describe_bad_ids
-from composer_lossguard.checks.tokens.vocabulary import Vocabulary, read_vocabulary
+from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.options.sections import TokenOptions
-
-Details = list[dict[str, Any]]
 
 _ENCODER_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")
 
 
-@dataclass
-class TokenFindings:
-    count: int | Tensor = 0
-    """How many values are bad. For a batch on a GPU it is a tensor that nobody has read yet."""
-    describers: list[Callable[[], Details]] = field(default_factory=list)
-
-    def add(self, count: int | Tensor, describe: Callable[[], Details]) -> None:
-        self.count = self.count + count
-        self.describers.append(describe)
-
-    def details(self) -> Details:
-        return [detail for describe in self.describers for detail in describe()]
-
-
-class TokenCheck:
+class KnownInputs:
     def __init__(self, vocabulary: Vocabulary, options: TokenOptions) -> None:
-        self.vocabulary = vocabulary
+        self._vocabulary = vocabulary
         self._options = options
 
-    def defuse(self, batch: Any) -> tuple[Any, TokenFindings]:
+    def defuse(self, batch: Any) -> tuple[Any, Offences]:
         """The batch with stand-ins for its bad values. The dataset's own tensors are never written to."""
-        findings = TokenFindings()
+        findings = Offences()
         # Nothing in a tuple says that it holds tokens, so it takes an explicit vocab_size.
         is_pair = type(batch) in (tuple, list) and len(batch) == 2 and self._options.vocab_size is not None
         named = dict(zip(("input_ids", "labels"), batch, strict=True)) if is_pair else batch
         if not isinstance(named, Mapping):
             return batch, findings
         original = {key: value for key, value in named.items() if is_plain(value)}
-        if "input_ids" not in original and not (self.vocabulary.is_encoder_decoder and "labels" in original):
+        if "input_ids" not in original and not (self._vocabulary.is_encoder_decoder and "labels" in original):
             return batch, findings
         tensors = dict(original)
         for key, (limit, stand_in, allowed) in self._rules(tensors).items():
@@ -57,13 +41,12 @@ class TokenCheck:
         changed = {key: value for key, value in tensors.items() if value is not original[key]}
         if not changed:
             return batch, findings
-        repaired: Any = copy.copy(named) if hasattr(named, "update") else dict(named)
-        repaired.update(changed)
+        repaired = with_values(named, changed)
         return type(batch)(repaired.values()) if is_pair else repaired, findings
 
     def _rules(self, tensors: dict[str, Tensor]) -> dict[str, tuple[int, int, frozenset[int]]]:
         """For each key that indexes something: its limit, its stand-in, and the values allowed outside the range."""
-        words = self.vocabulary
+        words = self._vocabulary
         label_limit = None
         if (labels := tensors.get("labels")) is not None:
             is_per_token = words.is_encoder_decoder or labels.shape == tensors["input_ids"].shape
@@ -71,8 +54,8 @@ class TokenCheck:
             if not labels.is_floating_point() or (words.has_token_head and is_per_token):
                 label_limit = words.classes or (words.outputs if is_per_token and labels.ndim > 1 else None)
         rules: dict[str, tuple[int | None, int, frozenset[int]]] = {
-            "input_ids": (words.inputs, words.stand_in, words.placeholders),
-            "decoder_input_ids": (words.decoder_inputs, words.stand_in % words.decoder_inputs, frozenset()),
+            "input_ids": (words.inputs, words.stand_in, frozenset()),
+            "decoder_input_ids": (words.decoder_inputs, words.stand_in % (words.decoder_inputs or 1), frozenset()),
             "token_type_ids": (words.token_types, 0, frozenset()),
             "position_ids": (words.positions, 0, frozenset()),
             "labels": (label_limit, self._options.ignore_index, words.ignored_labels),
@@ -80,9 +63,9 @@ class TokenCheck:
         return {key: (limit, new, allowed) for key, (limit, new, allowed) in rules.items() if limit and key in tensors}
 
     def _defuse_ids(
-        self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: TokenFindings
+        self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: Offences
     ) -> Tensor:
-        dtype, words = ids.dtype, self.vocabulary
+        dtype, words = ids.dtype, self._vocabulary
         # Only a Hugging Face model is sure to index with the tensor as it is. Others may convert it themselves.
         is_used_as_it_is = words.indexes_directly and (key != "labels" or words.has_token_head or words.classes)
         if dtype not in (torch.int64, torch.int32) or (key == "labels" and dtype != torch.int64):
@@ -96,6 +79,8 @@ class TokenCheck:
         bad = (values < 0) | (values >= limit)
         for value in allowed:
             bad &= values != value
+        if key == "labels" and words.shifts_labels and wide.ndim > 1:
+            bad[..., 0] = False  # nothing predicts it
         usable = wide if is_used_as_it_is and (dtype != torch.int32 or key == "labels") else ids
         if wide.is_cpu and not bad.any():
             return usable
@@ -104,8 +89,8 @@ class TokenCheck:
         findings.add(int(bad.sum()) if wide.is_cpu else mask.sum(), describe)
         return wide.masked_fill(mask, stand_in).to(usable.dtype)
 
-    def _cut_to_length(self, tensors: dict[str, Tensor], findings: TokenFindings) -> None:
-        words = self.vocabulary
+    def _cut_to_length(self, tensors: dict[str, Tensor], findings: Offences) -> None:
+        words = self._vocabulary
         if words.longest is None or ("position_ids" in tensors and words.positions is not None):
             return
         for keys in (_ENCODER_KEYS, _DECODER_KEYS) if words.is_encoder_decoder else (("input_ids", *tensors),):
@@ -122,9 +107,3 @@ class TokenCheck:
             for name in keys:
                 if name in tensors and tensors[name].ndim > 1 and tensors[name].shape[-1] == width:
                     tensors[name] = tensors[name][..., : words.longest].contiguous()
-
-
-def token_check(model: nn.Module, options: TokenOptions) -> TokenCheck | None:
-    """None if the check is off, or the model takes no tokens."""
-    vocabulary = None if options.action == "ignore" else read_vocabulary(model, options)
-    return None if vocabulary is None else TokenCheck(vocabulary, options)

@@ -1,0 +1,47 @@
+"""What each rank tells the others after a bad verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.records.incidents import MAX_DETAILS, Detail
+
+
+@dataclass
+class Testimony:
+    """Its lists are cut to MAX_DETAILS, so that gathering from many ranks stays cheap."""
+
+    rank: int
+    hostname: str
+    losses: list[Detail] = field(default_factory=list)
+    gradients: list[Detail] = field(default_factory=list)
+    bad_gradient_in_replica: bool = False
+    gradient_square: float = 0.0
+    tokens: list[Detail] = field(default_factory=list)
+    token_count: int = 0
+    rows: list[Detail] = field(default_factory=list)
+    dropped_for: frozenset[Cause] = frozenset()
+    found_rows: int = 0
+    state: list[Detail] = field(default_factory=list)
+    errors: list[Detail] = field(default_factory=list)
+    notices: dict[str, str] = field(default_factory=dict)
+    loss_keys: list[str] = field(default_factory=list)
+    loss_scale: float | None = None
+    origin: Detail = field(default_factory=dict)
+    """Where a traced attempt first saw a non-finite value."""
+
+    def __post_init__(self) -> None:
+        for details in (self.losses, self.gradients, self.tokens, self.rows, self.state, self.errors):
+            del details[MAX_DETAILS:]
+
+
+def collect(heard: Sequence[Testimony], pick: Callable[[Testimony], list[Detail]]) -> tuple[list[int], list[Detail]]:
+    """The ranks that have something to say, and their details, taking from each in turn."""
+    speakers = [said for said in heard if pick(said)]
+    details = [
+        {"rank": said.rank, "host": said.hostname, **pick(said)[turn]}
+        for turn in range(MAX_DETAILS)
+        for said in speakers[:MAX_DETAILS]
+        if turn < len(pick(said))
+    ]
+    return [said.rank for said in speakers], details[:MAX_DETAILS]

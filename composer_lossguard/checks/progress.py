@@ -1,0 +1,94 @@
+"""Whether each trainable weight is in the optimizer, gets a gradient, and moves."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from composer_lossguard.base.tensors import local_values, sample
+from composer_lossguard.host import fsdp
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import clean_name
+from composer_lossguard.policy.health import Progress
+
+_VALUES = 64
+
+
+class ProgressCheck:
+    """Holds a few values of each weight."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        fsdp.drop_gathered_weights(learner.model)
+        self._waiting = {name: p for name, p in learner.model.named_parameters() if p.requires_grad}
+        self._start = dict(self._samples(gradients=False))
+        self._peaks: dict[str, Tensor] = {}
+        self._had_gradient: set[str] = set()
+
+    def _samples(self, gradients: bool) -> Iterator[tuple[str, Tensor]]:
+        for name, parameter in self._learner.model.named_parameters():
+            whole = parameter.grad if gradients else parameter
+            if parameter.requires_grad and whole is not None and not whole.is_sparse:
+                pieces = fsdp.named_pieces(name, parameter, local_values(whole))
+                yield from ((piece, sample(values, _VALUES)) for piece, values in pieces if values.numel())
+
+    def after_step(self) -> None:
+        """On every step, so that a rare gradient is not missed. It has no sync, and soon nothing to do."""
+        for name, parameter in self._waiting.items():
+            if parameter.grad is not None:
+                for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter.grad)):
+                    peak = torch.linalg.vector_norm(values, torch.inf).float() if values.numel() else None
+                    if peak is not None:
+                        self._peaks[piece] = peak + self._peaks[piece] if piece in self._peaks else peak
+
+    def read_gradients(self) -> None:
+        if self._peaks:
+            peaks = torch.stack([*self._peaks.values()]).tolist()
+            self._had_gradient |= {piece for piece, peak in zip(self._peaks, peaks, strict=True) if peak}
+            self._peaks = {}
+        self._waiting = {
+            name: parameter
+            for name, parameter in self._waiting.items()
+            if any(
+                x.numel() and piece not in self._had_gradient
+                for piece, x in fsdp.named_pieces(name, parameter, local_values(parameter))
+            )
+        }
+
+    def report(self, movement: bool) -> dict[str, Progress]:
+        """`movement` reads the samples too."""
+        self.read_gradients()
+        counts = self._count_moves() if movement else {}
+        rates = {p: float(group["lr"]) for group in self._learner.groups for p in group["params"]}
+        # A group at rate 0 beside others that train is a way to freeze layers.
+        is_frozen_so = any(rates.values())
+        return {
+            clean_name(piece): Progress(
+                parameter in rates,
+                bool(rates.get(parameter)),
+                piece in self._had_gradient,
+                parameter.dtype.itemsize < 4,
+                *counts.get(piece, (0, 0)),
+            )
+            for name, parameter in self._learner.model.named_parameters()
+            if parameter.requires_grad and not (is_frozen_so and rates.get(parameter) == 0)
+            for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter))
+            if values.numel() and (piece in self._start or piece in self._had_gradient)
+        }
+
+    def _count_moves(self) -> dict[str, tuple[int, int]]:
+        now, gradients = dict(self._samples(gradients=False)), dict(self._samples(gradients=True))
+        names = [
+            x for x in gradients if x in self._start and self._start[x].shape == now[x].shape == gradients[x].shape
+        ]
+        if not names:
+            return {}
+        sizes = [len(now[name]) for name in names]
+        pushes, moves = (
+            torch.cat([gradients[name] for name in names]).abs().cpu(),
+            (torch.cat([now[name] for name in names]) != torch.cat([self._start[name] for name in names])).cpu(),
+        )
+        # A key's bias, for one, has no gradient but rounding noise.
+        is_pushed = pushes > 1e-3 * pushes.mean()
+        pairs = zip(names, is_pushed.split(sizes), (moves & is_pushed).split(sizes), strict=True)
+        return {name: (int(pushed.sum()), int(moved.sum())) for name, pushed, moved in pairs}

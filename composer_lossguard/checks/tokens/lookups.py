@@ -1,0 +1,140 @@
+"""Watches the indices that really reach a table or a loss, in a model whose code the guard does not know."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import is_plain, tensors_in
+from composer_lossguard.checks.offences import Offences
+from composer_lossguard.checks.tokens.details import describe_bad_ids
+from composer_lossguard.checks.tokens.vocabulary import Vocabulary
+from composer_lossguard.host.torch import is_in_backward
+from composer_lossguard.records.incidents import Detail
+
+_INDEX_TYPES = (torch.int32, torch.int64)
+# A column with more values than this outside every table indexes nothing.
+_MAX_ODD = 32
+
+
+class _Passed:
+    """What one column of the batch has held without failing."""
+
+    def __init__(self) -> None:
+        self.top = self.width = -1
+        self.odd: set[int] = set()
+
+    def covers(self, values: np.ndarray) -> bool:
+        if len(self.odd) > _MAX_ODD:
+            return True
+        if values.ndim > 1 and values.shape[-1] > self.width:
+            return False
+        return self.odd.issuperset(np.unique(values[(values < 0) | (values > self.top)]).tolist())
+
+    def add(self, values: np.ndarray, ceiling: int) -> None:
+        is_odd = (values < 0) | (values >= ceiling)
+        self.odd.update(np.unique(values[is_odd])[: _MAX_ODD + 1].tolist() if len(self.odd) <= _MAX_ODD else ())
+        self.top = max(self.top, int(values[~is_odd].max(initial=-1)))
+        self.width = max(self.width, values.shape[-1] if values.ndim > 1 else -1)
+
+
+def _columns(batch: Any) -> dict[str, Tensor]:
+    return {key: x for key, x in tensors_in(batch) if is_plain(x) and not x.is_floating_point() and not x.is_complex()}
+
+
+class Lookups:
+    """Watching slows every operation down, so it is done only for a batch with a value or a length not seen before."""
+
+    def __init__(self, model: nn.Module, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        self._passed: dict[str, _Passed] = {}
+        self.ceiling = 0
+        """The largest table or count of classes that has been indexed."""
+
+    def is_new(self, batch: Any) -> bool:
+        return any(
+            not (column.is_cpu and key in self._passed and self._passed[key].covers(column.numpy()))
+            for key, column in _columns(batch).items()
+        )
+
+    def has_passed(self, batch: Any) -> None:
+        for key, column in _columns(batch).items():
+            if column.is_cpu:
+                self._passed.setdefault(key, _Passed()).add(column.numpy(), self.ceiling)
+
+    @contextmanager
+    def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Offences) -> Iterator[None]:
+        """Bad indices get stand-ins. `rows` are those of the rank's batch that `batch()` holds."""
+
+        def mend(indices: Any, limit: int, ignored: int | None) -> Any:
+            if not is_plain(indices) or indices.dtype not in _INDEX_TYPES:
+                return indices
+            self.ceiling = max(self.ceiling, limit)
+            values = indices.numpy() if indices.is_cpu else indices  # numpy reads without what looks like a sync
+            bad = (values < 0) | (values >= limit)
+            bad = bad if ignored is None else bad & (values != ignored)
+            if indices.is_cpu and not bad.any():
+                return indices
+            mask = torch.as_tensor(bad)
+            if not is_in_backward():
+                describe = partial(self._describe, _columns(batch()), rows, indices, mask, limit, ignored is not None)
+                found.add(int(bad.sum()) if indices.is_cpu else mask.sum(), describe)
+            return indices.masked_fill(mask, self._vocabulary.stand_in % limit if ignored is None else ignored)
+
+        def recompute(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not is_in_backward():
+                return forward(*args, **kwargs)
+            with _Mending(mend):  # a mode does not reach into the backward pass
+                return forward(*args, **kwargs)
+
+        with Patches() as patches, _Mending(mend):
+            for table in self._tables:
+                patches.wrap(table, "forward", recompute)
+            yield
+
+    def _describe(
+        self,
+        columns: Mapping[str, Tensor],
+        rows: Sequence[int],
+        indices: Tensor,
+        bad: Tensor,
+        limit: int,
+        is_label: bool,
+    ) -> list[Detail]:
+        """By the column of the batch that the indices came from. A loss shifts and flattens its labels first."""
+        values = indices[bad].unique()
+        if not len(values):
+            return []
+        sources = [key for key, x in columns.items() if torch.equal(x.flatten().long(), indices.flatten().long())]
+        if is_label:
+            sources += [key for key, x in columns.items() if torch.isin(values, x.long()).all()]
+        key = max(sources, key=lambda key: ("label" in key) == is_label, default=None)
+        if key is None:
+            hint = "no column of the batch holds it; if it is a position, the sequence is too long"
+            return [{"key": "an index that the model computes", "value": int(values[0]), "limit": limit, "hint": hint}]
+        ids = columns[key].long()
+        details = describe_bad_ids(key, ids, torch.isin(ids, values), limit, columns[key].dtype, self._vocabulary)
+        return [{**x, "row": rows[x["row"]]} if len(rows) == len(ids) else x for x in details]
+
+
+class _Mending(TorchFunctionMode):
+    def __init__(self, mend: Callable[[Any, int, int | None], Any]) -> None:
+        super().__init__()
+        self._mend = mend
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is functional.embedding:
+            args = (self._mend(args[0], args[1].shape[0], None), *args[1:])
+        elif function is functional.cross_entropy or function is functional.nll_loss:
+            classes = args[0].shape[min(1, args[0].ndim - 1)]
+            args = (args[0], self._mend(args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
+        return function(*args, **kwargs)

@@ -1,0 +1,82 @@
+"""The quarantine file: samples that are never trained on, as text that a person can edit."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from composer_lossguard.base.text import decode, printable
+from composer_lossguard.errors import InputError
+
+_HEAD = """\
+# Samples that are never trained on, for `rows.quarantine`. A line holds a sample's index in the dataset, the
+# fingerprint of its tokens, or both. Add a line with just an index, or delete one, as you see fit.
+"""
+_ENTRY = re.compile(r"(?P<sample>\d+)?\s*(?:fp:(?P<fingerprint>[0-9a-f]{16}))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Entry:
+    sample: int | None
+    fingerprint: str | None
+    remark: str = ""
+
+
+@dataclass(frozen=True)
+class Quarantine:
+    dataset: str | None
+    """Describes the dataset that the file was made for."""
+    entries: list[Entry]
+
+
+def describe_dataset(size: int) -> str:
+    return f"{size} samples"
+
+
+def read_quarantine(path: Path) -> Quarantine:
+    try:
+        lines = decode(path.read_bytes()).splitlines()
+    except OSError as error:
+        raise InputError(f"the quarantine file {path} cannot be read: {error.strerror}") from None
+    dataset, entries = None, []
+    for number, line in enumerate(lines, 1):
+        content, _, remark = line.partition("#")
+        content = " ".join(content.lower().split())
+        if content.startswith("dataset:"):
+            dataset = content.removeprefix("dataset:").strip()
+        elif not (entry := _ENTRY.fullmatch(content)):
+            raise InputError(
+                f"line {number} of the quarantine file {path} holds {printable(repr(content), 60)}. It should hold "
+                "one sample's index, such as 37, or fp: and a fingerprint of 16 digits"
+            )
+        elif content:
+            entries.append(
+                Entry(int(entry["sample"]) if entry["sample"] else None, entry["fingerprint"], remark.strip())
+            )
+    return Quarantine(dataset, entries)
+
+
+def write_quarantine(path: Path, dataset: str | None, entries: Iterable[Entry]) -> int:
+    """Adds to a file that is there, so that what a person wrote stays. Returns how many are new."""
+    old = read_quarantine(path) if path.exists() else Quarantine(dataset, [])
+    if dataset and old.dataset and dataset != old.dataset:
+        raise InputError(
+            f"{path} was made for a dataset of {old.dataset}, and this one has {dataset}. Name another file"
+        )
+    known = {name for entry in old.entries for name in (entry.sample, entry.fingerprint)} - {None}
+    lines = []
+    for entry in entries:
+        if (entry.fingerprint if entry.sample is None else entry.sample) not in known:
+            known |= {entry.sample, entry.fingerprint} - {None}
+            names = [str(entry.sample)] * (entry.sample is not None) + [f"fp:{entry.fingerprint}"] * bool(
+                entry.fingerprint
+            )
+            lines.append(f"{' '.join(names)}  # {printable(entry.remark, 200)}\n")
+    head = (
+        decode(path.read_bytes()).rstrip("\r\n") + "\n"
+        if path.exists()
+        else _HEAD + f"dataset: {dataset}\n" * bool(dataset)
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(head + "".join(lines), encoding="utf-8")
+    return len(lines)

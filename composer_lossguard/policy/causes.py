@@ -1,0 +1,169 @@
+"""What can go wrong, what can be done about it, and the one table of each cause's traits and advice."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Word(str, Enum):
+    """Its value is what the files hold, so values never change."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class Action(Word):
+    TAKE = "take"
+    WARN = "warn"
+    REPLACE = "replace"
+    DROP = "drop"
+    CLIP = "clip"
+    RETRY = "retry"
+    SKIP = "skip"
+    ROLLBACK = "rollback"
+    HALT = "halt"
+
+    @property
+    def abandons_step(self) -> bool:
+        return self in (Action.SKIP, Action.ROLLBACK, Action.HALT)
+
+
+class Cause(Word):
+    NONFINITE_LOSS = "nonfinite_loss"
+    NONFINITE_GRAD = "nonfinite_grad"
+    TRANSIENT = "transient"
+    EMPTY_BATCH = "empty_batch"
+    BAD_TOKEN = "bad_token"
+    BAD_ROW = "bad_row"
+    SPIKE = "spike"
+    DIVERGENCE = "divergence"
+    INSTABILITY = "instability"
+    SCALE_COLLAPSE = "scale_collapse"
+    NONFINITE_STATE = "nonfinite_state"
+    NONFINITE_EVAL = "nonfinite_eval"
+    ROUTER_COLLAPSE = "router_collapse"
+    INVALID_LOSS = "invalid_loss"
+    NOT_TRAINING = "not_training"
+    FLAT_LOSS = "flat_loss"
+    LABEL_LEAK = "label_leak"
+    REPLICA_DRIFT = "replica_drift"
+    DUPLICATE_DATA = "duplicate_data"
+    BROKEN_RESUME = "broken_resume"
+
+    @property
+    def traits(self) -> "Traits":
+        return TRAITS[self]
+
+
+@dataclass(frozen=True)
+class Tip:
+    text: str
+    setting: str = ""
+    """The YAML line that the text leads up to, with a dotted option. The tip is left out where it is already set."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    tips: tuple[Tip, ...]
+    is_nonfinite: bool = False
+    """It follows `action`, can be replayed, and may be the weights' doing."""
+    is_health: bool = False
+    """It follows `health`, and is said once."""
+    alerts: bool = False
+    """A person hears of it even when the guard only warns."""
+
+
+_TRACE = Tip("To learn the module where it begins, set", "replay: diagnose")
+_DROP = Tip("To lose only the bad rows, set", "rows.action: drop")
+_RECOVER = Tip("To have the run go back and lower the rate by itself, set", "preset: unattended")
+_LOWER = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
+
+
+def _health(text: str) -> Traits:
+    return Traits((Tip(text), Tip("If it is intended, list it under health.ignore.")), is_health=True, alerts=True)
+
+
+TRAITS: dict[Cause, Traits] = {
+    Cause.NONFINITE_LOSS: Traits(
+        (Tip("The forward pass is at fault. Look at the data of these batches."), _DROP, _TRACE), is_nonfinite=True
+    ),
+    Cause.NONFINITE_GRAD: Traits(
+        (
+            Tip(
+                "The backward pass is at fault. Look for sqrt, log, norm or a division at 0, "
+                "and for torch.where over a branch that is not finite."
+            ),
+            _TRACE,
+        ),
+        is_nonfinite=True,
+    ),
+    Cause.TRANSIENT: Traits(
+        (
+            Tip("The same input gave another result, which points at hardware. Run diagnostics on the host."),
+            Tip("To keep such steps, set", "replay: retry"),
+        ),
+        is_nonfinite=True,
+    ),
+    Cause.EMPTY_BATCH: Traits(
+        (Tip("Every label in these batches is ignored. `lossguard check` finds examples that truncate to no label."),)
+    ),
+    Cause.BAD_TOKEN: Traits(
+        (
+            Tip(
+                "Check that the data was made with this model's tokenizer, and that the embedding covers every "
+                "added token. `lossguard check` reads the whole dataset."
+            ),
+            _DROP,
+            Tip("To train on the rows with stand-ins for the bad ids, set", "tokens.action: replace"),
+            Tip("If the model maps these values itself, set", "tokens.action: ignore"),
+        )
+    ),
+    Cause.BAD_ROW: Traits(
+        (Tip("Look at the samples that the records name. `lossguard report --quarantine FILE` lists them."), _DROP)
+    ),
+    Cause.SPIKE: Traits(
+        (
+            Tip("Look at the rows that the records name. If spikes recur on ordinary data, lengthen the warm-up."),
+            Tip("To take such steps with a gradient of the usual size, set", "spikes.action: clip"),
+        )
+    ),
+    Cause.DIVERGENCE: Traits(
+        (Tip("The learning rate is probably too high. Resume from the last good checkpoint."), _LOWER, _RECOVER),
+        alerts=True,
+    ),
+    Cause.INSTABILITY: Traits(
+        (Tip("Such growth comes before a divergence. The record names the layer and the remedy."), _LOWER, _RECOVER),
+        alerts=True,
+    ),
+    Cause.SCALE_COLLAPSE: Traits((Tip("Values overflow float16. Check the token ids, or set precision: amp_bf16."),)),
+    Cause.NONFINITE_STATE: Traits(
+        (Tip("Resume from the last good checkpoint, with a lower learning rate or gradient clipping."), _RECOVER)
+    ),
+    Cause.NONFINITE_EVAL: Traits(
+        (Tip("Check this evaluator's data and metric. If training is healthy, the weights are not to blame."),)
+    ),
+    Cause.ROUTER_COLLAPSE: Traits(
+        (Tip("Raise the load-balancing weight, add loss.router_zloss, or lower the learning rate."),), alerts=True
+    ),
+    Cause.INVALID_LOSS: Traits(
+        (Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient."),)
+    ),
+    Cause.NOT_TRAINING: _health(
+        "Build the optimizer after the last change to the model, use non-reentrant activation checkpointing, "
+        "and keep trained weights in float32."
+    ),
+    Cause.FLAT_LOSS: _health(
+        "Look for weights that start at zero, such as those of norm layers, and for labels that do not follow from "
+        "the inputs."
+    ),
+    Cause.LABEL_LEAK: _health("Check that the attention mask is causal, and that labels are shifted exactly once."),
+    Cause.REPLICA_DRIFT: _health(
+        "Add every module before the model is wrapped, and change weights on all ranks alike. If one rank went "
+        "astray in mid-run, run hardware diagnostics on its machine."
+    ),
+    Cause.DUPLICATE_DATA: _health(
+        "Give each rank and each worker its own part of the data, and check that the loader's state is restored."
+    ),
+    Cause.BROKEN_RESUME: _health(
+        "Check load_ignore_keys, and that the model, the optimizer and the tokenizer are those of the saved run."
+    ),
+}

@@ -1,0 +1,55 @@
+"""By how much the guard has lowered the learning rate."""
+
+import math
+from dataclasses import dataclass, field
+
+from composer_lossguard.base.stored import Stored
+
+# Weights that have had no warm-up of their own need a long one. Neither is more than a quarter of the run.
+_SHORT_WARM_UP, _LONG_WARM_UP = 50, 500
+_REMEMBERED = 12
+
+
+@dataclass
+class Rate(Stored):
+    """A cut caps the schedule's peak. So a schedule that is still climbing levels off, and a decay keeps its shape."""
+
+    cap: float = math.inf
+    scale: float = 1.0
+    warm_up: int = 1
+    warm_up_left: int = 0
+    at_onset: float = 0.0
+    recent: list[float] = field(default_factory=list)
+    """The latest rates, with the cut and without `lr_scale`."""
+
+    def factor(self, scheduled: float) -> float:
+        return self._scale_for(scheduled) * (1 - self.warm_up_left / self.warm_up)
+
+    def _scale_for(self, scheduled: float) -> float:
+        return min(self.scale, self.cap / scheduled) if scheduled > 0 else self.scale
+
+    def advance(self, scheduled: float) -> None:
+        self.recent = [*self.recent[1 - _REMEMBERED :], scheduled * self.factor(scheduled)]
+        self.scale = self._scale_for(scheduled)
+        self.warm_up_left = max(0, self.warm_up_left - 1)
+
+    @property
+    def current(self) -> float:
+        return self.recent[-1] if self.recent else 0.0
+
+    @property
+    def has_jumped(self) -> bool:
+        """Faster than a warm-up climbs."""
+        return any(after > 2.5 * before > 0 for before, after in zip(self.recent, self.recent[1:], strict=False))
+
+    def note_trouble(self, is_brewing: bool) -> None:
+        self.at_onset = (self.at_onset or self.current) if is_brewing else 0.0
+
+    def cut(self, factor: float, held: float, age: int, run_length: int | None) -> None:
+        """From the rate at which the trouble began. The restored weights, of that `age`, took `held` well."""
+        if self.current > 0:
+            wanted = min(factor * self.current, factor * (self.at_onset or math.inf), held or math.inf)
+            self.cap = max(wanted, factor**3 * self.current)
+            longest = min(_LONG_WARM_UP, (run_length or math.inf) / 4)
+            self.warm_up = math.ceil(max(min(_SHORT_WARM_UP, longest), longest - age))
+            self.warm_up_left, self.recent, self.at_onset = self.warm_up - 1, [], 0.0

@@ -1,0 +1,116 @@
+"""Tells a person who is not watching. The URL is a secret, so no text here ever holds it, or an error that might."""
+
+import json
+import logging
+import os
+import re
+import threading
+import time
+import urllib.error
+import urllib.request
+from collections import Counter
+from importlib.util import find_spec
+
+from composer_lossguard.base.text import printable, say
+from composer_lossguard.policy.causes import Action
+from composer_lossguard.records.incidents import Incident
+
+_TIMEOUT = 10
+# Alerts of one kind are sent at most this often. A halt is always sent.
+_SECONDS_BETWEEN = 300
+_MAX_LINE = 900
+_THREAD_NAME = "lossguard alert"
+
+
+def problem_with(url_env: str) -> str | None:
+    url = os.environ.get(url_env, "").strip()
+    if not re.match(r"\w+://\S", url):
+        return (
+            f"alerts.url_env names the environment variable {url_env}, which {'holds no URL' if url else 'is not set'}"
+        )
+    if not _is_plain(url) and find_spec("apprise") is None:
+        return f"the URL in {url_env} is not http or https, so it needs composer-lossguard's `alerts` extra"
+    return None
+
+
+def _is_plain(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def _inert(text: str) -> str:
+    """Slack reads <...> as a mention or a link, and other services read @name."""
+    return (
+        printable(text, _MAX_LINE)
+        .replace("@", "@\u200b")
+        .replace("&", "&amp;")
+        .replace("<", "&lt;")
+        .replace(">", "&gt;")
+    )
+
+
+class Alerts:
+    def __init__(self, url_env: str, run_name: str) -> None:
+        self._url_env, self._run_name = url_env, run_name
+        self._sent_at: dict[str, float] = {}
+        self._held_back: Counter[str] = Counter()
+        self._senders: list[threading.Thread] = []
+        self._has_complained = False
+
+    def tell(self, incident: Incident, advice: list[str], footer: list[str]) -> None:
+        action, now = incident.action, time.monotonic()
+        kind = "rollback" if action is Action.ROLLBACK else incident.cause.value
+        if action is not Action.HALT and now < self._sent_at.get(kind, -_SECONDS_BETWEEN) + _SECONDS_BETWEEN:
+            self._held_back[kind] += 1
+            return
+        self._sent_at[kind] = now
+        did, left = {
+            Action.HALT: ("stopped the run", " ".join(advice)),
+            Action.ROLLBACK: ("rolled back, and training goes on", "Nothing, unless it keeps happening."),
+        }.get(action, ("only warned, and training goes on", " ".join(advice)))
+        lines = [f"lossguard, run {self._run_name}: {incident.cause}", incident.message, f"The guard {did}."]
+        self._post([*lines, f"Left for you: {left}", *footer])
+
+    def _post(self, lines: list[str]) -> None:
+        if self._held_back:
+            lines.append("Not sent, to limit the rate: " + ", ".join(f"{n} x {x}" for x, n in self._held_back.items()))
+            self._held_back.clear()
+        sender = threading.Thread(
+            target=self._send, args=["\n".join(map(_inert, lines))], name=_THREAD_NAME, daemon=True
+        )
+        self._senders = [*(other for other in self._senders if other.is_alive()), sender]
+        sender.start()
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for sender in self._senders:
+            sender.join(max(0, deadline - time.monotonic()))
+
+    def _send(self, text: str) -> None:
+        url = os.environ.get(self._url_env, "").strip()
+        try:
+            (_to_webhook if _is_plain(url) else _through_apprise)(url, text)
+        except Exception as error:
+            why = f"HTTP {error.code}" if isinstance(error, urllib.error.HTTPError) else type(error).__name__
+            if not self._has_complained:
+                say(f"could not send an alert to the URL in {self._url_env} ({why}). Training goes on")
+            self._has_complained = True
+
+
+def _to_webhook(url: str, text: str) -> None:
+    body = json.dumps({"text": text, "mrkdwn": False, "unfurl_links": False}).encode()
+    urllib.request.urlopen(
+        urllib.request.Request(url, body, {"Content-Type": "application/json"}), timeout=_TIMEOUT
+    ).close()
+
+
+def _through_apprise(url: str, text: str) -> None:
+    import apprise
+
+    for library in ("apprise", "urllib3.connectionpool"):  # both log the URL
+        logging.getLogger(library).addFilter(_is_not_from_an_alert)
+    if not apprise.Apprise(url, asset=apprise.AppriseAsset(async_mode=False)).notify(text):
+        raise ConnectionError
+
+
+def _is_not_from_an_alert(record: logging.LogRecord) -> bool:
+    return record.threadName != _THREAD_NAME

@@ -1,0 +1,43 @@
+"""An episode is incidents that follow each other closely. The console says the first few, and sums up the rest."""
+
+from collections import Counter
+
+from composer_lossguard.base.text import say
+from composer_lossguard.records.incidents import Incident
+
+EPISODE_GAP = 10
+_SAID = 3
+# An episode that never ends is summed up this often.
+_SUMMARY_EVERY = 200
+
+
+class Announcer:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._unsaid: Counter[str] = Counter()
+        self._first_unsaid = self._latest = 0
+
+    def tell(self, incident: Incident) -> None:
+        kind = f"{incident.cause} ({incident.action})"
+        self._counts[kind] += 1
+        if incident.is_grave:
+            self.sum_up()
+        if incident.is_grave or self._counts[kind] <= _SAID:
+            say(f"{incident.message} [{incident.cause}]")
+        else:
+            self._first_unsaid = self._first_unsaid if self._unsaid else incident.batch
+            self._unsaid[kind] += 1
+        self._latest = incident.batch
+
+    def after_batch(self, batch: int) -> None:
+        is_over = batch >= self._latest + EPISODE_GAP
+        if is_over or batch >= self._first_unsaid + _SUMMARY_EVERY:
+            self.sum_up()
+        if is_over:
+            self._counts.clear()
+
+    def sum_up(self) -> None:
+        if self._unsaid:
+            kinds = ", ".join(f"{count} more {kind}" for kind, count in self._unsaid.items())
+            say(f"batches {self._first_unsaid} to {self._latest}: {kinds}; each is in the log")
+            self._unsaid.clear()

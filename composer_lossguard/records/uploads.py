@@ -1,0 +1,97 @@
+"""Copies the guard's files to places that outlive the node, without ever holding up a step."""
+
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from composer_lossguard.base.text import say
+from composer_lossguard.records.folder import NAMES, Folder
+
+# Each upload sends whole files, so a storm of incidents goes in portions.
+_SECONDS_BETWEEN = 10
+
+
+@dataclass(frozen=True)
+class Store:
+    place: str
+    put: Callable[[str, Path], object]
+    fetch: Callable[[str], bytes | None] | None = None
+    """None where what was stored cannot be read back."""
+
+
+class _Courier:
+    """One thread for each store, so that a slow one delays no other."""
+
+    def __init__(self, store: Store, folder: Folder, sends_batches: bool) -> None:
+        self._store, self._folder, self._sends_batches = store, folder, sends_batches
+        self._changed = threading.Condition()
+        self._is_owed = self._is_urgent = self._has_absorbed = self._has_complained = False
+        self._thread: threading.Thread | None = None
+        self._sent_at = 0.0
+        self._sent: dict[str, int] = {}
+
+    def request(self, urgent: bool) -> None:
+        with self._changed:
+            self._is_owed, self._is_urgent = True, self._is_urgent or urgent
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="lossguard upload", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._thread is None, seconds):
+                say(f"the log has not reached {self._store.place} yet, and may not")
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                if not self._is_owed:
+                    self._thread = None
+                    self._changed.notify_all()
+                    return
+                self._changed.wait_for(lambda: self._is_urgent, self._sent_at + _SECONDS_BETWEEN - time.monotonic())
+                self._sent_at = time.monotonic()
+                self._is_owed = self._is_urgent = False
+            try:
+                self._send()
+            except Exception as error:  # each store has errors of its own, and the next request tries again
+                if not self._has_complained:
+                    say(f"could not copy the log to {self._store.place}: {error}. Training goes on")
+                self._has_complained = True
+
+    def _send(self) -> None:
+        store, folder = self._store, self._folder
+        if store.fetch and not self._has_absorbed:
+            # Nothing is written before this has worked: it would replace what an earlier node has left.
+            self._put(folder.absorb({name: content for name in NAMES if (content := store.fetch(name))}))
+            self._has_absorbed = True
+        part = "" if store.fetch or folder.from_batch is None else f".from-ba{folder.from_batch}"
+        self._put({name.replace(".", f"{part}.", 1): content for name, content in folder.contents().items()})
+        if self._sends_batches:
+            self._put({x.name: x.read_bytes() for x in folder.path.glob("*.safetensors") if x.name not in self._sent})
+
+    def _put(self, files: dict[str, bytes]) -> None:
+        for name, content in files.items():
+            if self._sent.get(name) != hash(content):
+                with tempfile.TemporaryDirectory() as staging:
+                    Path(staging, name).write_bytes(content)
+                    self._store.put(name, Path(staging, name))
+                self._sent[name] = hash(content)
+
+
+class Uploads:
+    def __init__(self, stores: Sequence[Store], folder: Folder, sends_batches: bool) -> None:
+        self._couriers = [_Courier(store, folder, sends_batches) for store in stores]
+
+    def request(self, urgent: bool = False) -> None:
+        for courier in self._couriers:
+            courier.request(urgent)
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for courier in self._couriers:
+            courier.wait(deadline - time.monotonic())

@@ -1,0 +1,80 @@
+"""Forward passes between steps, which leave no trace."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.batches import copy_to_host
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.randomness import RandomState
+from composer_lossguard.base.text import say
+from composer_lossguard.host import fsdp, megablocks
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.torch import all_buffers, is_compiled
+from composer_lossguard.recovery.copies import BuffersCopy
+
+T = TypeVar("T")
+
+
+class Probe:
+    """Runs the model as a step would, with the same random numbers each time, and without Composer's events."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        ranks: Ranks,
+        prepare: Callable[[Any], Any],
+        total_of: Callable[[Any, Any], Tensor],
+        defused: Callable[[Any], AbstractContextManager[None]],
+    ) -> None:
+        """`total_of` takes a microbatch and what `loss()` returned, and `defused` keeps bad ids from the tables."""
+        self._learner, self._ranks = learner, ranks
+        self._prepare, self._total_of, self._defused = prepare, total_of, defused
+        self._has_complained = False
+
+    @contextmanager
+    def _traceless(self) -> Iterator[None]:
+        model = self._learner.model
+        buffers = BuffersCopy(all_buffers(model), None)
+        buffers.save()
+        with Patches() as patches, RandomState() as randomness, torch.no_grad():
+            patches.callback(megablocks.clear_router_logits)
+            patches.callback(fsdp.drop_gathered_weights, model)
+            patches.callback(buffers.restore)
+            for attributes in (module.__dict__ for module in model.modules()):  # counters, such as a schedule's
+                numbers = {key: x for key, x in attributes.items() if type(x) in (int, float, bool) and key[0] != "_"}
+                patches.callback(attributes.update, numbers)
+            if is_compiled(self._learner.wrapper):  # compiling again, for no gradients, would take minutes
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
+            randomness.seed(0)
+            yield
+
+    def each(self, microbatches: Sequence[Any], read: Callable[[Any, Any], T]) -> list[T] | None:
+        """`read(microbatch, outputs)` for each, or None on this rank if the model failed."""
+
+        def run(microbatch: Any) -> T:
+            microbatch = self._prepare(copy_to_host(microbatch))  # the model may write to it
+            with self._learner.autocast(), self._defused(microbatch):
+                return read(microbatch, self._learner.model(microbatch))
+
+        try:
+            with self._traceless():
+                return [run(microbatch) for microbatch in microbatches]
+        except Exception as error:
+            if not self._has_complained:
+                say(f"an experiment was given up, because a forward pass without gradients failed: {error}")
+            self._has_complained = True
+            return None
+
+    def loss(self, microbatches: Sequence[Any]) -> float | None:
+        """The mean over all ranks' microbatches, or None if the model failed on any rank."""
+        model = self._learner.model
+        totals = self.each(microbatches, lambda batch, outputs: self._total_of(batch, model.loss(outputs, batch)))
+        own = torch.stack(totals).sum() if totals else 0.0
+        sums = self._ranks.sum({"loss": own, "count": len(microbatches), "failed": totals is None})
+        return None if sums["failed"] else sums["loss"] / sums["count"] if sums["count"] else math.nan

@@ -1,0 +1,170 @@
+"""Wires the parts that guard one call of `fit()` to the Trainer."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer import Trainer
+from torch import Tensor
+
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.batches import checksum, has_rows
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.checks.gradients import GradientCheck
+from composer_lossguard.checks.offences import Offences
+from composer_lossguard.checks.rows import unwanted_rows
+from composer_lossguard.checks.tokens import TokenCheck
+from composer_lossguard.data.samples import Samples
+from composer_lossguard.errors import InputError, SetupError
+from composer_lossguard.host import composer as host
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.host.savers import CheckpointReader, find_savers
+from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.policy.policy import Policy
+from composer_lossguard.records.notices import Notices
+from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.recovery.probe import Probe
+from composer_lossguard.recovery.rate import RateScaler
+from composer_lossguard.recovery.skip import StepUndo
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.attempts import Attempts
+from composer_lossguard.step.clipping import share_gradient_pass
+from composer_lossguard.step.health import HealthWatch
+from composer_lossguard.step.inquiries import Inquiries
+from composer_lossguard.step.judge import Judge
+from composer_lossguard.step.loop import StepLoop
+from composer_lossguard.step.oversight import Oversight
+from composer_lossguard.step.repairing import MicrobatchRepair
+from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
+from composer_lossguard.step.telling import Telling
+
+
+class Fit:
+    step: Step
+
+    def __init__(
+        self, trainer: Trainer, ranks: Ranks, policy: Policy, recorder: Recorder, notices: Notices, patches: Patches
+    ) -> None:
+        self._trainer, self._state = trainer, trainer.state
+        self.ranks, self.policy, self.recorder = ranks, policy, recorder
+        state, options = trainer.state, policy.options
+        self.learner = learner = Learner.of(state)
+        self.feed = host.Feed(trainer)
+        self.savers = find_savers(state, trainer.logger)
+
+        self.repair = MicrobatchRepair(
+            state,
+            options.loss,
+            patches,
+            notices.add,
+            lambda error: self.attempts.loss_failed(error),
+            options.tokens.ignore_index,
+        )
+        self.tokens = TokenCheck(learner.model, options.tokens, self.feed.is_transformed, is_compiled(learner.wrapper))
+        self.gradients = GradientCheck(
+            learner, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device), patches
+        )
+        self.samples = Samples(self.feed.loader, *self.place_in_data)
+        self._quarantined = self._read_quarantine(patches)
+
+        self.undo = StepUndo(learner, patches)
+        self.rates = RateScaler(learner, options.lr_scale)
+        self.probe = Probe(
+            learner,
+            ranks,
+            self.feed.prepare,
+            self.repair.total_of,
+            lambda batch: self.tokens.watching(lambda: batch, [], Offences()),
+        )
+        self.telling = Telling(self)
+        judge = Judge(learner, ranks, self.gradients, notices, self.telling.name_rows)
+        self.attempts = Attempts(trainer, learner, ranks, policy, self.repair, self.tokens, judge, self.undo)
+        self.inquiries = Inquiries(self)
+        self.oversight = Oversight(self, CheckpointReader(state, trainer.logger, self.savers))
+        self.health = HealthWatch(self, state)
+        self._loop = StepLoop(self)
+
+        patches.callback(self.rates.release)
+        host.wrap_batch(patches, trainer, self._run_step)
+        host.wrap_attempt(patches, trainer, lambda *args, **kwargs: self._loop.run_closure(self.step, *args, **kwargs))
+        host.wrap_microbatch(patches, trainer, self.attempts.run_microbatch)
+        share_gradient_pass(patches, state.algorithms, self.gradients.parameters, lambda: self.attempts.current)
+        adapt_kill_loss_spike(
+            patches, state, lambda: None if self.step.findings.evidence.faults else self.repair.last_total()
+        )
+
+    def _read_quarantine(self, patches: Patches) -> set[str]:
+        found: set[str] = set()
+        path, problem = self.policy.options.rows.quarantine, None
+        if path is None:
+            return found
+        try:
+            found = self.samples.quarantined(Path(path).expanduser(), patches)
+        except InputError as error:
+            problem = str(error)
+        if problem := next(filter(None, self.ranks.gather(problem)), None):
+            raise SetupError(f"rows.quarantine: {problem}")
+        return found
+
+    @property
+    def batch_number(self) -> int:
+        return int(self._state.timestamp.batch)
+
+    @property
+    def place_in_data(self) -> tuple[int, int]:
+        return int(self._state.timestamp.epoch), int(self._state.timestamp.batch_in_epoch)
+
+    @property
+    def outputs(self) -> Any:
+        return getattr(self._state, "outputs", None)
+
+    def after_dataloader(self) -> None:
+        """Observe the batch, and leave out the rows that are known to be bad before any pass."""
+        state, policy, rows = self._state, self.policy, self.policy.options.rows
+        original = state.batch
+        state.batch, bad_tokens = self.tokens.defuse(original)
+        is_sifted = self._quarantined or rows.repetition
+        bad_rows = (
+            unwanted_rows(original, self._quarantined, rows.repetition, self.samples.padding)
+            if is_sifted
+            else Offences()
+        )
+        self.step = step = Step(
+            self.batch_number, original, state.batch, {Cause.BAD_TOKEN: bad_tokens, Cause.BAD_ROW: bad_rows}
+        )
+        step.content = checksum(original) if self.health.is_on else 0
+        for cause, drops in ((Cause.BAD_TOKEN, policy.drops_bad_tokens), (Cause.BAD_ROW, policy.drops_rows)):
+            count = step.suspects[cause].count  # on a GPU it is not known yet
+            if (
+                drops
+                and isinstance(count, int)
+                and count
+                and has_rows(step.batch)
+                and step.leave_out(cause, step.suspects[cause])
+            ):
+                step.suspects[cause] = Offences()
+
+    def _run_step(self, run: Callable[[bool], dict[str, Tensor]], is_scaled: bool) -> dict[str, Tensor]:
+        step, batch = self.step, self._state.batch
+        step.is_scaled, step.batch = is_scaled, copy.deepcopy(batch) if self.policy.may_run_again else batch
+        self.policy.course.run_length = run_length(self._state)
+        return self._loop.run_step(step, run)
+
+    def show_rates(self) -> None:
+        """Let other callbacks, such as lr_monitor, see the rates that are really used."""
+        self.rates.apply(self.policy.course.rate.factor(self.rates.scheduled()))
+
+    def log_microbatch_size(self) -> None:
+        """The last thing that Composer's own step does, and that a skip jumps over."""
+        if size := self._state.device_train_microbatch_size:
+            self._trainer.logger.log_metrics({"trainer/device_train_microbatch_size": size})
+
+    def clip_gradients(self, limit: float) -> None:
+        """After the run's own clipping, which may have done enough."""
+        norm = self.ranks.total(self.gradients.measure().square) ** 0.5
+        for parameter in self.gradients.parameters() if norm > limit else ():
+            if parameter.grad is not None:
+                parameter.grad.mul_(limit / norm)

@@ -1,0 +1,49 @@
+"""Looks at the early signs when the policy wants it, and logs them."""
+
+import math
+from typing import Any
+
+from composer_lossguard.agreement import accounts
+from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.base.patching import Patches
+from composer_lossguard.checks.signs import SignCheck
+from composer_lossguard.host.learner import Learner
+from composer_lossguard.policy.causes import Action
+from composer_lossguard.policy.policy import Policy
+from composer_lossguard.policy.signs import Sign
+from composer_lossguard.records.incidents import Incident
+from composer_lossguard.records.recorder import Recorder
+
+
+class Stability:
+    def __init__(self, learner: Learner, ranks: Ranks, policy: Policy, recorder: Recorder) -> None:
+        self._ranks, self._policy, self._recorder = ranks, policy, recorder
+        self._check = SignCheck(learner)
+        self._is_looking = self._has_looked = False
+
+    def before_step(self, during: Patches) -> None:
+        self._is_looking = self._policy.wants_signs
+        if self._is_looking:
+            self._check.before_step(during)
+
+    def after_step(self, batch: int, is_taken: bool, outputs: Any) -> list[Incident]:
+        if not (self._is_looking and is_taken):
+            return []
+        readings: dict[Sign, dict[str, float]] = {}
+        for own in self._ranks.gather(self._check.after_step(outputs)):
+            for sign, by_layer in own.items():
+                worse = min if sign is Sign.GRAD_OVER_EPS else max
+                for layer, value in by_layer.items():
+                    if math.isfinite(value):
+                        merged = readings.setdefault(sign, {})
+                        merged[layer] = worse(value, merged.get(layer, value))
+        for sign, by_layer in readings.items():
+            figures = {f"stability/{sign}/{layer}": value for layer, value in by_layer.items() if len(by_layer) > 1}
+            self._recorder.metrics({f"stability/{sign}": by_layer[sign.worst(by_layer)], **figures})
+            self._recorder.measure(batch, sign.value, by_layer)
+        if not self._has_looked and self._check.has_attention and Sign.ATTENTION_LOGIT not in readings:
+            self._recorder.note(
+                "this model hides its attention logits, as a compiled one does. The other early signs are watched"
+            )
+        self._has_looked = True
+        return [accounts.of_alarm(alarm).decided(batch, Action.WARN) for alarm in self._policy.read_signs(readings)]
