@@ -215,9 +215,9 @@ class Policy:
         return self.course.suspect(decision, is_news)
 
     def spike_opens_episode(self, decision: Decision) -> bool:
-        """Asked after `commit`. The first spike of an episode is worth a closer look."""
-        rule = self.curves.loss if decision.loss_spike else self.curves.norm
-        return self.budgets.noise_streak == 1 or (not self.budgets.noise_streak and rule.episode_length == 1)
+        """Asked after `commit`. The first spike in the loss of an episode is worth a closer look."""
+        streak = self.budgets.noise_streak
+        return decision.loss_spike is not None and (streak or self.curves.loss.episode_length) == 1
 
     def read_signs(self, readings: Readings) -> list[Alarm]:
         trend = self.curves.trend

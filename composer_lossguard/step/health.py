@@ -32,7 +32,8 @@ class HealthWatch:
         self.is_on = policy.options.health.action != "ignore"
         self._progress = ProgressCheck(fit.learner) if self._rules.heeds(Cause.NOT_TRAINING) else None
         self._contents: deque[int] = deque(maxlen=_BATCHES_COMPARED)
-        self._has_replicas = self._ranks.count > 1
+        # SAM moves each rank's weights by that rank's own gradient and back, which rounds differently on each.
+        self._has_replicas = self._ranks.count > 1 and len(fit.learner.optimizers) == 1
         self._is_resumed = False
 
     def _tell(self, incident: Incident, batch: int, key: str = "") -> None:

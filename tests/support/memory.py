@@ -36,7 +36,7 @@ class Tower(ComposerModel):
         super().__init__()
         self.recomputes = recomputes
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(16, 64), nn.SiLU(), nn.Linear(64, 16)) for _ in range(depth)
+            nn.Sequential(nn.Linear(16, 128), nn.SiLU(), nn.Linear(128, 16)) for _ in range(depth)
         )
 
     def forward(self, batch):
