@@ -1,6 +1,6 @@
-"""Counts the spike rule's alarms in healthy runs: python -m benchmarks.false_alarms TEXT_FILE
+"""Counts what the preset says and does in healthy runs: python -m benchmarks.false_alarms TEXT_FILE
 
-The two fine-tuning runs download their models from the Hugging Face hub.
+The fine-tuning runs download their models from the Hugging Face hub.
 """
 
 import argparse
@@ -32,13 +32,20 @@ def from_scratch(path: Path, rows: int) -> Setup:
     return llama(text.size, 64, 2), text.batches(3000, rows, seed=0), 3e-3
 
 
-def language_model(path: Path, rows: int) -> Setup:
+def distilgpt2(path: Path, rows: int) -> Setup:
+    return language_model("distilbert/distilgpt2", path, rows)
+
+
+def smollm2(path: Path, rows: int) -> Setup:
+    return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", path, rows)
+
+
+def language_model(name: str, path: Path, rows: int) -> Setup:
     """Passages of very different lengths, as in instruction tuning."""
-    name = "distilbert/distilgpt2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
     texts, batches = passages(path), []
-    for start in range(0, 600 * rows, rows):
+    for start in range(0, 300 * rows, rows):
         batch = dict(
             tokenizer(texts[start : start + rows], padding=True, truncation=True, max_length=32, return_tensors="pt")
         )
@@ -59,7 +66,7 @@ def classifier(path: Path, rows: int) -> Setup:
     return Wrapped(transformers.AutoModelForSequenceClassification.from_pretrained(name).train()), batches, 5e-5
 
 
-RUNS = [(language_model, 1), (classifier, 4), (from_scratch, 16), (from_scratch, 1)]
+RUNS = [(smollm2, 1), (distilgpt2, 1), (classifier, 4), (from_scratch, 16), (from_scratch, 1)]
 
 
 def count_alarms(job: tuple[int, Path, Path]) -> str:
@@ -69,7 +76,6 @@ def count_alarms(job: tuple[int, Path, Path]) -> str:
     torch.manual_seed(0)
     model, batches, rate = setup(path, rows)
     folder = out / f"{setup.__name__}-{rows}"
-    (folder / "incidents.jsonl").unlink(missing_ok=True)
     Trainer(
         model=model,
         train_dataloader=batches,
@@ -78,13 +84,25 @@ def count_alarms(job: tuple[int, Path, Path]) -> str:
         optimizers=torch.optim.AdamW(model.parameters(), lr=rate, fused=True),
         schedulers=CosineAnnealingWithWarmupScheduler("50ba", alpha_f=0.1),
         algorithms=[GradientClipping("norm", 1.0)],
-        callbacks=[LossGuard(folder=folder)],
+        callbacks=[LossGuard(preset="unattended", folder=folder)],
         device="cpu",
         seed=0,
         progress_bar=False,
     ).fit()
-    signals = [signal for entry in read_run(folder).entries for signal in entry.values("signal")]
-    return f"| {setup.__name__} | {rows} | {len(batches)} | {signals.count('loss')} | {signals.count('grad_norm')} |"
+    run = read_run(folder)
+    causes, actions = run.counts["cause"], run.counts["action"]
+    others = ", ".join(cause for cause in causes if cause != "spike") or "none"
+    cells = (
+        setup.__name__,
+        rows,
+        len(batches),
+        causes["spike"],
+        actions["clip"],
+        actions["skip"],
+        actions["rollback"],
+        others,
+    )
+    return "| " + " | ".join(map(str, cells)) + " |"
 
 
 def main() -> None:
@@ -94,7 +112,7 @@ def main() -> None:
     args = parser.parse_args()
     with multiprocessing.get_context("fork").Pool(2) as pool:
         rows = pool.map(count_alarms, [(index, args.text, args.out) for index in range(len(RUNS))], chunksize=1)
-    print("| Run | Batch size | Steps | Loss alarms | Gradient-norm alarms |\n| --- | --- | --- | --- | --- |")
+    print("| Run | Batch size | Steps | Spikes | Clipped | Skipped | Rollbacks | Other causes |\n" + "| --- " * 8 + "|")
     print("\n".join(rows))
 
 

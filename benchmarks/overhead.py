@@ -1,7 +1,9 @@
 """Measures what the guard adds to a healthy step: python -m benchmarks.overhead [SETUP ...]
 
 Four trainers live in each of 2 ranks and take single steps in turn, in a new order each round, so that a
-drift in the machine's speed hits them alike. The result is the median of each round's ratio to the first.
+drift in the machine's speed hits them alike. The result is the ratio of the total times, so that
+the steps on which the guard looks closer are averaged in. The runs begin at step 1,000, where those come at their
+usual intervals. The guard's own code is also timed directly, as the step's time outside the passes and the optimizer.
 """
 
 import argparse
@@ -16,15 +18,14 @@ from functools import partial
 import torch
 from composer import Callback, Logger, State, Trainer
 from composer.algorithms import GradientClipping
-from composer.callbacks import NaNMonitor
 from composer.utils import dist
 
 from benchmarks.text_model import llama
 from composer_lossguard import LossGuard
 from tests.support.ranks import on_ranks
 
-WARM_UP = 4
-ARMS = ("unguarded", "unguarded again", "nan_monitor", "loss_guard")
+WARM_UP = 12
+ARMS = ("unguarded", "unguarded again", "defaults", "preset")
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,25 @@ class Setup:
     rows: int
     microbatches: int
     rounds: int
+    small_tensors: int = 0
 
 
 SETUPS = {
-    "5M": Setup(256, 4, rows=4, microbatches=1, rounds=120),
-    "50M": Setup(640, 9, rows=4, microbatches=1, rounds=24),
-    "5M-16-microbatches": Setup(256, 4, rows=16, microbatches=16, rounds=40),
+    "5M": Setup(256, 4, rows=4, microbatches=1, rounds=100),
+    "5M-4-microbatches": Setup(256, 4, rows=8, microbatches=4, rounds=100),
     # Almost no arithmetic, so that the guard's fixed cost stands out from the noise.
     "tiny": Setup(8, 4, rows=1, microbatches=1, rounds=300),
+    "5000-tensors": Setup(8, 4, rows=1, microbatches=1, rounds=100, small_tensors=5000),
 }
+
+
+class SmallTensors(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module, count: int) -> None:
+        super().__init__()
+        self.inner, self.extras = inner, torch.nn.ParameterList(torch.randn(8) for _ in range(count))
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.inner(hidden) + torch.stack([*self.extras]).mean(0)
 
 
 class Turn(Callback):
@@ -51,12 +62,31 @@ class Turn(Callback):
     def __init__(self) -> None:
         self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
         self.seconds: list[float] = []
+        self.in_passes: list[float] = []
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self.done.release()
         self.go.acquire()
         dist.barrier()
+        self.in_passes.append(0.0)
         self._start = time.perf_counter()
+
+    def begin_pass(self, *_: object) -> None:
+        self.in_passes[-1] -= time.perf_counter()
+
+    def end_pass(self, *_: object) -> None:
+        self.in_passes[-1] += time.perf_counter()
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        optimizer = state.optimizers[0]
+        optimizer.register_step_post_hook(self.end_pass)
+        for algorithm in state.algorithms:
+            if type(algorithm).__name__ == "LossGuardAlgorithm":  # as far on as the clock is
+                stored = algorithm.state_dict()
+                stored["sections"]["curves"]["age"] = 1000
+                algorithm.load_state_dict(stored)
+
+    before_forward, after_backward, after_train_batch = begin_pass, end_pass, begin_pass
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         self.seconds.append(time.perf_counter() - self._start)
@@ -66,15 +96,17 @@ class Turn(Callback):
         self.done.acquire()
 
 
-def time_steps(setup: Setup, folder: str) -> tuple[int, list[list[float]]]:
+def time_steps(setup: Setup, folder: str) -> tuple[list[list[float]], list[float]]:
     steps = WARM_UP + setup.rounds
     ids = torch.randint(
         4096, (steps + 1, setup.rows, 128), generator=torch.Generator().manual_seed(dist.get_global_rank())
     )
     turns = []
-    for callbacks in ([], [], [NaNMonitor()], [LossGuard(folder=folder)]):
+    for callbacks in ([], [], [LossGuard(folder=folder)], [LossGuard(preset="unattended", folder=folder + "/preset")]):
         torch.manual_seed(0)
         model, turn = llama(4096, setup.width, setup.layers), Turn()
+        if setup.small_tensors:
+            model.model.model.norm = SmallTensors(model.model.model.norm, setup.small_tensors)
         trainer = Trainer(
             model=model,
             train_dataloader=[{"input_ids": rows, "labels": rows} for rows in ids],
@@ -94,29 +126,30 @@ def time_steps(setup: Setup, folder: str) -> tuple[int, list[list[float]]]:
     for _ in range(steps):
         for turn in order.sample(turns, len(turns)):
             turn.take()
-    return sum(parameter.numel() for parameter in model.parameters()), [turn.seconds[WARM_UP:] for turn in turns]
+    outside = [statistics.fmean(x.seconds[WARM_UP:]) - statistics.fmean(x.in_passes[WARM_UP:steps]) for x in turns]
+    return [x.seconds[WARM_UP:] for x in turns], outside
 
 
-def median_with_interval(ratios: list[float]) -> str:
-    chance = random.Random(0)
-    medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
-    return f"{statistics.median(ratios):.3f} ({medians[25]:.3f} to {medians[974]:.3f})"
+def ratio_with_interval(arm: list[float], base: list[float]) -> str:
+    chance, pairs = random.Random(0), [*zip(arm, base, strict=True)]
+    drawn = (chance.choices(pairs, k=len(pairs)) for _ in range(1000))
+    ratios = sorted(sum(a for a, _ in sample) / sum(b for _, b in sample) for sample in drawn)
+    return f"{sum(arm) / sum(base):.3f} ({ratios[25]:.3f} to {ratios[974]:.3f})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setups", nargs="*", default=list(SETUPS), help=", ".join(SETUPS))
-    print("| Parameters | Microbatches | Rounds | Step | " + " | ".join(ARMS[1:]) + " |\n" + "| --- " * 7 + "|")
-    for setup in (SETUPS[name] for name in parser.parse_args().setups):
+    print(
+        "| Setup | Step | " + " | ".join(ARMS[1:]) + " | Own code: defaults | Own code: preset |\n" + "| --- " * 7 + "|"
+    )
+    for name in parser.parse_args().setups:
         with tempfile.TemporaryDirectory() as folder:
-            parameters, (base, *others) = on_ranks(2, partial(time_steps, setup, folder), timeout=3600)[0]
-        cells = [
-            f"{parameters / 1e6:.1f}M",
-            setup.microbatches,
-            setup.rounds,
-            f"{statistics.median(base) * 1000:.0f} ms",
-        ]
-        cells += [median_with_interval([a / b for a, b in zip(arm, base, strict=True)]) for arm in others]
+            (base, *others), outside = on_ranks(2, partial(time_steps, SETUPS[name], folder), timeout=3600)[0]
+        step = statistics.fmean(base)
+        cells = [name, f"{step * 1000:.0f} ms", *(ratio_with_interval(arm, base) for arm in others)]
+        own = [seconds - statistics.fmean(outside[:2]) for seconds in outside[2:]]
+        cells += [f"{seconds * 1000:.1f} ms ({seconds / step:.1%})" for seconds in own]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 

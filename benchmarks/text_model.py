@@ -8,12 +8,12 @@ import transformers
 from composer import ComposerModel
 from torch import Tensor
 
-LENGTH = 64
 Batch = dict[str, Tensor]
 
 
 class Characters:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, length: int = 64) -> None:
+        self._length = length
         text = path.read_text(encoding="utf-8")
         alphabet = {char: index for index, char in enumerate(sorted(set(text)))}
         self.size = len(alphabet)
@@ -22,11 +22,11 @@ class Characters:
 
     def batches(self, steps: int, rows: int, seed: int) -> list[Batch]:
         generator = torch.Generator().manual_seed(seed)
-        starts = torch.randint(len(self._train) - LENGTH, (steps, rows, 1), generator=generator)
-        return [{"input_ids": ids, "labels": ids} for ids in self._train[starts + torch.arange(LENGTH)]]
+        starts = torch.randint(len(self._train) - self._length, (steps, rows, 1), generator=generator)
+        return [{"input_ids": ids, "labels": ids} for ids in self._train[starts + torch.arange(self._length)]]
 
     def held_out(self) -> Batch:
-        ids = self._held_out.unfold(0, LENGTH, LENGTH)[:1024]
+        ids = self._held_out.unfold(0, self._length, self._length)[:1024]
         return {"input_ids": ids, "labels": ids}
 
 

@@ -2,7 +2,7 @@
 # which holds ./tokenizer and ./data:
 #   composer -n 2 -c llmfoundry train ../yamls/cpu.yaml
 callbacks:
-  loss_guard: {}
+  loss_guard: {preset: unattended}
   fault_injector:             # remove this for a real run
     faults:
     - {kind: nan_loss, batch: 5, rank: 1}

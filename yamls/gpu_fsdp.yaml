@@ -2,10 +2,7 @@
 # extra), and reads a dataset in MDS format:
 #   composer -c llmfoundry train gpu_fsdp.yaml variables.data_local=PATH
 callbacks:
-  loss_guard:
-    replay: retry                 # find where a fault began, and keep the step if it was a glitch
-    spikes: {action: skip}
-    rollback: {max_rollbacks: 3, interval: 100ba}
+  loss_guard: {preset: unattended}
   speed_monitor: {window_size: 10}
 
 variables:

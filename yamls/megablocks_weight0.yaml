@@ -3,6 +3,7 @@
 #   composer -c llmfoundry train ../yamls/megablocks_weight0.yaml
 callbacks:
   loss_guard:
+    preset: unattended
     loss: {router_zloss: model}   # llm-foundry itself never applies moe_zloss_weight
   moe_monitor: {interval: 10ba}   # nothing balances the experts, so watch them
 

@@ -44,9 +44,13 @@ class Ranks:
         for index, value in enumerate(everything.values()):
             if isinstance(value, Tensor):
                 vector[index].copy_(value.reshape(()), non_blocking=not vector.is_cpu)
-        self.meet()
-        dist.all_reduce(vector[: len(values)])
+        self.sum_in_place(vector[: len(values)])
         return dict(zip(everything, vector.tolist(), strict=True))
+
+    def sum_in_place(self, values: Tensor) -> Tensor:
+        self.meet()
+        dist.all_reduce(values)
+        return values
 
     def total(self, value: float | Tensor) -> float:
         return self.sum({"value": value})["value"]

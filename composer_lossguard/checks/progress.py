@@ -24,6 +24,8 @@ class ProgressCheck:
         self._start = dict(self._samples(gradients=False))
         self._peaks: dict[str, Tensor] = {}
         self._had_gradient: set[str] = set()
+        self._trainable = dict(self._waiting)
+        self._steps_without: dict[str, int] = {}
 
     def _samples(self, gradients: bool) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._learner.model.named_parameters():
@@ -32,8 +34,15 @@ class ProgressCheck:
                 pieces = fsdp.named_pieces(name, parameter, local_values(whole))
                 yield from ((piece, sample(values, _VALUES)) for piece, values in pieces if values.numel())
 
-    def after_step(self) -> None:
+    def after_step(self, gradient_count: int, is_recount: bool) -> None:
         """On every step, so that a rare gradient is not missed. It has no sync, and soon nothing to do."""
+        # The count is from before clipping, so a recount also catches a callback that takes gradients away.
+        lacking = (
+            self._trainable.items()
+            if gradient_count < len(self._trainable) or self._steps_without or is_recount
+            else ()
+        )
+        self._steps_without = {name: self._steps_without.get(name, 0) + 1 for name, p in lacking if p.grad is None}
         for name, parameter in self._waiting.items():
             if parameter.grad is not None:
                 for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter.grad)):
@@ -41,7 +50,7 @@ class ProgressCheck:
                     if peak is not None:
                         self._peaks[piece] = peak + self._peaks[piece] if piece in self._peaks else peak
 
-    def read_gradients(self) -> None:
+    def _read_gradients(self) -> None:
         if self._peaks:
             peaks = torch.stack([*self._peaks.values()]).tolist()
             self._had_gradient |= {piece for piece, peak in zip(self._peaks, peaks, strict=True) if peak}
@@ -55,9 +64,18 @@ class ProgressCheck:
             )
         }
 
+    def finish(self) -> dict[str, Progress]:
+        """The last full report. From then on it only follows which weights have no gradient at all."""
+        report, self._waiting = self.report(movement=True), {}
+        return report
+
+    @property
+    def longest_without(self) -> int:
+        return max(self._steps_without.values(), default=0)
+
     def report(self, movement: bool) -> dict[str, Progress]:
         """`movement` reads the samples too."""
-        self.read_gradients()
+        self._read_gradients()
         counts = self._count_moves() if movement else {}
         rates = {p: float(group["lr"]) for group in self._learner.groups for p in group["params"]}
         # A group at rate 0 beside others that train is a way to freeze layers.
@@ -68,6 +86,7 @@ class ProgressCheck:
                 bool(rates.get(parameter)),
                 piece in self._had_gradient,
                 parameter.dtype.itemsize < 4,
+                self._steps_without.get(name, 0),
                 *counts.get(piece, (0, 0)),
             )
             for name, parameter in self._learner.model.named_parameters()

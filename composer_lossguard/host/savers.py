@@ -58,6 +58,12 @@ class ComposerSaver(Saver):
             return format_name_with_dist(self._callback.folder, self._state.run_name)
         return str(PurePosixPath(self._callback.remote_file_name.format(self._state).lstrip("/")).parent)
 
+    @property
+    def kept(self) -> int | None:
+        """How many of its checkpoints rotation leaves, if not all. Remote ones are never deleted."""
+        count = self._callback.num_checkpoints_to_keep
+        return count if count > 0 and self.store is None else None
+
     def uri(self, name: str) -> str:
         return name if self.store is None else uri_of(self._callback.remote_uploader.remote_folder, name)
 
@@ -126,9 +132,10 @@ class CheckpointReader:
 
     def can_read(self, path: str) -> bool:
         """On this rank. A rank that failed inside `read` would leave the others waiting."""
+        return not self._state.load_monolith_rank0_only and self.exists(path)  # such a load wraps the model anew
+
+    def exists(self, path: str) -> bool:
         state = self._state
-        if state.load_monolith_rank0_only:  # such a load wraps the model anew
-            return False
         store, name = self._locate(path)
         name = os.path.join(name, ".metadata") if state.fsdp_sharded_state_dict_enabled else name
         try:

@@ -12,6 +12,7 @@ from composer.utils import dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from composer_lossguard.base.batches import with_values
 from composer_lossguard.base.patching import Patches
 from composer_lossguard.base.text import say
 from composer_lossguard.checks.state import local_weights
@@ -19,8 +20,8 @@ from composer_lossguard.checks.tokens.vocabulary import read_vocabulary
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host.composer import composer_model
 from composer_lossguard.host.torch import clean_name, is_compiled
-from composer_lossguard.host.transformers import is_model_output
-from composer_lossguard.options.sections import Fault, TokenOptions
+from composer_lossguard.host.transformers import is_model_output, logits_of
+from composer_lossguard.options.sections import IN_A_PASS, LASTING, Fault, TokenOptions
 
 Poison = Callable[[Tensor], Tensor]
 
@@ -67,9 +68,14 @@ class FaultPlanter:
         self._hooks = Patches()
         self._due: list[Fault] = []
         self._for_the_loss: list[Fault] = []
+        self._lasting: list[Fault] = []
+        self._served: Any = None
         self._attempt = self._microbatch = -1
         for fault in faults:
             self._require_plantable(fault)
+            if fault.kind == "broken_resume" and 0 < int(state.timestamp.batch) >= fault.batch:
+                for optimizer in state.optimizers:
+                    optimizer.state.clear()
 
     def _require_plantable(self, fault: Fault) -> None:
         subject = f"fault_injector cannot plant {fault.kind} at batch {fault.batch}"
@@ -84,6 +90,10 @@ class FaultPlanter:
         batch = int(self._state.timestamp.batch)
         own = (fault for fault in self._faults if fault.rank in ("all", dist.get_global_rank()))
         self._due = [fault for fault in own if fault.batch <= batch < fault.batch + fault.repeat]
+        self._lasting = [fault for fault in self._faults if fault.kind in LASTING and fault.batch <= batch]
+        if any(fault.kind == "duplicate_data" for fault in self._lasting):
+            self._served = self._state.batch if self._served is None else self._served
+            self._state.batch = copy.deepcopy(self._served)
         self._attempt = -1
         if any(fault.kind == "bad_token" for fault in self._due):
             self._plant_token()
@@ -92,7 +102,7 @@ class FaultPlanter:
         self._attempt += 1
         self._microbatch = -1
         for fault in self._due:
-            if fault.kind == "nan_weight":
+            if fault.kind == "nan_weight" or (fault.kind in ("divergence", "replica_drift") and not self._attempt):
                 self._plant_weight(fault)
 
     def before_forward(self) -> None:
@@ -101,7 +111,7 @@ class FaultPlanter:
         self._for_the_loss = [
             fault
             for fault in self._due
-            if fault.kind not in ("bad_token", "nan_weight")
+            if fault.kind in IN_A_PASS
             and fault.microbatch == self._microbatch
             and not (fault.transient and self._attempt)
         ]
@@ -125,11 +135,18 @@ class FaultPlanter:
             factor = {"nan_loss": math.nan, "inf_loss": math.inf, "spike": fault.magnitude}.get(fault.kind)
             poison = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
             self._state.loss = _poison_first(self._state.loss, poison)
+        if any(fault.kind == "flat_loss" for fault in self._lasting):
+            logits = logits_of(self._state.outputs)
+            level = 1.0 if logits is None or logits.ndim < 3 else math.log(logits.shape[-1])
+            self._state.loss = _poison_first(self._state.loss, lambda loss: 0 * loss + level)
 
     def after_train_batch(self) -> None:
         self.close()
+        for fault in self._lasting:
+            if fault.kind == "not_training" and (module := self._target(fault)):
+                module.zero_grad(set_to_none=True)
         for fault in self._due:
-            if fault.microbatch > self._microbatch:
+            if fault.kind in IN_A_PASS and fault.microbatch > self._microbatch:
                 say(f"fault_injector could not plant {fault.kind}: this step has no microbatch {fault.microbatch}")
 
     def close(self) -> None:
@@ -141,14 +158,16 @@ class FaultPlanter:
             raise SetupError("fault_injector cannot plant bad_token: the batch has no input_ids")
         ids = batch["input_ids"].clone()
         ids[(0, ids.shape[1] // 2) if ids.ndim > 1 else 0] = self._vocabulary.inputs + 7
-        changed: Any = copy.copy(batch)
-        changed["input_ids"] = ids
-        self._state.batch = changed
+        self._state.batch = with_values(batch, {"input_ids": ids})
 
     def _plant_weight(self, fault: Fault) -> None:
         prefix = "" if fault.module is None else fault.module + "."
         for name, values in local_weights(self._model):
             if values.numel() and name.startswith(prefix):
-                values.fill_(math.nan)
+                if fault.kind == "replica_drift":
+                    first = values[(0,) * values.ndim]
+                    first.copy_(first.nextafter(first + 1))
+                else:
+                    values.mul_(math.nan if fault.kind == "nan_weight" else -fault.magnitude)
                 return
-        say(f"fault_injector could not plant nan_weight: this rank holds no weight of {fault.module!r}")
+        say(f"fault_injector could not plant {fault.kind}: this rank holds no weight of {fault.module!r}")

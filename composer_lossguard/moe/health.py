@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from composer.utils import dist
 from torch import Tensor, nn
 
 from composer_lossguard.agreement.ranks import Ranks
@@ -124,8 +123,7 @@ class RouterHealth:
     def end_batch(self, batch: int) -> None:
         if not self._counts:
             return
-        totals, self._counts = torch.cat(self._counts), []
-        dist.all_reduce(totals)
+        totals, self._counts = self._ranks.sum_in_place(torch.cat(self._counts)), []
         layers = zip(self._routers, totals.cpu().split([router.experts for router in self._routers]), strict=True)
         loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
         if loads:

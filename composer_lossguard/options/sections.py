@@ -250,10 +250,14 @@ class MonitorOptions(Section):
     )
 
 
+IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")
+IN_THE_STATE = ("bad_token", "nan_weight", "divergence", "replica_drift", "broken_resume")
+LASTING = ("not_training", "flat_loss", "duplicate_data")
+"""These strike every rank, from their batch to the end of the run."""
+
+
 class Fault(Section):
-    kind: Annotated[str, choice("nan_loss", "inf_loss", "nan_grad", "bad_token", "spike", "nan_weight")] = Field(
-        description="What goes wrong."
-    )
+    kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)] = Field(description="What goes wrong.")
     batch: Annotated[int, batches(0)] = Field(description="The zero-based batch that it strikes.")
     rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = Field(
         default=0, description="The rank that it strikes, or `all`."
@@ -261,10 +265,10 @@ class Fault(Section):
     microbatch: Annotated[int, whole(0)] = Field(default=0, description="The microbatch that it strikes.")
     repeat: Annotated[int, whole(1)] = Field(default=1, description="How many batches in a row it strikes.")
     module: str | None = Field(
-        default=None, description="Where `nan_loss`, `nan_grad` and `nan_weight` begin. Null takes the first layer."
+        default=None, description="The module that it strikes, if it strikes one. Null takes the first layer."
     )
     magnitude: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf)] = Field(
-        default=100, description="The factor by which a `spike` multiplies the loss."
+        default=100, description="The factor by which a `spike` multiplies the loss, and a `divergence` a weight."
     )
     transient: Flag = Field(default=False, description="Spare a replay of the step, as a hardware glitch would.")
 

@@ -134,7 +134,9 @@ TRAITS: dict[Cause, Traits] = {
         (Tip("Such growth comes before a divergence. The record names the layer and the remedy."), _LOWER, _RECOVER),
         alerts=True,
     ),
-    Cause.SCALE_COLLAPSE: Traits((Tip("Values overflow float16. Set precision: amp_bf16, check the token ids, or lower the learning rate."),)),
+    Cause.SCALE_COLLAPSE: Traits(
+        (Tip("Values overflow float16. Set precision: amp_bf16, check the token ids, or lower the learning rate."),)
+    ),
     Cause.NONFINITE_STATE: Traits(
         (Tip("Resume from the last good checkpoint, with a lower learning rate or gradient clipping."), _RECOVER)
     ),

@@ -1,5 +1,6 @@
 """The states that a run can go back to, which of them to keep, and which to choose."""
 
+from collections.abc import Container
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -77,6 +78,9 @@ class Fallbacks:
         if before is not None:
             usable = [x for x in usable if x.step < before] or [x for x in usable if x.step == before] or usable
         return usable[-1] if usable else next(iter(self.snapshots), None)
+
+    def forget_checkpoints(self, paths: Container[str | None]) -> None:
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.path not in paths]
 
     def give_up(self, fallback: Fallback) -> None:
         """It cannot be restored, or does not help."""

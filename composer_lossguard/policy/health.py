@@ -28,6 +28,8 @@ class Progress:
     has_rate: bool
     had_gradient: bool
     is_half: bool
+    steps_without: int = 0
+    """Steps in a row, up to now, in which it had no gradient at all."""
     pushed: int = 0
     """Sampled values whose gradient is now large enough to matter."""
     moved: int = 0
@@ -82,7 +84,8 @@ class Health:
         self._totals: deque[float] = deque(maxlen=self.window)
         self._ranges: dict[str, tuple[float, float]] = {}
         self._rates: deque[float] = deque(maxlen=2)
-        self.has_judged_progress = False
+        self.patience = 3 * self.window // 4
+        """Steps without a gradient after which a weight has stopped training."""
 
     def heeds(self, cause: Cause, key: str = "") -> bool:
         return (
@@ -121,9 +124,8 @@ class Health:
         if not any(share.is_optimized for share in shares):
             # One with no gradient either, such as a teacher's, was left out on purpose.
             return "not in the optimizer" if any(share.had_gradient for share in shares) else None
-        if self.steps < self.window:
-            return None
-        if not any(share.had_gradient for share in shares):
+        never_had = self.steps >= self.window and not any(share.had_gradient for share in shares)
+        if never_had or all(share.steps_without >= self.patience for share in shares):
             is_excused = allows_unused or re.search("expert", name, re.IGNORECASE) or not shares[0].has_rate
             return None if is_excused else "no gradient"
         pushed, moved = sum(share.pushed for share in shares), sum(share.moved for share in shares)

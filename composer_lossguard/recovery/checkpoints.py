@@ -15,6 +15,7 @@ class CheckpointKeeper:
         self._savers, self._fallbacks = savers, fallbacks
         self._rotating = [saver for saver in savers if isinstance(saver, ComposerSaver)]
         self._pins: set[str | None] = set()
+        self._written: dict[Saver, list[str]] = {saver: [] for saver in savers}
 
     def guard(self, patches: Patches, admit: Callable[[], Fallback | None]) -> None:
         """`admit` describes the state that is about to be saved, or gives None to keep it from being saved."""
@@ -32,8 +33,10 @@ class CheckpointKeeper:
         if (path := saver.next_path()) and (saver.can_be_loaded or not self._rotating):
             self._fallbacks.add_checkpoint(replace(fallback, path=path, can_be_loaded=saver.can_be_loaded))
         save(*args, **kwargs)
+        self._written[saver] += filter(None, [path])
+        self._forget_rotated()
 
-    def after_step(self) -> None:
+    def update_pins(self) -> None:
         """Let go of a checkpoint once a newer one has proved good."""
         self._pin({checkpoint.path for checkpoint in self._fallbacks.pinned})
 
@@ -46,6 +49,15 @@ class CheckpointKeeper:
             self._pins = pins
             for saver in self._rotating:
                 saver.rotate()
+            self._forget_rotated()
+
+    def _forget_rotated(self) -> None:
+        """Worked out on every rank alike, because only some of them write and delete the files."""
+        for saver in self._rotating:
+            written = self._written[saver]
+            kept = self._pins.union(written[-saver.kept :] if saver.kept else written)
+            self._fallbacks.forget_checkpoints(set(written) - kept)
+            self._written[saver] = [path for path in written if path in kept]
 
     def finish_uploads(self) -> None:
         for saver in self._rotating:

@@ -53,7 +53,7 @@ class Guard:
         self._notices = Notices(self._ranks.rank)
         self._patches, self._eval_patches = Patches(), Patches()
         self._asked_rates: list[float] = []
-        self._facts = Facts(options=json.loads(json.dumps(options.model_dump()), parse_constant=str))
+        self._facts = Facts(options=json.loads(json.dumps(options.model_dump(warnings=False)), parse_constant=str))
         self._dataset: str | None = None
         handlers = {
             Event.BATCH_START: lambda: self.fit.show_rates(),

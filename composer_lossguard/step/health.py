@@ -34,7 +34,7 @@ class HealthWatch:
         self._contents: deque[int] = deque(maxlen=_BATCHES_COMPARED)
         # SAM moves each rank's weights by that rank's own gradient and back, which rounds differently on each.
         self._has_replicas = self._ranks.count > 1 and len(fit.learner.optimizers) == 1
-        self._is_resumed = False
+        self._is_resumed = self._has_judged_moves = False
 
     def _tell(self, incident: Incident, batch: int, key: str = "") -> None:
         policy = self._fit.policy
@@ -95,7 +95,7 @@ class HealthWatch:
         terms = {key.removeprefix("loss/train/"): value for key, value in self._state.total_loss_dict.items()}
         self._rules.observe(terms, fit.policy.course.rate.current)
         if self._progress:
-            self._progress.after_step()
+            self._progress.after_step(fit.gradients.count, self._rules.steps % 10 == 0)
         if self._is_resumed and (levels := self._rules.loss_after_resume()):
             text = f"after the load, the loss is {levels[0]:.4g}, and the run left off at {levels[1]:.4g}"
             self._tell(
@@ -118,10 +118,14 @@ class HealthWatch:
     def _not_training(self) -> Iterator[tuple[str, Incident]]:
         if self._progress is None:
             return
-        is_time = self._rules.steps >= self._rules.window
-        own = self._progress.report(movement=is_time)
-        if is_time and not self._rules.is_warming_up:
-            self._progress = None
+        if not self._has_judged_moves and self._rules.steps >= self._rules.window and not self._rules.is_warming_up:
+            own, self._has_judged_moves = self._progress.finish(), True
+        elif self._rules.steps <= self._rules.window or self._ranks.total(
+            self._progress.longest_without >= self._rules.patience
+        ):
+            own = self._progress.report(movement=False)
+        else:
+            return
         allows_unused = getattr(self._fit.learner.wrapper, "find_unused_parameters", False)
         # Only names that some rank doubts are gathered in full.
         doubted = {

@@ -51,6 +51,7 @@ class Outcome:
 class Oversight:
     def __init__(self, fit: "Fit", reader: CheckpointReader) -> None:
         self._fit, self._ranks, self._policy, self._course = fit, fit.ranks, fit.policy, fit.policy.course
+        self._reader = reader
         self._state = StateCheck(fit.learner)
         self._stability = Stability(fit.learner, fit.ranks, fit.policy, fit.recorder)
         self._experiments = Experiments(fit.probe)
@@ -66,9 +67,14 @@ class Oversight:
 
     def begin_fit(self, loaded: str | None, patches: Patches) -> None:
         batch, fallbacks = self._fit.batch_number, self._course.fallbacks
+        if paths := [checkpoint.path for checkpoint in fallbacks.checkpoints if checkpoint.can_be_loaded]:
+            # The run has rotated since it wrote this list, or has moved to another machine.
+            gone = [path for path in paths if path and not self._reader.exists(path)] if self._ranks.rank == 0 else []
+            fallbacks.forget_checkpoints(self._ranks.broadcast(gone))
         if loaded and batch and not any(known.batch == batch for known in fallbacks.checkpoints):
             fallbacks.add_checkpoint(self._course.fallback(batch, loaded))
         self.checkpoints.guard(patches, self._admit_checkpoint)
+        self.checkpoints.update_pins()
         if damage := self.find_damage():
             where = f" in the checkpoint {loaded}" if loaded else " before the first step"
             self._mend(replace(damage, text=damage.text + where), batch)
@@ -104,7 +110,7 @@ class Oversight:
             incidents = outcome.told_with(incidents)
             if outcome.ruling.action is Action.ROLLBACK and is_taken:
                 self._fit.undo.disown_taken_step()
-        self.checkpoints.after_step()
+        self.checkpoints.update_pins()
         return alarms + incidents
 
     def end_batch(self) -> None:

@@ -1,21 +1,18 @@
-# A small MPT on 2 CPU ranks. The unguarded run is this file without `loss_guard`.
+# A small MPT on 2 CPU ranks, at a learning rate that is far too high. Near the end it also meets a NaN and a bad
+# token id. The unguarded run is this file without `loss_guard`.
 callbacks:
-  loss_guard:
-    replay: diagnose
-    spikes: {action: skip}
+  loss_guard: {preset: unattended}
   fault_injector:
     faults:
-    - {kind: nan_loss, batch: 20, rank: 1, module: model.transformer.blocks.1.ffn}
-    - {kind: nan_grad, batch: 35, rank: 0, module: model.transformer.blocks.0.attn.out_proj}
-    - {kind: spike, batch: 60, rank: 1, magnitude: 5}
-    - {kind: bad_token, batch: 85, rank: 0}
+    - {kind: nan_grad, batch: 280, rank: 1, module: model.transformer.blocks.1.ffn}
+    - {kind: bad_token, batch: 290, rank: 0}
 
 run_name: guarded
 seed: 17
 max_seq_len: 64
-max_duration: 100ba
+max_duration: 300ba
 global_train_batch_size: 16
-device_train_microbatch_size: 4
+device_train_microbatch_size: 8
 precision: fp32
 model:
   name: mpt_causal_lm
@@ -39,12 +36,12 @@ train_loader:
   num_workers: 0
   persistent_workers: false
   prefetch_factor: null
-optimizer: {name: decoupled_adamw, lr: 4.0e-3, weight_decay: 0.0}
-scheduler: {name: cosine_with_warmup, t_warmup: 5ba, alpha_f: 0.3}
+optimizer: {name: decoupled_adamw, lr: 0.4, weight_decay: 0.0}
+scheduler: {name: cosine_with_warmup, t_warmup: 60ba, alpha_f: 0.3}
 algorithms:
   gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}
 save_folder: '{run_name}/checkpoints'
-save_interval: 25ba
+save_interval: 95ba
 save_num_checkpoints_to_keep: 1
 save_weights_only: true
 python_log_level: warning

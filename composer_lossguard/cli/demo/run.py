@@ -1,4 +1,4 @@
-"""`lossguard demo`: the same faults in two real llm-foundry runs, one guarded and one not."""
+"""`lossguard demo`: two real llm-foundry runs at too high a rate, one guarded and one not."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from composer_lossguard.errors import InputError, LossGuardError
 
 _MARKER = ".lossguard-demo"
 _RUNS = ("guarded", "unguarded")
-_AVERAGED = 5
+_AVERAGED = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Outcome:
 
     @property
     def last_loss(self) -> float:
-        return statistics.fmean(self.losses[-_AVERAGED:])
+        return statistics.fmean([*filter(math.isfinite, self.losses)][-_AVERAGED:])
 
     @property
     def is_healthy(self) -> bool:
@@ -49,7 +49,7 @@ class Outcome:
         return {
             "Ended": f"after {len(self.losses)} batches, {'in a crash' if self.exit_code else 'normally'}",
             f"Loss, first {_AVERAGED} batches": f"{self.first_loss:.3f}",
-            f"Loss, last {_AVERAGED} batches": f"{self.last_loss:.3f}",
+            f"Loss, last {_AVERAGED} finite batches": f"{self.last_loss:.3f}",
             "Batches with a non-finite loss": str(sum(not math.isfinite(loss) for loss in self.losses)),
             "Weights in the last checkpoint": (
                 f"{self.nonfinite_weights:.0%} non-finite" if self.nonfinite_weights else "all finite"
@@ -61,7 +61,7 @@ def run_demo(out: Path) -> None:
     if find_spec("llmfoundry") is None:
         raise LossGuardError("the demo trains through llm-foundry. Install composer-lossguard with its foundry extra")
     batches = _prepare(out)
-    say("Training a small MPT on 2 CPU ranks, twice, with a NaN loss, a NaN gradient, a spike and a bad token planted.")
+    say("Training a small MPT on 2 CPU ranks, twice, at far too high a learning rate, with two faults planted.")
     outcomes = [_train(out, name, batches) for name in _RUNS]
     columns = [outcome.column() for outcome in outcomes]
     show_table(("", "With loss_guard", "Without"), ([row, *(x[row] for x in columns)] for row in columns[0]))
