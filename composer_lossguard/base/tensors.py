@@ -39,6 +39,8 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def local_values(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds, outside autograd. Dense tensors are not copied."""
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
+        return tensor.detach()
     if is_lazy(tensor):
         return torch.empty(0)
     tensor = local_part(tensor)

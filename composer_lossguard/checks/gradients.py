@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.modules import module as module_hooks
 
 from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import bounds, is_plain, local_values, nonfinite, outside_model
+from composer_lossguard.base.tensors import bounds, local_values, nonfinite, outside_model
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import clean_name, norms
@@ -44,6 +44,7 @@ class GradientCheck:
         self._outside_model = outside_model(learner.model, learner.optimizers)
         # Walking the modules costs more than the norms do, so it is done again only when something was added to one.
         self._parameters: list[Tensor] | None = None
+        self._modules: set[nn.Module] = set()
         patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget))
         patches.hook(module_hooks.register_module_module_registration_hook(self._forget))
         self.largest_safe = min(map(_largest_safe, learner.groups), default=math.inf)
@@ -51,11 +52,13 @@ class GradientCheck:
         self.count = 0
         """How many parameters had a gradient."""
 
-    def _forget(self, *_: Any) -> None:
-        self._parameters = None
+    def _forget(self, parent: nn.Module, *_: Any) -> None:
+        if parent in self._modules:  # slicing a ModuleList, as a forward pass may, fills one that is not the model's
+            self._parameters = None
 
     def parameters(self) -> list[Tensor]:
         if self._parameters is None:
+            self._modules = set(self._learner.model.modules())
             self._parameters = [*self._learner.model.parameters(), *self._outside_model]
         return self._parameters
 
@@ -65,16 +68,17 @@ class GradientCheck:
 
     def measure(self) -> Measurement:
         """One pass over the gradients, with no host sync. A NaN or inf anywhere makes `square` non-finite."""
-        groups: dict[tuple[int, torch.dtype, torch.device], list[Tensor]] = defaultdict(list)
-        is_shareable = not (self._flat_shards or self._outside_model)
+        groups: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
+        flat_shards = self._flat_shards
+        is_shareable = not (flat_shards or self._outside_model)
         for parameter in self.parameters():
             if (gradient := parameter.grad) is None:
                 continue
-            shards = self._flat_shards.get(id(parameter), 1)
-            if not is_plain(gradient):
+            shards = flat_shards.get(id(parameter), 1) if flat_shards else 1
+            if type(gradient) is not Tensor or gradient.is_sparse:
                 is_shareable, shards = False, self._shards(parameter)
                 gradient = local_values(_summed(gradient))
-            groups[shards, gradient.dtype, gradient.device].append(gradient)
+            groups[shards, gradient.dtype, gradient.is_cpu].append(gradient)
         self.count = sum(map(len, groups.values()))
         square = self._zero
         for (shards, dtype, _), gradients in groups.items():

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import all_buffers, clean_name, persistent_buffers
+from composer_lossguard.host.torch import all_buffers, are_surely_finite, clean_name, persistent_buffers
 from composer_lossguard.records.incidents import Detail
 
 Named = Sequence[tuple[str, Tensor]]
@@ -69,6 +69,7 @@ class StateCheck:
         found = [
             {"part": part, "parameter": clean_name(name), "value": kind}
             for part, named in parts.items()
+            if not are_surely_finite([tensor for _, tensor in named])
             for name, kind in nonfinite(named)
             if kind == "nan" or not self._is_intended(clean_name(name), kind, is_buffer=part.endswith("buffer"))
         ]

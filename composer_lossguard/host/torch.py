@@ -1,5 +1,6 @@
 """torch's private names, outside FSDP."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from composer_lossguard.base.patching import absent
+from composer_lossguard.base.tensors import local_values
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 
@@ -113,3 +115,15 @@ def flash_attention_inputs(operator: str, args: Sequence[Any]) -> tuple[Tensor, 
 
 def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
+def are_surely_finite(tensors: Sequence[Tensor]) -> bool:
+    """A few fused kernels clear a whole state. False may also mean that a norm overflowed."""
+    groups = defaultdict(list)
+    for values in map(local_values, tensors):
+        if values.is_floating_point() or values.is_complex():
+            groups[values.device, values.dtype].append(values)
+    return all(
+        dtype.itemsize > 1 and device.type != "meta" and norms(x).isfinite().all()
+        for (device, dtype), x in groups.items()
+    )

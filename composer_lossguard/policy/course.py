@@ -182,9 +182,14 @@ class Course:
         return suspicion.began - 1
 
     def earlier_weights(self, suspicion: Suspicion) -> Fallback | None:
-        """The best that the run could go back to."""
-        proven = suspicion.symptom is not Symptom.BROKEN
-        return self.fallbacks.choose(suspicion.began, proven, settled=False) if self.can_roll_back else None
+        """The best to compare with. In a slow rise, even weights from after its start may show that it is real."""
+        if not self.can_roll_back:
+            return None
+        sound = self.fallbacks.choose(suspicion.began, proven=suspicion.symptom is not Symptom.BROKEN, settled=False)
+        if suspicion.symptom is not Symptom.RISE or sound is None:
+            return sound
+        later = [x for x in self.fallbacks.snapshots if x.step < self._budgets.steps - LEVEL_STEPS]
+        return min([sound, *later], key=lambda x: x.level if math.isfinite(x.level) else math.inf)
 
     # Ruling
 
