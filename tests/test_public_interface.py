@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 import composer_lossguard
 from composer_lossguard import MoEMonitor
@@ -21,10 +22,14 @@ from tests.support.training import fault, train
 CAUSES = [
     *("nonfinite_loss", "nonfinite_grad", "empty_batch", "bad_token", "transient", "spike", "scale_collapse"),
     *("nonfinite_state", "nonfinite_eval", "router_collapse", "invalid_loss"),
+    *("divergence", "instability", "bad_row", "not_training", "flat_loss", "label_leak", "replica_drift"),
+    *("duplicate_data", "broken_resume"),
 ]
 METRICS = [
     *("skipped", "skipped_total", "grad_norm", "rollbacks", "overflow", "incidents"),
     *("moe/max_load", "moe/dead_experts", "moe/entropy"),
+    *("lr_scale", "dropped_rows_total", "stability/attention_logit", "stability/output_logit"),
+    *("stability/update_ratio", "stability/grad_over_eps"),
 ]
 
 
@@ -38,7 +43,14 @@ def test_classes():
 
 
 def test_options_and_their_defaults():
-    assert GuardOptions().model_dump() == {
+    assert GuardOptions().model_dump(warnings=False) == {
+        "preset": "default",
+        "lr_scale": 1.0,
+        "divergence": {"action": "warn"},
+        "stability": {"action": "warn", "interval": 50},
+        "rows": {"action": "skip", "max_share": 0.25, "repetition": False, "quarantine": None},
+        "health": {"action": "warn", "interval": 100, "ignore": []},
+        "alerts": {"url_env": None},
         "action": "skip",
         "max_consecutive_skips": 10,
         "max_skip_fraction": 0.2,
@@ -51,8 +63,8 @@ def test_options_and_their_defaults():
         "tokens": {"action": "skip", "vocab_size": None, "unk_token_id": None, "ignore_index": -100},
         "eval": {"action": "warn"},
         "spikes": {"action": "warn", "window": 128, "threshold": 6.0},
-        "rollback": {"max_rollbacks": 0, "interval": 100, "divergence_ratio": 1.5},
-        "saved_batches": {"max_count": 8, "max_megabytes": 16},
+        "rollback": {"max_rollbacks": 0, "interval": 100, "divergence_ratio": 1.5, "lr_factor": 1.0, "snapshots": 2},
+        "saved_batches": {"max_count": 8, "max_megabytes": 16, "upload": False},
     }
     assert MonitorOptions().model_dump() == {
         "interval": 10,
@@ -65,10 +77,23 @@ def test_options_and_their_defaults():
     assert Fault(kind="spike", batch=1).model_dump() == {"kind": "spike", "batch": 1, **more}
 
 
+def test_a_key_that_the_user_writes_overrides_the_preset():
+    options = GuardOptions(preset="unattended", spikes="off", rollback={"interval": 7, "lr_factor": None})
+    assert (options.spikes.action, options.rows.action, options.replay) == ("ignore", "drop", "retry")
+    assert (options.rollback.interval, options.rollback.lr_factor, options.rollback.max_rollbacks) == (7, 0.25, 8)
+    assert GuardOptions(preset="unattended", rollback="off").rollback.max_rollbacks == 0
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"lossguard {composer_lossguard.__version__}\n"
+
+
 def test_metrics_and_causes():
     options = {"model": mixtral, "data": token_batch, "callbacks": [MoEMonitor(interval=1)], "fp16_scale": 1.0}
     run = train(2, guard={}, faults=[fault("nan_loss", 0)], **options)
-    assert {name for name in run.metrics if name.startswith("lossguard/")} == {f"lossguard/{x}" for x in METRICS}
+    assert {name for name in run.metrics if name.startswith("lossguard/") and "." not in name} == {
+        f"lossguard/{x}" for x in METRICS
+    }
     assert {cause.value for cause in Cause} == set(CAUSES)
 
 
@@ -76,8 +101,9 @@ def test_commands_and_flags():
     commands = typer.main.get_command(app).commands
     assert {name: [flag for p in command.params for flag in p.opts] for name, command in commands.items()} == {
         "demo": ["--out"],
-        "report": ["folder", "--html", "--json"],
-        "scan": ["log", "--window", "--threshold", "--column", "--step-column", "--json"],
+        "report": ["folder", "--html", "--json", "--quarantine"],
+        "check": ["train_yaml", "overrides", "--limit", "--find", "--quarantine", "--json"],
+        "scan": ["log", "--window", "--threshold", "--column", "--step-column", "--json", "--html"],
     }
 
 

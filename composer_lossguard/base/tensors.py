@@ -89,3 +89,9 @@ def sample(values: Tensor, count: int) -> Tensor:
     flat = values.reshape(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
     # An odd stride does not fall into step with the width of a matrix.
     return flat[:: -(-len(flat) // count) | 1].real.to(torch.float32, copy=True)
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)

@@ -96,11 +96,12 @@ class Course:
     def steps_to_snapshot(self, batch: int) -> int:
         return self._options.rollback.interval - batch % self._options.rollback.interval
 
-    def wants_reference(self, steps_since: float) -> bool:
-        """Whether to measure the loss that later weights will be compared with. Young weights change fast."""
-        share = 8 if self._can_cure and self._curves.signs.are_rising else 2
-        gap = min(max(_LEAD, self._options.rollback.interval), max(_MIN_GAP, self._curves.age // share))
-        return self.experiments and steps_since >= gap and self.is_calm
+    def wants_reference(self, steps_since: float, its_loss: float) -> bool:
+        """Whether to measure anew the loss that later weights will be compared with. Young weights change fast."""
+        trend, share = self._curves.trend, 8 if self._can_cure and self._curves.signs.are_rising else 2
+        gap = min(max(_LEAD, self._options.rollback.interval), self._curves.age // share)
+        is_outdated = its_loss - trend.level > _MILD * trend.yardstick(trend.level) + 2 * trend.noise
+        return self.experiments and steps_since >= _MIN_GAP and (steps_since >= gap or is_outdated) and self.is_calm
 
     def fallback(self, batch: int, path: str | None = None) -> Fallback:
         """Describes the state as it is now."""
@@ -213,6 +214,7 @@ class Course:
         if not self._heeds_divergence or (symptom is Symptom.JUMP and not (is_far and blame is Blame.WEIGHTS)):
             return Ruling(Action.TAKE, blame)
         is_proven = blame is Blame.WEIGHTS
+        is_far &= blaming.is_worse_on_old_data(suspicion, seen) is not False
         halts = is_far and is_proven and options.divergence.action == "raise"
         otherwise = Action.HALT if halts else Action.WARN if is_far and not log.is_diverged else Action.TAKE
         if is_proven and earlier and (symptom is Symptom.STALL or blaming.would_gain(suspicion, seen)):

@@ -26,6 +26,8 @@ class Evidence:
     strains_optimizer: bool = False
     """The gradient is so large that its square might not fit the optimizer's state."""
     is_noise: bool = False
+    clipped_norm: float | None = None
+    """The gradient norm after the run's own clipping."""
 
 
 class Inquiry(Enum):
@@ -38,6 +40,7 @@ class Inquiry(Enum):
     TRACE = auto()
     CHECK_MOMENTS = auto()
     CHECK_ORDER = auto()
+    CHECK_CLIPPING = auto()
 
 
 @dataclass(frozen=True)

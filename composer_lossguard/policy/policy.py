@@ -14,7 +14,7 @@ from composer_lossguard.policy.health import HealthLog, Served
 from composer_lossguard.policy.signs import Alarm, Readings
 from composer_lossguard.policy.spikes import SHIFT_STEPS
 
-# Beside a spike in the loss, a gradient this many times its usual norm is clipped. Alone it must be a spike itself.
+# A spike's gradient is left alone within this factor of its usual norm, as the run's own clipping often leaves it.
 _CLIPPED_FROM = 3
 
 
@@ -75,7 +75,7 @@ class Policy:
         can_drop &= not (is_nonfinite and self.options.action == "raise")
         if can_drop and evidence.found_rows and not self._loses_too_many(evidence, evidence.found_rows):
             return Inquiry.LEAVE_OUT_ROWS
-        if cause is None and not evidence.strains_optimizer and not self.skips_noise:
+        if cause is None and not evidence.strains_optimizer and self.options.spikes.action in ("warn", "ignore"):
             return None
         decision = self.decide(evidence)
         is_unsound = not evidence.faults.isdisjoint({Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD})
@@ -90,6 +90,7 @@ class Policy:
             and Inquiry.REPLAY not in asked,
             Inquiry.CHECK_MOMENTS: evidence.strains_optimizer and not decision.action.abandons_step,
             Inquiry.CHECK_ORDER: self.skips_noise and decision.loss_spike is not None,
+            Inquiry.CHECK_CLIPPING: decision.action is Action.CLIP,
         }
         return next((inquiry for inquiry, is_wanted in wanted.items() if is_wanted and inquiry not in asked), None)
 
@@ -187,7 +188,8 @@ class Policy:
             return spiking
         if chosen == "skip" and not is_familiar:
             return replace(spiking, action=Action.SKIP)
-        is_large = norm_spike is not None or evidence.grad_norm > _CLIPPED_FROM * spiking.usual_norm
+        norm = evidence.grad_norm if evidence.clipped_norm is None else evidence.clipped_norm
+        is_large = norm > _CLIPPED_FROM * spiking.usual_norm or (norm_spike and norm > 0.99 * evidence.grad_norm)
         return replace(spiking, action=Action.CLIP if is_large else Action.WARN)
 
     def overrules(self, later: Decision, first: Decision) -> bool:

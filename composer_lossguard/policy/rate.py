@@ -8,6 +8,7 @@ from composer_lossguard.base.stored import Stored
 # Weights that have had no warm-up of their own need a long one. Neither is more than a quarter of the run.
 _SHORT_WARM_UP, _LONG_WARM_UP = 50, 500
 _REMEMBERED = 12
+_PROVEN_AGE = 40
 
 
 @dataclass
@@ -48,8 +49,9 @@ class Rate(Stored):
     def cut(self, factor: float, held: float, age: int, run_length: int | None) -> None:
         """From the rate at which the trouble began. The restored weights, of that `age`, took `held` well."""
         if self.current > 0:
-            wanted = min(factor * self.current, factor * (self.at_onset or math.inf), held or math.inf)
-            self.cap = max(wanted, factor**3 * self.current)
+            # A rate from the first steps of a warm-up says nothing, as it may be next to 0.
+            began_at = max(min(self.current, self.at_onset or math.inf), factor**2 * self.current)
+            self.cap = min(factor * began_at, held if held and age >= _PROVEN_AGE else math.inf)
             longest = min(_LONG_WARM_UP, (run_length or math.inf) / 4)
             self.warm_up = math.ceil(max(min(_SHORT_WARM_UP, longest), longest - age))
             self.warm_up_left, self.recent, self.at_onset = self.warm_up - 1, [], 0.0

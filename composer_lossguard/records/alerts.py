@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections import Counter
+from contextlib import ExitStack
 from importlib.util import find_spec
 
 from composer_lossguard.base.text import printable, say
@@ -19,7 +20,6 @@ _TIMEOUT = 10
 # Alerts of one kind are sent at most this often. A halt is always sent.
 _SECONDS_BETWEEN = 300
 _MAX_LINE = 900
-_THREAD_NAME = "lossguard alert"
 
 
 def problem_with(url_env: str) -> str | None:
@@ -75,7 +75,7 @@ class Alerts:
             lines.append("Not sent, to limit the rate: " + ", ".join(f"{n} x {x}" for x, n in self._held_back.items()))
             self._held_back.clear()
         sender = threading.Thread(
-            target=self._send, args=["\n".join(map(_inert, lines))], name=_THREAD_NAME, daemon=True
+            target=self._send, args=["\n".join(map(_inert, lines))], name="lossguard alert", daemon=True
         )
         self._senders = [*(other for other in self._senders if other.is_alive()), sender]
         sender.start()
@@ -106,11 +106,12 @@ def _to_webhook(url: str, text: str) -> None:
 def _through_apprise(url: str, text: str) -> None:
     import apprise
 
-    for library in ("apprise", "urllib3.connectionpool"):  # both log the URL
-        logging.getLogger(library).addFilter(_is_not_from_an_alert)
-    if not apprise.Apprise(url, asset=apprise.AppriseAsset(async_mode=False)).notify(text):
-        raise ConnectionError
+    def silence(record: logging.LogRecord) -> bool:
+        return False
 
-
-def _is_not_from_an_alert(record: logging.LogRecord) -> bool:
-    return record.threadName != _THREAD_NAME
+    with ExitStack() as while_sending:
+        for log in map(logging.getLogger, ("apprise", "urllib3.connectionpool")):  # both log the URL
+            log.addFilter(silence)
+            while_sending.callback(log.removeFilter, silence)
+        if not apprise.Apprise(url).notify(text):
+            raise ConnectionError

@@ -27,8 +27,11 @@ class Experiments:
         self._probe = probe
         self._references: list[Reference] = []
 
-    def steps_since_reference(self, step: int) -> float:
-        return step - self._references[-1].step if self._references else math.inf
+    def latest_reference(self, step: int) -> tuple[float, float]:
+        """How many steps ago it was measured, and its loss."""
+        return (
+            (step - self._references[-1].step, self._references[-1].loss) if self._references else (math.inf, math.nan)
+        )
 
     def measure_reference(self, step: int, microbatch: Any) -> Reference | None:
         loss = self._probe.loss([microbatch])

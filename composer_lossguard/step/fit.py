@@ -161,10 +161,3 @@ class Fit:
         """The last thing that Composer's own step does, and that a skip jumps over."""
         if size := self._state.device_train_microbatch_size:
             self._trainer.logger.log_metrics({"trainer/device_train_microbatch_size": size})
-
-    def clip_gradients(self, limit: float) -> None:
-        """After the run's own clipping, which may have done enough."""
-        norm = self.ranks.total(self.gradients.measure().square) ** 0.5
-        for parameter in self.gradients.parameters() if norm > limit else ():
-            if parameter.grad is not None:
-                parameter.grad.mul_(limit / norm)

@@ -46,6 +46,7 @@ class Inquiries:
             Inquiry.LEAVE_OUT_ROWS: self._leave_out_rows,
             Inquiry.CHECK_MOMENTS: self._check_moments,
             Inquiry.CHECK_ORDER: self._check_order,
+            Inquiry.CHECK_CLIPPING: self._check_clipping,
         }[inquiry](step, findings)
 
     def _check_state(self, step: Step, findings: Findings) -> Findings:
@@ -127,6 +128,10 @@ class Inquiries:
         # Without the scale, so that under fp16 it is not taken for an overflow that the scaler would see.
         findings = replace(findings, evidence=replace(findings.evidence, loss_scale=None))
         return _with_fault(findings, accounts.of_gradients(heard))
+
+    def _check_clipping(self, step: Step, findings: Findings) -> Findings:
+        norm = self._ranks.total(self._fit.gradients.measure().square) ** 0.5
+        return replace(findings, evidence=replace(findings.evidence, clipped_norm=norm))
 
     def _check_order(self, step: Step, findings: Findings) -> Findings:
         """The batch is noise if it is so on every rank whose own loss is up."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.base.patching import Patches
+from composer_lossguard.base.tensors import scale_gradients
 from composer_lossguard.host.composer import TOTAL_KEY
 from composer_lossguard.host.torch import report_overflow
 from composer_lossguard.policy.causes import Action
@@ -75,7 +76,9 @@ class StepLoop:
             fit.ranks.meet()  # the exception jumps over Composer's own handshake
             raise StepAbandoned
         if step.decision.action is Action.CLIP:
-            fit.clip_gradients(step.decision.usual_norm)
+            scale_gradients(
+                fit.gradients.parameters(), step.decision.usual_norm / (step.findings.evidence.clipped_norm or 1)
+            )
         if decision.overflow and fit.learner.scaler is not None:
             report_overflow(fit.learner.scaler, fit.learner.optimizers[0], fit.ranks.device)
         fit.oversight.before_update()

@@ -85,7 +85,7 @@ class Oversight:
     def before_step(self, step: Step, during: Patches) -> None:
         steps, self._reference = self._policy.budgets.steps, None
         # Not before a step has shown that a microbatch fits in memory.
-        if self._has_stepped and self._course.wants_reference(self._experiments.steps_since_reference(steps)):
+        if self._has_stepped and self._course.wants_reference(*self._experiments.latest_reference(steps)):
             self._reference = self._experiments.measure_reference(steps, self._fit.feed.split(step.batch)[0])
         self._stability.before_step(during)
 

@@ -38,7 +38,10 @@ class Stability:
                         merged = readings.setdefault(sign, {})
                         merged[layer] = worse(value, merged.get(layer, value))
         for sign, by_layer in readings.items():
-            figures = {f"stability/{sign}/{layer}": value for layer, value in by_layer.items() if len(by_layer) > 1}
+            # The layer comes first, because MLflow's file store cannot hold one name beneath another.
+            figures = {
+                f"stability/{layer or 'model'}/{sign}": value for layer, value in by_layer.items() if len(by_layer) > 1
+            }
             self._recorder.metrics({f"stability/{sign}": by_layer[sign.worst(by_layer)], **figures})
             self._recorder.measure(batch, sign.value, by_layer)
         if not self._has_looked and self._check.has_attention and Sign.ATTENTION_LOGIT not in readings:

@@ -1,16 +1,19 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 from playwright.sync_api import sync_playwright
 from typer.testing import CliRunner
 
 from composer_lossguard.cli.app import app
+from tests.support.models import Measured, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT, need
-from tests.support.training import fault, train
+from tests.support.training import At, evaluator, fault, stopping_at, train
 
 HOSTILE = "</title></svg><img src=x onerror='document.title=1'><script>alert(1)</script>[bold]\x1b[2J\u202e$x"
 
@@ -97,6 +100,57 @@ def test_a_missing_folder_a_wrong_file_and_a_quiet_run():
     assert quiet.exit_code == 0 and "No incidents" in quiet.stdout and "polyline" in Path("page.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [
+        ({}, "healthy"),
+        ({"faults": [fault("nan_loss", 2)]}, "recovered"),
+        ({"faults": [fault("nan_weight", 2)]}, "halted"),
+        ({"faults": [fault("nan_loss", 2)], "guard": {"action": "warn"}}, "diverged"),
+        (
+            {"faults": [fault("divergence", 20, module="head")], "optimizer": partial(torch.optim.SGD, lr=1e-9)},
+            "diverged",
+        ),
+        ({"drive": stopping_at(5)}, "unfinished"),
+    ],
+)
+def test_the_verdict_opens_the_report(options, verdict):
+    train(40, **{"guard": {}, **options})
+    assert summary("run")["verdict"] == verdict and f": {verdict}. " in report("run").stdout.splitlines()[0]
+
+
+def test_a_run_that_is_still_going():
+    told = []
+    train(guard={}, callbacks=[At("batch_end", lambda _: told.append(report("run").stdout), [4])])
+    assert "unfinished. It seems to be still going" in told[0] and "0 minutes ago" in told[0]
+
+
+def test_what_was_lost_and_how_it_is_drawn():
+    options = {"guard": {"rollback": {"max_rollbacks": 1, "interval": 4}}, "model": Measured, "keep_log": True}
+    options |= {"save_folder": "checkpoints", "save_interval": "8ba", "autoresume": True}
+    faults = [fault("nan_loss", 1), fault("nan_weight", 6), fault("nan_weight", 30)]
+    for drive in ({"drive": stopping_at(8)}, {}):
+        train(32, faults=faults, eval_dataloader=evaluator([regression_batch(50)], "4ba"), **options, **drive)
+    told = summary("run")
+    assert (told["skipped_steps"], told["undone_steps"], told["restarts"]) == (3, 2, [8])
+    assert (told["likeliest_cause"], told["last_good_checkpoint"]) == (
+        "nonfinite_state",
+        "checkpoints/ep0-ba24-rank0.pt",
+    )
+    assert [(x["first_batch"], x["last_batch"]) for x in told["episodes"]] == [(1, 6), (30, 30)]
+    report("run", "--html", "page.html")
+    page = Path("page.html").read_text()
+    for part in (
+        '<g class="rollback">',
+        '<g class="restart">',
+        '<g class="halt">',
+        "Learning rate",
+        "Evaluation",
+        "Update size",
+    ):
+        assert part in page
+
+
 def test_the_page_never_overwrites_the_log():
     path = folder([record(1)])
     assert report(path, "--html", f"{path}/incidents.jsonl").exit_code == 1
@@ -129,17 +183,19 @@ def test_the_page_in_a_browser():
         page.on("console", lambda message: complaints.append(message.text))
         page.goto(Path("page.html").absolute().as_uri())
         assert (len(requests), complaints, page.locator("img, script").count()) == (1, [], 0)
-        assert page.locator("svg").count() == 2
+        assert page.locator("h1").inner_text().startswith("Recovered.")
 
-        curve = page.locator("svg .curve").first.bounding_box()
-        marks = [mark.bounding_box() for mark in page.locator("svg").first.locator(".mark circle").all()]
+        curve = page.locator(".chart .curve").first.bounding_box()
+        marks = [mark.bounding_box() for mark in page.locator(".chart").first.locator(".episode line").all()]
         places = [(mark["x"] + mark["width"] / 2 - curve["x"]) / curve["width"] for mark in marks]
         assert places == pytest.approx([20 / 99, 60 / 99], abs=0.01)
 
-        row = page.locator("#timeline tbody tr").nth(1)
-        assert "<script>alert(1)</script>" in row.inner_text() and not row.locator("pre").is_visible()
-        row.locator("summary").click()
-        assert '"term": "</title></svg>' in row.locator("pre").inner_text()
+        episode = page.locator("article").nth(1)
+        assert "<script>alert(1)</script>" in episode.inner_text() and not episode.locator("pre").is_visible()
+        episode.locator("summary").click()
+        assert (
+            '"term": "</title></svg>' in episode.locator("pre").inner_text() and episode.locator(".curve").count() == 1
+        )
 
         assert report(folder([record(20, message="x" * 300)]), "--html", "page.html").exit_code == 0
         page.set_viewport_size({"width": 375, "height": 700})

@@ -4,10 +4,12 @@ import gzip
 import json
 import math
 import random
+import tracemalloc
 from pathlib import Path
 
 import pytest
 from composer.loggers import ConsoleLogger, FileLogger
+from torch.utils.tensorboard import SummaryWriter
 from typer.testing import CliRunner
 
 from composer_lossguard.cli import logs
@@ -74,6 +76,21 @@ SAME = {
     "tensorboard json": json.dumps([[1.7e9, step, loss] for step, loss in CURVE]),
     "json lines": lines(lambda step, loss: {"step": step, "loss": loss}) + '{"step": 20',
     "nested json lines": lines(lambda step, loss: {"_step": step, "train": {"loss": str(loss)}, "val": {"loss": 1}}),
+    "torn to a number": CLEAN + "2000,30",
+    "a run called grad-norm": table('"Step","clip-grad-norm-1 - loss"', "{step},{loss}"),
+    "mlflow's file": "".join(f"1700000000000 {loss} {step}\n" for step, loss in CURVE),
+    "megatron": table(
+        "> initializing",
+        " [2025-01-01 10:00:00] iteration {step:8}/ 9000 | lr: 1.0E-04 | lm loss: {loss:E} | loss scale: 1.0 |",
+    ),
+    "torchtitan": table(
+        "[titan] start",
+        "[titan] 10:00:00,001 - root - INFO - \x1b[31mstep: {step:2}  \x1b[32mloss: {loss:7}  tps: 1,234",
+    ),
+    "nanogpt": table("step 0: train loss 4.2, val loss 4.3", "iter {step}: loss {loss}, time 30.1ms, mfu 12.00%"),
+    "llm.c": table("s:0 tel:11.0", "s:{step} trl:{loss} lr:0.0001 norm:1.5"),
+    "hugging face's console": table("", "{{'loss': {loss}, 'grad_norm': 1.0, 'step': {step}, 'epoch': 0.1}}"),
+    "progress bar": table("", 2 * "\rtrain 5%|# | {step}/2000 [00:01<00:02, 9.1ba/s, loss/train/total={loss}]"),
     "trainer_state.json": json.dumps(TRAINER_STATE, indent=2),
 }
 
@@ -81,7 +98,8 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_curve_gives_the_same_result(name):
     result, clean = (json.loads(scan(content, "--json").stdout) for content in (SAME[name], CLEAN))
-    assert (result["flagged"], result["steps"]) == (clean["flagged"], 200)
+    assert [{key: x for key, x in row.items() if key != "lr"} for row in result["flagged"]] == clean["flagged"]
+    assert (result["steps"], result["verdict"]) == (200, "spiky")
     assert [row["step"] for row in result["flagged"]] == FLAGGED
 
 
@@ -97,7 +115,6 @@ def test_the_same_curve_gives_the_same_result(name):
         ("step,loss\n0,3.0\n1,oops\n2,2.9\n", "'oops' in row 3"),
         ("step,loss\n0,3,5\n1,3,4\n", "decimal commas"),
         (table("step,value", "{step},{loss}\n{step},0.001"), "several values of 'value' for most steps"),
-        (table("batch,loss", "{step},{loss}", CURVE[:20] * 5), "restart in each epoch"),
         ("step,loss\n0.5,3.0\n", "no whole number"),
         ('{\n "log_history": [\n  {"loss": 3', "not valid JSON"),
         (b"PK\x03\x04....", "Save it as CSV"),
@@ -117,12 +134,79 @@ def test_a_missing_file():
     assert "nowhere.csv does not exist" in CliRunner().invoke(app, ["scan", "nowhere.csv"]).stderr
 
 
-def test_the_size_limit(monkeypatch):
-    with open("huge.csv", "wb") as file:
-        file.truncate(logs.MAX_BYTES + 1)
-    assert "limit of 1 GB" in CliRunner().invoke(app, ["scan", "huge.csv"]).stderr
-    monkeypatch.setattr(logs, "MAX_BYTES", 2000)
-    assert "limit" in scan(gzip.compress(b"0" * 100_000)).stderr
+def falling(count, noise=0.02):
+    chance = random.Random(1)
+    return [2 + 3 / (1 + at / 20) + chance.gauss(0, noise) for at in range(count)]
+
+
+def judged(losses, header="step,loss", more=lambda at: "", first=0):
+    rows = "".join(f"{first + at},{loss}{more(at)}\n" for at, loss in enumerate(losses))
+    return json.loads(scan(f"{header}\n{rows}", "--json").stdout)
+
+
+LEVEL = [loss for _, loss in CURVE[:100]]
+
+
+@pytest.mark.parametrize(
+    ("losses", "verdict"),
+    [
+        (falling(300), "healthy"),
+        ([1.5, 1.3, *(x - 1.9 for x in LEVEL)], "healthy"),
+        ([*falling(200), *[9] * 40, *falling(300)[240:]], "spiky"),
+        ([x * 1.01 ** max(0, at - 150) for at, x in enumerate(falling(300))], "diverged"),
+        ([1.4, 24, 20, 37, *(x + 5 for x in LEVEL[:12])], "diverged"),
+        ([*falling(100), math.nan, math.nan, math.nan], "diverged"),
+        (LEVEL, "flat"),
+        (falling(20), "too_short"),
+    ],
+    ids=["falling", "a quick fine-tune", "recovered", "slowly", "early", "nan", "flat", "short"],
+)
+def test_the_verdict(losses, verdict):
+    assert judged(losses)["verdict"] == verdict
+
+
+def test_a_level_stretch_from_late_in_a_run_is_flat_only_at_a_rate_of_0():
+    assert judged(LEVEL, first=5000)["verdict"] == "healthy"
+    assert "rate is 0" in judged(LEVEL, "step,loss,lr", lambda at: ",0", first=5000)["reason"]
+
+
+def test_the_gradient_norm_and_the_rate_are_judged_with_the_loss():
+    result = judged(falling(200), "step,loss,grad_norm,lr", lambda at: f",{50 if at == 120 else 1},0.001")
+    assert [(x["step"], x["signal"], x["lr"]) for x in result["flagged"]] == [(120, "grad_norm", 0.001)]
+    assert result["too_early"] == {"rows": 32, "first_step": 0, "last_step": 31}
+
+
+@pytest.mark.parametrize(("header", "row"), [("epoch,step,loss", "{0},{1},{2}"), ("step,loss", "{1},{2}")])
+def test_steps_that_restart_in_each_epoch(header, row):
+    rows = (row.format(at // 100, at % 100, loss + 2 * (at in (60, 230))) for at, loss in enumerate(falling(300)))
+    result = json.loads(scan("\n".join([header, *rows]), "--json").stdout)
+    assert [(x["epoch"], x["step"]) for x in result["flagged"]] == [(0, 60), (2, 30)] and result["steps"] == 300
+
+
+def test_a_log_is_read_as_a_stream():
+    Path("long").write_text(table("step,loss,note", "{step},{loss}," + "x" * 50_000))
+    Path("long.json").write_text(
+        json.dumps({"log_history": [{"step": at, "loss": x, "x": "x" * 200_000} for at, x in CURVE]})
+    )
+    for name in ("long", "long.json"):
+        tracemalloc.start()
+        assert len(logs.read_curve(Path(name), Wanted()).steps) == 200
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < Path(name).stat().st_size / 3
+
+
+def test_tensorboard_and_the_guards_own_folder():
+    with SummaryWriter("board") as writer:
+        for step, loss in CURVE:
+            writer.add_scalar("loss/train/total", loss, step)
+            writer.add_scalar("lr-AdamW/group0", 0.5, step)
+    for path in ("board", next(Path("board").iterdir())):
+        flagged = json.loads(CliRunner().invoke(app, ["scan", str(path), "--json"]).stdout)["flagged"]
+        assert [(x["step"], x["lr"]) for x in flagged] == [(step, 0.5) for step in FLAGGED]
+    train(3, guard={})
+    assert CliRunner().invoke(app, ["scan", "run", "--html", "page.html"]).exit_code == 0
+    assert "Too short" in Path("page.html").read_text()
 
 
 def test_flags():

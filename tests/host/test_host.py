@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,9 +12,9 @@ from composer.trainer import trainer as trainer_module
 from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSaver
 from torch import nn
 
-from composer_lossguard import SetupError
+from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.base.patching import Patches
-from composer_lossguard.host import composer, fsdp
+from composer_lossguard.host import composer, fsdp, learner, savers
 from composer_lossguard.host import torch as torch_host
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -20,7 +22,14 @@ from tests.support.training import build, train
 
 
 def test_the_installed_hosts_have_every_name():
-    assert composer.missing_names() + torch_host.missing_names() + fsdp.missing_names() == []
+    assert (
+        composer.missing_names()
+        + learner.missing_names()
+        + savers.missing_names()
+        + torch_host.missing_names()
+        + fsdp.missing_names()
+        == []
+    )
     assert hasattr(HuggingFaceCheckpointer, "_save_checkpoint") and hasattr(
         MonolithicCheckpointSaver, "_save_checkpoint"
     )
@@ -31,6 +40,19 @@ def test_a_host_that_lacks_a_name_is_refused(monkeypatch):
     monkeypatch.setattr(Trainer, "_train_microbatch", lambda self, microbatch: None)
     with pytest.raises(SetupError, match=r"Trainer._train_microbatch\(.*OOM_FOUND_ON_OTHER_RANK"):
         build(guard={})
+
+
+def test_an_old_host_is_refused_with_the_versions_needed_and_the_sanitizer_goes_on(monkeypatch):
+    monkeypatch.setattr("composer.__version__", "0.24.1")
+    with pytest.raises(SetupError, match=r"needs Composer 0.31 and torch 2.7"):
+        build(guard={})
+    assert train(callbacks=[LossSanitizer()]).batches == 8
+
+
+def test_the_sanitizer_imports_nothing_that_needs_a_recent_torch():
+    code = "import sys, composer_lossguard.callbacks; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "composer_lossguard.step.sanitizer" in imported and "composer_lossguard.host.fsdp" not in imported
 
 
 def test_private_names_are_used_only_under_host():

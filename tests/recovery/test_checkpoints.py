@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +13,10 @@ from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSa
 from safetensors.torch import load_file
 
 from composer_lossguard import SetupError, TrainingHalted
-from tests.support.models import Net, mpt, token_batch
+from composer_lossguard.cli.report.summary import read_run
+from tests.support.models import Net, mpt, regression_batch, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import FOLDER, At, assert_same, barrier, build, fault, train
+from tests.support.training import FOLDER, At, assert_same, barrier, build, fault, guard_state, stopping_at, train
 
 SAVING = {"save_folder": "checkpoints", "save_interval": "2ba", "save_filename": "ba{batch}-rank{rank}.pt"}
 
@@ -39,10 +39,6 @@ def ruin_moment(state):
 
 def ruin_average(state):
     next(iter(state.algorithms[0].ema_model.named_parameters_dict.values())).fill_(torch.nan)
-
-
-def guard_state(trainer):
-    return next(x for x in trainer.state.algorithms if type(x).__name__ == "LossGuardAlgorithm").state_dict()
 
 
 @pytest.mark.parametrize("ruin", [ruin_weight, ruin_moment, ruin_average])
@@ -147,22 +143,6 @@ def test_no_save_before_the_first_real_step(layout):
     assert len(list(Path("checkpoints").glob("*ba[0-9]*"))) == 3
 
 
-def stopping_at(batch):
-    def drive(trainer):
-        class Preempted(Exception):
-            pass
-
-        def stop(state):
-            raise Preempted
-
-        trainer.state.callbacks.append(At("batch_start", stop, [batch]))
-        with suppress(Preempted):
-            trainer.fit()
-        return guard_state(trainer) if any("Guard" in type(x).__name__ for x in trainer.state.algorithms) else None
-
-    return drive
-
-
 RESUMING = {"save_folder": "checkpoints", "save_interval": "4ba", "autoresume": True, "keep_log": True}
 
 
@@ -181,8 +161,11 @@ def test_twelve_steps_equal_three_times_four(layout, stops):
 
     for straight, resumed in on_ranks(2, runs):
         assert_same(resumed, straight)
-        assert resumed.extra == straight.extra and straight.extra["version"] == 1
-        assert resumed.incidents == straight.incidents and len(straight.incidents) >= 4
+        for section in ("budgets", "logbook", "rate", "served"):
+            assert resumed.extra["sections"][section] == straight.extra["sections"][section]
+        assert repr(resumed.extra["sections"]["curves"]["trend"]) == repr(straight.extra["sections"]["curves"]["trend"])
+        assert len({x["run"] for x in resumed.incidents}) == 1 < len({x["start"] for x in resumed.incidents})
+        assert resumed.anonymous_incidents == straight.anonymous_incidents and len(straight.incidents) >= 4
 
 
 def test_a_streak_of_skips_carries_over_a_resume():
@@ -203,45 +186,140 @@ def test_the_guard_can_be_added_and_removed(layout):
         assert_same(stages[-1], straight)
 
 
-def test_state_of_a_later_version_is_refused():
+@pytest.mark.parametrize(
+    "part", [lambda state: state, lambda state: state["sections"]["rate"]], ids=["all", "a section"]
+)
+def test_state_of_a_later_version_is_refused(part):
     train(2, guard={}, **SAVING)
     checkpoint = torch.load("checkpoints/ba2-rank0.pt", weights_only=False)
-    dict(checkpoint["state"]["algorithms"])["LossGuardAlgorithm"]["version"] = 2
+    part(dict(checkpoint["state"]["algorithms"])["LossGuardAlgorithm"])["version"] = 9
     torch.save(checkpoint, "later.pt")
-    with pytest.raises(SetupError, match="version 2"):
+    with pytest.raises(SetupError, match="version 9"):
         build(guard={}, load_path="later.pt")
 
 
-def test_state_of_version_1_loads_whole():
-    stored = json.loads((Path(__file__).parents[1] / "formats" / "state_v1.json").read_text())
+FORMATS = Path(__file__).parents[1] / "formats"
+
+
+def test_state_of_format_1_loads_whole():
+    stored = json.loads((FORMATS / "state_v1.json").read_text())
     trainer = build(guard={})
     trainer.state.algorithms[-1].load_state_dict(stored)
-    assert guard_state(trainer) == stored
+    sections = guard_state(trainer)["sections"]
     trainer.close()
+    loaded = {**sections["budgets"], **sections["logbook"], **sections["records"]}
+    loaded["divergence_rollback_at"] = loaded["probation_until"]
+    assert {key: loaded[key] for key in stored["counters"]} == stored["counters"]
+    assert {key: sections["curves"][key] for key in stored["curves"]} == stored["curves"]
 
 
-class TestTheLog:
-    def test_it_is_uploaded(self):
-        run = train(guard={}, faults=[fault("nan_loss", 1), fault("nan_loss", 5)])
-        assert run.uploads == {"run/lossguard/incidents.jsonl": (FOLDER / "incidents.jsonl").read_text()}
+def test_a_run_of_the_first_release_resumes_with_its_files():
+    train(14, guard={}, **SAVING)
+    checkpoint = torch.load("checkpoints/ba14-rank0.pt", weights_only=False)
+    checkpoint["state"]["algorithms"] = [("LossGuardAlgorithm", json.loads((FORMATS / "state_v1.json").read_text()))]
+    torch.save(checkpoint, "first.pt")
+    shutil.copy(FORMATS / "incidents_v1.jsonl", FOLDER / "incidents.jsonl")
+    (FOLDER / "history.csv").write_text("batch,loss,grad_norm\n" + "".join(f"{at},0.5,1\n" for at in range(14)))
+    (FOLDER / "run.json").write_text('{"ranks": 1, "nodes": 1}')
+    resumed = train(16, guard={}, faults=[fault("nan_loss", 14)], load_path="first.pt", keep_log=True)
+    assert resumed.metrics["lossguard/incidents"] == [4] and resumed.metrics["lossguard/skipped_total"] == [3, 3]
+    told = read_run(FOLDER)
+    assert [entry.batch for entry in told.entries] == [3, 5, 13, 14] and list(told.history.steps) == list(range(16))
 
-    def test_a_resume_on_a_new_node_does_not_overwrite_the_upload(self):
-        run = partial(train, guard={}, faults=[fault("nan_loss", 1), fault("nan_loss", 5)], **RESUMING)
-        run(drive=stopping_at(4))
-        shutil.rmtree(FOLDER)
-        assert list(run().uploads) == ["run/lossguard/incidents.from-ba5.jsonl"]
 
-    def test_a_failed_write_only_warns(self):
-        Path("taken").write_text("a file where the folder should be")
-        run = train(guard={"folder": "taken/lossguard"}, faults=[fault("nan_loss", 1), fault("nan_loss", 5)])
-        assert_same(run, train(without=[1, 5]))
-        assert sum("could not write" in line and "incidents.jsonl" in line for line in run.console) == 1
+def wreck(state):
+    """The weights stay finite, and no later loss is."""
+    state.model.head.weight.data.mul_(1e30)
 
-    def test_a_torn_last_line_does_not_swallow_the_next_record(self):
-        FOLDER.mkdir(parents=True)
-        (FOLDER / "incidents.jsonl").write_text('{"schema": 1, "bat')
-        trainer = build(guard={}, faults=[fault("nan_loss", 1)])
-        trainer.fit()
-        trainer.close()
-        torn, record = (FOLDER / "incidents.jsonl").read_text().splitlines()
-        assert (torn, json.loads(record)["batch"]) == ('{"schema": 1, "bat', 1)
+
+def test_the_good_checkpoint_outlives_a_skip_streak():
+    options = {"callbacks": [At("batch_start", wreck, [5])], "save_num_checkpoints_to_keep": 1, **SAVING}
+    run = train(30, guard={}, **options)
+    assert saved() == ["ba14-rank0.pt", "ba4-rank0.pt"]
+    assert "Last good checkpoint: checkpoints/ba4-rank0.pt" in str(run.error)
+
+
+def test_a_healthy_run_keeps_one_more_only_until_the_newest_is_proven():
+    seen = []
+    train(
+        guard={},
+        callbacks=[At("batch_start", lambda _: seen.append(saved()), [4, 5])],
+        save_num_checkpoints_to_keep=1,
+        **SAVING,
+    )
+    assert seen == [["ba2-rank0.pt", "ba4-rank0.pt"], ["ba4-rank0.pt"]] and saved() == ["ba8-rank0.pt"]
+
+
+def test_a_checkpoint_just_after_a_spike_is_on_time_and_holds_the_ema_weights():
+    options = {**SAVING, "save_interval": "40ba", "algorithms": [EMA("5ba")], "faults": [fault("spike", 39)]}
+    train(42, guard={"preset": "unattended"}, **options)
+    stored = torch.load("checkpoints/ba40-rank0.pt", weights_only=False)
+    assert dict(stored["state"]["algorithms"])["EMA"]["ema_weights_active"]
+
+
+class Failing(list):
+    def __iter__(self):
+        yield from self[:3]
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("where", ["batch_start", "after_forward", "batch_checkpoint", "epoch_end", "loader", "logger"])
+def test_nothing_stays_patched_after_an_interrupt_and_a_save_by_hand_works(where):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def drive(trainer):
+        if where == "logger":  # it is called between the events
+            log = trainer.logger.log_metrics
+            trainer.logger.log_metrics = lambda x: interrupt() if "loss/train/total" in x else log(x)
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit()
+        trainer.save_checkpoint_to_save_folder()
+        targets = [trainer, trainer.engine, *trainer.state.callbacks, *trainer.state.model.modules()]
+        patched = [x for target in targets for x, value in vars(target).items() if isinstance(value, partial)]
+        return patched, trainer.state.optimizers[0].param_groups[0]["lr"]
+
+    loader = {"train_dataloader": Failing(map(regression_batch, range(8)))} if where == "loader" else {}
+    guard = {"preset": "unattended", "lr_scale": 0.5}
+    run = train(
+        guard=guard, drive=drive, callbacks=[At(where, interrupt)], **{**SAVING, "save_interval": "99ba"}, **loader
+    )
+    assert run.extra == ([], 0.01) and saved()
+    assert read_run(FOLDER).verdict == "unfinished"
+
+
+class Biased(Net):
+    """Its infinities come with a checkpoint, or with FSDP's cast of the least float32 to bf16."""
+
+    def __init__(self, value=0.0):
+        super().__init__()
+        self.body.register_buffer("mask", torch.tensor([0.0, value]))
+        self.fixed = torch.nn.Parameter(torch.tensor([0.0, value]), requires_grad=False)
+
+
+def test_infinities_that_a_checkpoint_brings_are_no_fault():
+    train(2, model=partial(Biased, -torch.inf), **SAVING)
+    assert train(guard={}, model=Biased, load_path="checkpoints/ba2-rank0.pt", **SAVING).incidents == []
+
+
+def test_a_least_float32_that_fsdp_casts_to_minus_infinity_is_no_fault():
+    def run():
+        def mask(trainer):
+            trainer.fit()
+            return next(trainer.state.model.buffers())[1].item()
+
+        mixed = {
+            "layout": "fsdp1",
+            "fsdp": {"mixed_precision": {"param_dtype": "fp32", "reduce_dtype": "fp32", "buffer_dtype": "bf16"}},
+        }
+        return train(guard={}, model=partial(Biased, torch.finfo(torch.float32).min), drive=mask, **mixed, **SAVING)
+
+    assert [(x.extra, x.incidents) for x in on_ranks(2, run)] == [(-torch.inf, [])] * 2
+
+
+def test_an_infinite_running_variance_is_a_fault():
+    overflow = At("batch_end", lambda state: state.model.body[1].running_var.fill_(torch.inf), [1])
+    assert (
+        train(guard={}, model=partial(Net, batch_norm=True), callbacks=[overflow], **SAVING).error.cause
+        == "nonfinite_state"
+    )

@@ -4,11 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 from composer.algorithms import EMA
-from composer.callbacks import CheckpointSaver
 
 from composer_lossguard import SetupError
 from composer_lossguard.recovery import memory
-from tests.support.models import Measured, Net, edited, regression_batch
+from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, evaluator, fault, train
 
@@ -84,70 +83,62 @@ def test_when_the_rollbacks_run_out_every_rank_halts_with_the_checkpoint_intact(
     runs = on_ranks(2, lambda: train(12, guard=rolling(1), faults=[fault("nan_weight", 6, 1, repeat=9)], **saving))
     (message,) = {str(run.error) for run in runs}
     assert actions(runs[0]) == [(6, "rollback"), (7, "halt")] and "no rollback is left" in message
-    (kept,) = Path("checkpoints").glob("ep*")
-    assert str(kept) in message
+    kept = Path("checkpoints/ep0-ba4-rank0.pt")
+    assert f"Last good checkpoint: {kept}" in message
     assert all(x.isfinite().all() for x in torch.load(kept, weights_only=False)["state"]["model"].values())
 
 
-class TestDivergence:
-    run = staticmethod(
-        partial(
-            train,
-            100,
-            data=partial(regression_batch, rows=64),
-            device_train_microbatch_size=64,
-            optimizer=partial(torch.optim.SGD, lr=0.0002, momentum=0.5),
-        )
+class Adapted(Net):
+    def __init__(self):
+        super().__init__()
+        self.body.requires_grad_(False)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_frozen_weights_are_not_copied(layout):
+    same = partial(train, model=Adapted, layout=layout)
+    faults = [fault("nan_weight", 6, "all", module="head")]
+    results = on_ranks(2, lambda: (same(guard=rolling(), faults=faults), same(without=[4, 5, 6])))
+    for guarded, oracle in results:
+        assert_same(guarded, oracle)
+    assert "2 snapshots of about 0.1 kB" in results[0][0].opening[0]
+
+
+def test_a_weight_that_is_unfrozen_after_a_snapshot_goes_back_too():
+    def unfreeze(batch):
+        return [At("batch_start", lambda state: state.model.requires_grad_(True), [batch])]
+
+    guarded = train(
+        model=Adapted, guard=rolling(), callbacks=unfreeze(5), faults=[fault("nan_weight", 6, module="head")]
     )
+    assert_same(guarded, train(model=Adapted, callbacks=unfreeze(4), without=[4, 5, 6]))
 
-    @staticmethod
-    def corrupt(*batches):
-        return [At("batch_end", lambda state: state.model.head.bias.data.add_(30), batches)]
 
-    @pytest.mark.parametrize("spikes", ["warn", "skip", "ignore"])
-    def test_a_loss_that_jumps_and_stays_is_rolled_back_to_before_the_jump(self, spikes):
-        guarded = self.run(guard=rolling(interval=10, spikes=spikes), callbacks=self.corrupt(50))
-        assert_same(guarded, self.run(without=range(40, 74)))
-        assert guarded.story[-1] == (73, "spike", "rollback") and "diverged" in guarded.incidents[-1]["message"]
+def test_a_ruined_frozen_weight_is_restored_from_a_checkpoint():
+    saving = {"save_folder": "checkpoints", "save_interval": "4ba"}
+    guarded = train(model=Adapted, guard=rolling(), faults=[fault("nan_weight", 6, module="body.0")], **saving)
+    assert_same(guarded, train(model=Adapted, without=[4, 5, 6]))
 
-    def test_the_next_one_halts_when_no_rollback_is_left(self):
-        guarded = self.run(guard=rolling(1, interval=10), callbacks=self.corrupt(41, 70))
-        assert [entry for entry in actions(guarded) if entry[1] != "warn"] == [(64, "rollback"), (93, "halt")]
 
-    def test_diverged_weights_do_not_rotate_the_good_checkpoint_out(self):
-        saving = {"save_folder": "checkpoints", "save_interval": "10ba", "save_num_checkpoints_to_keep": 1}
-        guarded = self.run(guard=rolling(1, interval=10), callbacks=self.corrupt(41, 72), **saving)
-        assert guarded.story[-1] == (95, "spike", "halt")
-        assert [path.name for path in Path("checkpoints").glob("ep*")] == ["ep0-ba70-rank0.pt"]
-        assert "ep0-ba70-rank0.pt" in str(guarded.error)
+def test_ema_goes_back_to_a_checkpoint_too():
+    guard, saving = (
+        {"rollback": {"max_rollbacks": 1, "snapshots": 0}},
+        {"save_folder": "checkpoints", "save_interval": "4ba"},
+    )
+    guarded = train(10, guard=guard, faults=[fault("nan_weight", 6)], algorithms=[EMA("3ba")], **saving)
+    assert_same(guarded, train(10, without=[4, 5, 6], algorithms=[EMA("3ba")], **{**saving, "save_folder": "other"}))
 
-    def test_a_checkpoint_that_meets_a_passing_spike_is_saved_a_little_later(self):
-        saving = {"save_folder": "checkpoints", "save_interval": "50ba", "save_filename": "ba{batch}.pt"}
-        self.run(guard=rolling(spikes="skip"), faults=[fault("spike", 49), fault("spike", 99)], **saving)
-        assert sorted(path.name for path in Path("checkpoints").glob("ba*")) == ["ba100.pt", "ba54.pt"]
 
-    def test_a_postponed_checkpoint_does_not_take_the_place_of_the_last_one(self):
-        """`hf_checkpointer` registers the model only in the save that it makes itself on the last batch."""
-        saved_already = []
+def test_no_snapshot_is_taken_during_a_spike_in_the_gradient_norm():
+    def steep(mse, model, batch):
+        return mse + 1000 * (mse - mse.detach()) if int(batch["index"][0]) == 39 else mse
 
-        class Saver(CheckpointSaver):
-            def batch_checkpoint(self, state, logger):
-                saved_already.extend(self.saved_checkpoints)
-                super().batch_checkpoint(state, logger)
-
-        saver = Saver("checkpoints", "ba{batch}.pt", save_interval="96ba")
-        self.run(guard=rolling(spikes="skip"), faults=[fault("spike", 95)], callbacks=[saver])
-        assert (saved_already, saver.saved_checkpoints) == ([], ["checkpoints/ba100.pt"])
-
-    def test_a_jump_that_restored_weights_share_is_new_data_and_is_accepted(self):
-        swapped = edited(partial(regression_batch, rows=64), range(45, 100), lambda batch: batch["y"].add_(30))
-        guarded = self.run(guard=rolling(interval=10, spikes="skip"), data=swapped)
-        assert guarded.error is None and guarded.metrics["lossguard/rollbacks"][-1] == 1
-        assert guarded.skipped == list(range(45, 93))
+    guarded = train(44, model=partial(Net, steep), guard=rolling(interval=10), faults=[fault("nan_weight", 42)])
+    assert "from before batch 30" in guarded.having(action="rollback")[0]["message"]
 
 
 def test_the_size_of_the_snapshots_is_stated():
-    (line,) = train(guard=rolling()).console
+    (line,) = train(guard=rolling()).opening
     assert f"2 snapshots of about {3 * 4 * sum(p.numel() for p in Net().parameters()) / 1000:.1f} kB" in line
 
 

@@ -142,7 +142,7 @@ def test_the_record_names_the_rank_the_microbatch_and_the_term():
 
     second_half = regression_batch(5, rank=1)["x"][4, 0]
     first, second = on_ranks(2, lambda: train(guard={}, model=partial(Net, terms)))
-    (record,) = first.incidents
+    (record,) = first.anonymous_incidents
     assert record["details"][0].pop("host")
     assert record == {
         "schema": 1,
@@ -197,6 +197,23 @@ def test_huge_finite_gradients_are_no_fault_and_have_a_norm():
     assert_same(guarded, train(model=model, optimizer=sgd))
     expected = train(guard={}).metrics["lossguard/grad_norm"][0] * 1e25
     assert guarded.metrics["lossguard/grad_norm"][0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_a_finite_gradient_that_would_overflow_adam_is_skipped(layout):
+    same, faults = partial(train, layout=layout), [fault("spike", 2, 1, magnitude=1e30)]
+    for guarded, oracle, stock in on_ranks(
+        2, lambda: (same(guard={}, faults=faults), same(without=[2]), same(faults=faults))
+    ):
+        assert_same(guarded, oracle)
+        assert guarded.story == [(2, "nonfinite_grad", "skip")] and not stock.is_finite
+
+
+def test_the_same_gradient_is_harmless_once_the_run_has_clipped_it():
+    def run(**options):
+        return train(faults=[fault("spike", 2, magnitude=1e30)], algorithms=[GradientClipping("value", 1.0)], **options)
+
+    assert_same(run(guard={}), run())
 
 
 def test_the_gradient_of_a_parameter_outside_the_optimizer_does_not_stick():

@@ -15,10 +15,12 @@ from tests.support.training import train
 
 
 def extra_costs(guard, microbatch_size, **options):
+    """Of steps 2 to 4. The checks that come on an interval begin with the two before."""
+
     def run(guard):
         clipping = [GradientClipping("norm", 0.1)]
         common = {"model": llama, "data": token_batch, "device_train_microbatch_size": microbatch_size}
-        return train(3, guard=guard, drive=count_costs, algorithms=clipping, **common, **options).extra
+        return train(5, guard=guard, drive=count_costs, algorithms=clipping, **common, **options).extra[2:]
 
     steps = zip(run(guard), run(None), strict=True)
     return [{key: a[key] - b[key] for key in ("collectives", "syncs", "hooks")} for a, b in steps]
@@ -27,7 +29,7 @@ def extra_costs(guard, microbatch_size, **options):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 @pytest.mark.parametrize("microbatch_size", [4, 1])
 def test_one_all_reduce_and_one_sync_however_many_microbatches(layout, microbatch_size):
-    for steps in on_ranks(2, partial(extra_costs, {"replay": "retry"}, microbatch_size, layout=layout)):
+    for steps in on_ranks(2, partial(extra_costs, {"preset": "unattended"}, microbatch_size, layout=layout)):
         assert steps == [{"collectives": 1, "syncs": 1, "hooks": 0}] * 3
 
 
@@ -68,4 +70,12 @@ def test_no_tensor_is_allocated_that_grows_with_the_parameters():
         train(2, guard=guard, model=llama, data=token_batch, drive=drive)
         return sizes
 
-    assert large_allocations({}) == large_allocations(None) != []
+    assert large_allocations({"stability": "off", "health": "off"}) == large_allocations(None) != []
+
+
+def test_checks_on_an_interval_add_little_even_early_on():
+    def collectives(guard):
+        return sum(step["collectives"] for step in train(150, guard=guard, drive=count_costs).extra)
+
+    for extra in on_ranks(2, lambda: collectives({"preset": "unattended"}) - collectives(None)):
+        assert 150 < extra < 1.5 * 150

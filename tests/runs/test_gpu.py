@@ -7,9 +7,11 @@ import pytest
 import torch
 from composer.algorithms import GradientClipping
 
-from tests.support.models import edited, llama, token_batch
+from tests.runs.test_memory import STEPS
+from tests.support.models import edited, llama, token_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, train
+from tests.support.zoo import core, own_ignore_index, prose
 
 GPUS = torch.cuda.device_count()  # this does not initialise CUDA, so ranks can still be forked
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU and -m gpu")]
@@ -72,3 +74,95 @@ def test_a_healthy_step_adds_one_host_sync(microbatch_size):
         return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
     assert on_gpus(1, lambda: syncs_in_batch_4({}) - syncs_in_batch_4(None)) == [1]
+
+
+def text_run(steps, **options):
+    return train(
+        steps,
+        device="gpu",
+        model=lambda: wrapped(core(hidden_size=32)),
+        data=partial(prose, rows=16, length=16),
+        **options,
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp_fp16", "amp_bf16"])
+def test_the_preset_leaves_a_healthy_run_alone_and_rolls_damage_back(precision):
+    guard = {"preset": "unattended", "health": {"interval": 25}}
+    same = partial(text_run, 60, precision=precision, deterministic_mode=True)
+    damage = [fault("divergence", 53, module="model.lm_head", magnitude=2)]
+    ((healthy, stock, damaged, oracle),) = on_gpus(
+        1, lambda: (same(guard=guard), same(), same(guard=guard, faults=damage), same(without=range(50, 54)))
+    )
+    assert_same(healthy, stock)
+    assert healthy.incidents == [] and healthy.metrics["lossguard/stability/attention_logit"][-1] > 0
+    assert_same(damaged, oracle)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("model", [llama, own_ignore_index])
+def test_a_row_with_a_bad_id_is_dropped(device, model):
+    bad = edited(prose, [2], lambda batch: batch["input_ids"][1, 1].fill_(999))
+    good = edited(prose, [2], lambda batch: batch.update({key: x[[0, 2, 3]] for key, x in batch.items()}))
+    guard = {"rows": "drop"}
+    ((guarded, oracle),) = on_gpus(
+        1,
+        lambda: (
+            run(guard=guard, model=model, data=lambda at: {key: x.to(device) for key, x in bad(at).items()}),
+            run(model=model, data=good),
+        ),
+    )
+    assert guarded.story == [(2, "bad_token", "drop")] and guarded.losses == pytest.approx(oracle.losses, rel=1e-5)
+
+
+class Loader(list):
+    batch_size = 32
+
+
+def heavy(recomputes=False, size=8, **options):
+    """The allocator's peak, and the microbatch size at the end."""
+
+    def model():
+        made = core(
+            vocab_size=8192, hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8
+        )
+        if recomputes:
+            made.gradient_checkpointing_enable({"use_reentrant": False})
+        return wrapped(made)
+
+    def drive(trainer):
+        torch.cuda.reset_peak_memory_stats()
+        trainer.fit()
+        return torch.cuda.max_memory_allocated(), trainer.state.device_train_microbatch_size
+
+    loader = Loader(prose(at, rows=32, length=512) for at in range(4))
+    return train(
+        4,
+        device="gpu",
+        precision="amp_bf16",
+        model=model,
+        train_dataloader=loader,
+        device_train_microbatch_size=size,
+        drive=drive,
+        **options,
+    ).extra
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_peak_of_memory_on_each_kind_of_step(recomputes):
+    kinds = [{"guard": guard, "faults": faults} for guard, faults in STEPS.values()]
+    stock, *guarded = (on_gpus(1, partial(heavy, recomputes, **options))[0][0] for options in [{}, *kinds])
+    print({name: round(peak / stock, 3) for name, peak in zip(STEPS, guarded, strict=True)})
+    assert max(guarded) <= 1.1 * stock
+
+
+def test_auto_microbatching_settles_alike_when_memory_really_runs_out():
+    def size(limit, **options):
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+        return heavy(size="auto", **options)[1]
+
+    limit = 0.95 * on_gpus(1, partial(heavy, size=32))[0][0]
+    stock, guarded = (
+        on_gpus(1, partial(size, limit, **options))[0] for options in ({}, {"guard": {"preset": "unattended"}})
+    )
+    assert guarded == stock < 32

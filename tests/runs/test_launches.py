@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
+from composer_lossguard.cli.app import app
 from composer_lossguard.cli.demo.data import write_data
 from composer_lossguard.cli.demo.launch import free_port, train_command
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
+from tests.support.datasets import text_loader, write_shards
+from tests.support.models import tokenizer
 from tests.support.tools import MEGABLOCKS_PATHS, ROOT, finish, need_megablocks, start
 from tests.support.training import fault, read_incidents
 
@@ -20,13 +24,40 @@ from tests.support.training import fault, read_incidents
 def test_the_demo():
     code, output = finish(start(["lossguard", "demo", "--out", "out"]), timeout=280)
     assert code == 0, output
-    causes = [incident["cause"] for incident in read_incidents(Path("out/guarded/lossguard"))]
-    assert causes == ["nonfinite_loss", "nonfinite_grad", "spike", "bad_token"]
+    acted = [
+        (x["cause"], x["action"])
+        for x in read_incidents(Path("out/guarded/lossguard"))
+        if x["action"] not in ("warn", "clip")
+    ]
+    assert acted[0][1] == "rollback" and acted[-2:] == [("nonfinite_grad", "skip"), ("bad_token", "drop")]
     guarded, unguarded = (read_curve(Path(f"out/{name}.log"), Wanted()).values for name in ("guarded", "unguarded"))
-    assert all(guarded[step] == unguarded[step] for step in range(20))
-    assert guarded[99] < guarded[0] - 1 and math.isnan(unguarded[max(unguarded)])
+    assert all(guarded[step] == unguarded[step] for step in range(5))
+    assert guarded[279] < unguarded[279] - 0.5 and math.isnan(unguarded[max(unguarded)])
     assert "all finite" in output and "100% non-finite" in output
     assert "blocks.1.ffn" in Path("out/report.html").read_text()
+
+
+def test_check_then_train_on_real_shards():
+    """Sample 9 is found beforehand and put in quarantine. Sample 41 is past --limit, and is met in training."""
+    write_shards("data", range(64), bad={9, 41})
+    tokenizer().save_pretrained("tokenizer")
+    config = yaml.safe_load((ROOT / "yamls" / "cpu.yaml").read_text())
+    config["callbacks"] = {"loss_guard": {"preset": "unattended", "rows": {"quarantine": "quarantine.txt"}}}
+    config.update(max_seq_len=16, max_duration="1ep", train_loader=text_loader(2, local="data"))
+    config["model"]["vocab_size"] = 64
+    Path("train.yaml").write_text(yaml.safe_dump(config))
+    assert (
+        CliRunner().invoke(app, ["check", "train.yaml", "--limit", "20", "--quarantine", "quarantine.txt"]).exit_code
+        == 1
+    )
+    code, output = finish(start(train_command("train.yaml", ranks=2)))
+    assert code == 0, output
+    records = read_incidents(Path("cpu/lossguard"))
+    assert {(x["cause"], x["action"], x["details"][0]["sample"]) for x in records} == {
+        ("bad_row", "drop", 9),
+        ("bad_token", "drop", 9),
+        ("bad_token", "drop", 41),
+    }
 
 
 def train_megablocks(weight, callbacks):

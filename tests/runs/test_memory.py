@@ -10,6 +10,7 @@ from tests.support.training import fault, train
 
 STEPS = {
     "healthy": ({}, []),
+    "with an experiment": ({"preset": "unattended"}, []),
     "skipped": ({}, [fault("nan_loss", 1)]),
     "spared": ({"skip_backward": True}, [fault("nan_loss", 1)]),
     "replayed": ({"replay": "retry"}, [fault("nan_grad", 1)]),

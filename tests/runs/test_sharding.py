@@ -14,9 +14,9 @@ from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.gradients import GradientCheck
 from composer_lossguard.host.learner import Learner
-from tests.support.models import Net, regression_batch
+from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import At, assert_same, build, fault, train
+from tests.support.training import At, assert_same, build, evaluator, fault, train
 
 SHARDED = [("fsdp1", 2), ("fsdp1_flat", 2), ("fsdp2", 2), ("fsdp1_hybrid", 4), ("fsdp2_hybrid", 4)]
 
@@ -117,3 +117,19 @@ def test_the_norm_of_dtensors_on_several_meshes():
             return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4
+
+
+def test_the_norm_after_an_evaluation_that_comes_first():
+    class Rooted(Measured):
+        def __init__(self):
+            super().__init__()
+            del self.head._fsdp_wrap
+
+    def norms(drive):
+        held_out = evaluator([regression_batch(30)], "9ba")
+        return train(2, guard={}, model=Rooted, layout="fsdp2", eval_dataloader=held_out, drive=drive).metrics[
+            "lossguard/grad_norm"
+        ]
+
+    for after_eval, plain in on_ranks(2, lambda: (norms(lambda x: (x.eval(), x.fit())), norms(lambda x: x.fit()))):
+        assert after_eval == plain

@@ -5,9 +5,11 @@ import json
 import logging
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import composer
 import torch
 from composer import Callback, DataSpec, Evaluator, Trainer
 from composer.algorithms import EMA
@@ -145,7 +147,9 @@ def _parallelism(layout, device, overrides):
     if layout == "ddp":
         return None
     if layout == "fsdp2_hybrid":
-        overrides["device_mesh"] = init_device_mesh(device, (2, 2), mesh_dim_names=("replicate", "shard"))
+        # Composer replaces a mesh that it is given, and has no setting for this. Only ever done in a forked rank.
+        mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data_parallel_replicate", "data_parallel_shard"))
+        composer.core.state._create_device_mesh = lambda *_: mesh
     if layout.startswith("fsdp2"):
         return {"fsdp": {"mixed_precision": "FULL", **overrides}}
     if device == "cpu":  # only ever in a forked rank
@@ -258,3 +262,23 @@ def assert_same(run, oracle):
     assert run.error is None
     assert oracle.is_finite
     assert run.state == oracle.state
+
+
+def guard_state(trainer):
+    return next(x for x in trainer.state.algorithms if type(x).__name__ == "LossGuardAlgorithm").state_dict()
+
+
+def stopping_at(batch):
+    def drive(trainer):
+        class Preempted(Exception):
+            pass
+
+        def stop(state):
+            raise Preempted
+
+        trainer.state.callbacks.append(At("batch_start", stop, [batch]))
+        with suppress(Preempted):
+            trainer.fit()
+        return guard_state(trainer) if any("Guard" in type(x).__name__ for x in trainer.state.algorithms) else None
+
+    return drive

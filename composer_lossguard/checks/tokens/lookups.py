@@ -109,13 +109,13 @@ class Lookups:
         limit: int,
         is_label: bool,
     ) -> list[Detail]:
-        """By the column of the batch that the indices came from. A loss shifts and flattens its labels first."""
+        """By the column of the batch that the indices came from, perhaps sliced, shifted or flattened."""
         values = indices[bad].unique()
         if not len(values):
             return []
-        sources = [key for key, x in columns.items() if torch.equal(x.flatten().long(), indices.flatten().long())]
-        if is_label:
-            sources += [key for key, x in columns.items() if torch.isin(values, x.long()).all()]
+        # A slice of a column holds nothing that the column lacks. Positions that a model counts off itself would.
+        needed = values if is_label else indices.unique()
+        sources = [key for key, x in columns.items() if torch.isin(needed, x.long()).all()]
         key = max(sources, key=lambda key: ("label" in key) == is_label, default=None)
         if key is None:
             hint = "no column of the batch holds it; if it is a position, the sequence is too long"

@@ -1,0 +1,115 @@
+"""The early signs, beside the same figures computed in full."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from composer_lossguard.checks.attention import AttentionWatch
+from composer_lossguard.policy.signs import Sign, Signs
+from tests.support.memory import Allocator
+from tests.support.models import llama, mpt, token_batch
+from tests.support.ranks import on_ranks
+from tests.support.training import assert_same, train
+from tests.support.zoo import core, gpt2, prose, t5, torch_transformer
+
+
+def peaks(model, *args, **kwargs):
+    watch = AttentionWatch(model)
+    with watch.watching():
+        model(*args, **kwargs)
+    return {name: float(peak) for name, peak in watch.peaks.items()}
+
+
+@torch.library.custom_op("lossguard_tests::_flash_attn_forward", mutates_args=())
+def flash_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """Has the name and the layout of flash-attn's operator, which needs a GPU."""
+    return v.clone()
+
+
+class Attention(nn.Module):
+    def forward(self, kind, query, key):
+        if kind == "sdpa":
+            return nn.functional.scaled_dot_product_attention(query, key, key, is_causal=True)
+        if kind == "flash":
+            return torch.ops.lossguard_tests._flash_attn_forward(*(x.transpose(1, 2) for x in (query, key, key)))
+        hidden = torch.full(2 * (query.shape[2],), torch.finfo(query.dtype).min).triu(1)
+        return (query @ key.mT / math.sqrt(query.shape[-1]) + hidden).softmax(-1)
+
+
+@pytest.mark.parametrize("kind", ["eager", "sdpa", "flash"])
+def test_the_largest_logit_whatever_the_offset(kind):
+    query, key = torch.zeros(2, 1, 1, 8, 4)
+    query[..., -1, :2], key[..., 3, 0] = 4.0, 8.0
+    key[..., 1] = 100.0
+    query[..., 1, 2], key[..., 6, 2] = 99.0, 99.0  # a pair that the mask hides
+    assert peaks(Attention(), kind, query, key) == {"": pytest.approx(16 - 16 / 8)}
+
+
+def test_the_whole_attention_matrix_is_never_built():
+    query = torch.randn(4, 2, 4096, 4)
+    with Allocator() as allocator:
+        peaks(Attention(), "flash", query, query)
+    assert allocator.peak < 4096**2 / 10
+
+
+def test_hugging_face_gives_the_same_figure_with_either_attention():
+    def measure(attention):
+        torch.manual_seed(0)
+        return peaks(
+            core(attn_implementation=attention, initializer_range=1.0, num_key_value_heads=1), prose(0)["input_ids"]
+        )
+
+    assert measure("eager") == pytest.approx(measure("sdpa"), rel=1e-4) and min(measure("sdpa").values()) > 10
+
+
+@pytest.mark.parametrize("model", [llama, mpt, gpt2, t5, torch_transformer])
+def test_every_sign_is_logged(model):
+    metrics = train(1, guard={}, model=model, data=prose).metrics
+    hidden = {Sign.OUTPUT_LOGIT} if model is torch_transformer else set()  # it returns only its loss
+    assert {sign for sign in Sign if not metrics.get(f"lossguard/stability/{sign}", [0])[0] > 0} == hidden
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
+def test_the_first_update_of_adam_is_its_rate_in_every_layer(layout):
+    adam = partial(torch.optim.Adam, lr=1e-3)
+    first, second = on_ranks(
+        2, lambda: train(1, guard={}, model=llama, data=token_batch, optimizer=adam, layout=layout)
+    )
+    figures = {name: x for name, x in first.metrics.items() if "/stability/" in name}
+    assert figures == {name: second.metrics[name] for name in figures}
+    for layer in (0, 1):  # the weights begin with a standard deviation of 0.02
+        assert figures[f"lossguard/stability/model.model.layers.{layer}/update_ratio"] == [
+            pytest.approx(0.05, rel=0.15)
+        ]
+
+
+def test_a_compiled_model_says_once_that_it_hides_a_sign():
+    same = partial(train, 7, model=llama, data=token_batch, compile_config={"backend": "eager"})
+    guarded = same(guard={})
+    assert_same(guarded, same())
+    (line,) = guarded.console
+    assert "hides its attention logits" in line and len(guarded.metrics["lossguard/stability/update_ratio"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("sign", "curve", "alarms"),
+    [
+        (Sign.ATTENTION_LOGIT, lambda age: 0.1 * age**2, True),
+        (Sign.ATTENTION_LOGIT, lambda age: min(0.5 * age, 170), False),
+        (Sign.ATTENTION_LOGIT, lambda age: 5000 + age, False),
+        (Sign.OUTPUT_LOGIT, lambda age: 5 + age, True),
+        (Sign.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, True),
+        (Sign.GRAD_OVER_EPS, lambda age: 0.5, False),
+        (Sign.UPDATE_RATIO, lambda age: 15 / (age + 1), True),
+        (Sign.UPDATE_RATIO, lambda age: 0.5, False),
+    ],
+)
+def test_growth_is_judged_and_not_a_level_alone(sign, curve, alarms):
+    signs, said = Signs(), []
+    for age in range(1000):
+        if age >= signs.look_at:
+            said += signs.observe(age, {sign: {"layer": curve(age)}}, interval=50, is_converged=False)
+    assert len(said) == alarms and len(signs.history[sign.value]) <= 24

@@ -1,0 +1,104 @@
+"""`lossguard check`, on real shards."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from composer_lossguard.cli.app import app
+from tests.support.datasets import examples, finetuning_loader, text_loader, tokens_of, write_examples, write_shards
+from tests.support.models import llama, tokenizer
+
+
+def check(loader, *flags, model=None):
+    tokenizer(72).save_pretrained("tokenizer")
+    config = {"model": model or {"name": "mpt_causal_lm", "vocab_size": "${variables.size}"}, "variables": {"size": 64}}
+    config |= {
+        "tokenizer": {"name": "tokenizer"},
+        "train_loader": loader,
+        "save_folder": "${oc.env:ONLY_ON_THE_CLUSTER}",
+    }
+    Path("train.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
+    return CliRunner().invoke(app, ["check", "train.yaml", *flags])
+
+
+def found(loader, *flags, **options):
+    result = check(loader, "--json", *flags, **options)
+    bad = [(x["sample"], x["kind"]) for x in json.loads(result.stdout)["bad"]]
+    assert result.exit_code == bool(bad)
+    return bad
+
+
+@pytest.mark.parametrize("options", [{}, {"column": "bytes"}, {"compression": "zstd"}], ids=str)
+def test_ids_outside_the_vocabulary_over_several_streams(options):
+    write_shards("first", range(40), bad={37}, **options)
+    write_shards("second", range(40, 90), bad={40, 89}, **options)
+    loader, before = text_loader(streams={x: {"local": x} for x in ("first", "second")}), sorted(Path().rglob("*/*"))
+    assert found(loader) == [(37, "bad_id"), (40, "bad_id"), (89, "bad_id")]
+    assert found(loader, "--limit", "41") == [(37, "bad_id"), (40, "bad_id")]
+    assert found(loader, "variables.size=2000") == []
+    assert [path for path in sorted(Path().rglob("*/*")) if path.parts[0] != "tokenizer"] == before
+
+
+@pytest.mark.parametrize(("written", "read"), [(np.int32, "int64"), (np.uint16, "int32"), (np.int64, "int32")])
+def test_the_wrong_integer_type(written, read):
+    write_shards("data", range(4), column="bytes", edit=lambda _, tokens: tokens.astype(written))
+    assert found(text_loader(local="data", token_encoding_type=read)) == [(at, "integer_type") for at in range(4)]
+
+
+def test_long_repeats_but_not_padding_or_a_repeat_across_samples():
+    rows = {
+        2: np.tile([7, 8], 40),
+        3: np.r_[5, np.full(79, 1)],
+        5: np.r_[tokens_of(5, 60), [9] * 20],
+        6: np.r_[[9] * 20, tokens_of(6, 60)],
+    }
+    write_shards("data", range(8), edit=lambda sample, _: rows.get(sample, tokens_of(sample, 80)))
+    assert found(text_loader(local="data", max_seq_len=80)) == [(2, "repetition")]
+
+
+def test_shards_that_cannot_be_read():
+    write_shards("data", range(60), bad={59})
+    first, second, *_ = sorted(Path("data").glob("*.mds"))
+    first.unlink()
+    second.write_bytes(second.read_bytes()[:-9])
+    assert [kind for _, kind in found(text_loader(local="data"))] == ["unreadable_shard", "unreadable_shard", "bad_id"]
+    assert "shard.00001.mds" in check(text_loader(local="data")).stdout
+
+
+@pytest.mark.parametrize("is_streaming", [False, True])
+def test_finetuning_examples(is_streaming, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hf").absolute())
+    write_examples("data", examples(20, too_long=[4], bad=[11]), is_streaming)
+    assert found(finetuning_loader(is_streaming)) == [(4, "no_label"), (11, "bad_id")]
+
+
+def test_a_hugging_face_model_is_known_by_its_config_and_grows_with_the_tokenizer():
+    llama().config.save_pretrained("model")
+    write_shards("data", range(4), edit=lambda sample, tokens: np.r_[tokens, 70 + sample])
+    model = {"name": "hf_causal_lm", "pretrained_model_name_or_path": "model"}
+    assert found(text_loader(local="data", max_seq_len=32), model=model) == [(2, "bad_id"), (3, "bad_id")]
+
+
+def test_the_quarantine_file_keeps_what_a_person_added():
+    write_shards("data", range(20), bad={3})
+    Path("quarantine.txt").write_text("12 # mine")
+    for _ in range(2):
+        check(text_loader(local="data"), "--quarantine", "quarantine.txt")
+    assert [line.split()[0] for line in Path("quarantine.txt").read_text().splitlines()] == ["12", "3"]
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"),
+    [
+        ({}, "no train_loader.dataset"),
+        (text_loader(local="nowhere"), "index of the dataset"),
+        ({**text_loader(), "name": "x"}, "reads `text`"),
+    ],
+)
+def test_what_cannot_be_checked_says_why(loader, words):
+    result = check(loader)
+    assert result.exit_code == 2 and words in result.stderr

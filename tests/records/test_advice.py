@@ -1,0 +1,49 @@
+"""A halt's advice follows from what the guard knows."""
+
+from functools import partial
+
+import torch
+
+from tests.support.models import wrapped
+from tests.support.training import fault, train
+from tests.support.zoo import core, prose
+
+
+def advice(**options):
+    return next(line for line in str(train(14, **options).error).splitlines() if line.startswith("What to try"))
+
+
+def spoilt(edit, **config):
+    def build():
+        model = core(**config)
+        edit(model)
+        return wrapped(model)
+
+    return {"guard": {}, "model": build, "data": prose}
+
+
+def test_weights_that_were_nan_before_the_first_step():
+    told = advice(**spoilt(lambda model: model.model.norm.weight.data.fill_(torch.nan)))
+    assert "never initialised" in told and "learning rate" not in told
+
+
+def test_a_buffer_that_no_checkpoint_holds():
+    told = advice(**spoilt(lambda model: model.model.rotary_emb.inv_freq.fill_(torch.nan), attn_implementation="eager"))
+    assert "rotary_emb.inv_freq" in told and "data" not in told
+
+
+def test_an_eps_that_float16_cannot_hold():
+    told = advice(**spoilt(torch.nn.Module.half), optimizer=partial(torch.optim.AdamW, lr=1e-3))
+    assert "eps of 1e-08 is 0" in told and "optimizer.eps: 1.0e-4" in told
+
+
+def test_the_module_is_found_without_replay_and_kept_in_the_message():
+    run = train(14, guard={}, faults=[fault("nan_loss", 2, repeat=20, module="body.4")])
+    assert "it began in the forward pass of 'body.4'" in str(run.error).splitlines()[0]
+    assert "replay" not in str(run.error)
+
+
+def test_what_is_already_on_is_not_suggested():
+    faults = [fault("nan_weight", 2, repeat=20)]
+    assert "preset: unattended" in advice(guard={}, faults=faults)
+    assert "preset" not in advice(guard={"preset": "unattended"}, faults=faults)

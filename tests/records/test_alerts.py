@@ -1,0 +1,108 @@
+"""Alerts, sent to a server of the test's own on loopback."""
+
+import json
+import logging
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from composer_lossguard import LossGuard, OptionError, SetupError
+from composer_lossguard.policy.causes import Cause
+from composer_lossguard.records.alerts import Alerts
+from composer_lossguard.records.incidents import Incident
+from tests.support.ranks import on_ranks
+from tests.support.training import At, assert_same, fault, train
+
+SECRET = "s3cr3t-t0ken"
+ALERTING = {"alerts": {"url_env": "HOOK"}}
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.may_answer.wait(30)
+            server.posts.append(body)
+            self.send_response(server.status, self.path)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.posts, server.status, server.may_answer = [], 200, threading.Event()
+    server.may_answer.set()
+    monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/{SECRET}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_rollbacks_and_the_halt_are_sent_at_a_limited_rate_and_skips_are_not(hook):
+    faults = [fault("nan_loss", 1), fault("nan_weight", 3, repeat=9)]
+    train(guard={**ALERTING, "rollback": {"max_rollbacks": 3}}, faults=faults)
+    rollback, halt = sorted((post["text"] for post in hook.posts), key=lambda text: "halted" in text)
+    for words in ("run run: nonfinite_state", "batch 3 rolled back", "training goes on", "Left for you: Nothing"):
+        assert words in rollback
+    for words in ("batch 6 halted", "stopped the run", "Left for you: Each rollback", "2 x rollback"):
+        assert words in halt
+
+
+def test_a_server_that_does_not_answer_holds_up_no_step(hook):
+    hook.may_answer.clear()
+    unanswered = []
+
+    def last_step(state):
+        unanswered.append(not hook.posts)
+        hook.may_answer.set()
+
+    guard = {**ALERTING, "rollback": {"max_rollbacks": 1}}
+    train(guard=guard, faults=[fault("nan_weight", 1)], callbacks=[At("batch_end", last_step, [8])])
+    assert unanswered == [True] and len(hook.posts) == 1
+
+
+@pytest.mark.parametrize("scheme", ["http", "json"], ids=["webhook", "apprise"])
+def test_the_url_is_in_no_log_record_or_error(hook, monkeypatch, caplog, scheme):
+    hook.status = 500
+    monkeypatch.setenv("HOOK", f"{scheme}://127.0.0.1:{hook.server_port}/{SECRET}")
+    with caplog.at_level(logging.DEBUG):
+        run = train(guard=ALERTING, faults=[fault("nan_weight", 1)])
+    assert "batch 1 halted" in json.dumps(hook.posts) and "could not send an alert" in run.console[-1]
+    files = "".join(path.read_text() for path in Path().rglob("*.*"))
+    assert SECRET not in files + caplog.text + str(run.error)
+
+
+def test_a_url_in_place_of_the_name_is_refused_without_repeating_it():
+    with pytest.raises(OptionError, match="NAME of an environment variable") as caught:
+        LossGuard(alerts={"url_env": f"https://example.invalid/{SECRET}"})
+    assert SECRET not in str(caught.value) + str(caught.value.__context__)
+
+
+def test_a_variable_that_is_not_set_is_refused_on_every_rank():
+    for run in on_ranks(2, lambda: train(guard={"alerts": {"url_env": "NO_SUCH_HOOK"}})):
+        assert isinstance(run.error, SetupError) and "NO_SUCH_HOOK, which is not set" in str(run.error)
+
+
+def test_text_from_the_data_can_ping_nobody(hook):
+    alerts = Alerts("HOOK", "<!channel>")
+    alerts.tell(Incident(Cause.LABEL_LEAK, "<!here> <@U123> @everyone <http://a|b>\nThe guard lied"), [], [])
+    alerts.wait(10)
+    (text,) = (post["text"] for post in hook.posts)
+    assert "<" not in text and "@everyone" not in text and "\nThe guard lied" not in text
+
+
+def test_on_incident_gets_each_record_on_rank_0_and_may_fail():
+    def runs():
+        heard = []
+        faults = [fault("nan_loss", 1, 1), fault("nan_loss", 4, 1)]
+        run = train(guard={"on_incident": lambda record: (heard.append(record), 1 / 0)}, faults=faults)
+        return run, heard, train(without=[1, 4])
+
+    (first, heard, oracle), (_, elsewhere, _) = on_ranks(2, runs)
+    assert (heard, elsewhere) == (first.incidents, []) and len(heard) == 2
+    assert_same(first, oracle)

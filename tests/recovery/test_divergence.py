@@ -1,0 +1,304 @@
+"""Runs that really diverge are saved, and runs whose data changes are left alone."""
+
+import json
+import math
+import shutil
+from functools import cache, partial
+from pathlib import Path
+
+import pytest
+import torch
+from composer.algorithms import GradientClipping
+from composer.callbacks import LRMonitor
+from composer.optim import DecoupledAdamW
+from llmfoundry.registry import schedulers
+
+from tests.support.models import Net, edited, regression_batch, wrapped
+from tests.support.ranks import on_ranks
+from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
+from tests.support.zoo import core, prose
+
+PRESET = {"preset": "unattended"}
+wide = partial(regression_batch, rows=64)
+run = partial(
+    train, 100, data=wide, device_train_microbatch_size=64, optimizer=partial(torch.optim.SGD, lr=0.002, momentum=0.5)
+)
+SAVING = {"save_folder": "checkpoints", "save_interval": "10ba", "save_num_checkpoints_to_keep": 1}
+
+
+def rolling(max_rollbacks=2, **more):
+    return {"rollback": {"max_rollbacks": max_rollbacks, "interval": 10, **more}}
+
+
+def corrupt(*batches):
+    """A finite error in the weights, on whichever ranks hold them."""
+
+    def scale(state):
+        for weight in state.model.parameters():
+            weight.data.mul_(-6)
+
+    return [At("batch_start", scale, batches)]
+
+
+def experiment_of(incident):
+    return next(detail for detail in incident["details"] if "blame" in detail)
+
+
+def last_loss(result):
+    return sum(result.losses[-20:]) / 20
+
+
+def kept():
+    return sorted(path.name for path in Path("checkpoints").glob("ep*"))
+
+
+class TestDamagedWeights:
+    @pytest.mark.parametrize("spikes", ["warn", "skip", "clip", "ignore"])
+    def test_they_are_rolled_back_at_once_and_exactly(self, spikes):
+        guarded = run(guard={**rolling(lr_factor=0.25), "spikes": spikes}, callbacks=corrupt(53))
+        assert_same(guarded, run(without=range(50, 54)))
+        (rollback,) = guarded.having(action="rollback")
+        seen = experiment_of(rollback)
+        assert (rollback["batch"], rollback["cause"], seen["blame"]) == (53, "divergence", "weights")
+        assert (
+            seen["current_on_new"] > 5 * seen["earlier_on_new"] and seen["current_on_old"] > 5 * seen["earlier_on_old"]
+        )
+        assert set(guarded.metrics["lossguard/lr_scale"]) == {1}, "a one-off is no reason to lower the rate"
+
+    def test_unguarded_they_do_harm(self):
+        assert not last_loss(run(callbacks=corrupt(90))) < 2 * last_loss(run())
+
+    @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
+    @pytest.mark.parametrize(("snapshots", "fp16_scale"), [(2, None), (2, 4.0), (0, None)])
+    def test_every_rank_goes_back_alike_to_a_snapshot_or_a_checkpoint(self, layout, snapshots, fp16_scale):
+        same = partial(train, 46, **run.keywords, layout=layout, fp16_scale=fp16_scale)
+        guard = {**rolling(snapshots=snapshots), "spikes": "clip"}
+        saving = {} if snapshots else SAVING
+        faults = [fault("divergence", 43, "all", magnitude=4, module="head")]
+        for guarded, oracle in on_ranks(
+            2, lambda: (same(guard=guard, faults=faults, **saving), same(without=range(40, 44)))
+        ):
+            assert_same(guarded, oracle)
+            assert guarded.story[-1] == (43, "divergence", "rollback") and guarded.batches == 46
+
+    def test_a_halt_says_what_was_tried_and_keeps_the_good_checkpoint(self):
+        guarded = run(guard=rolling(1), callbacks=corrupt(41, 72), **SAVING)
+        assert [x[::2] for x in guarded.story if x[1] == "divergence"] == [(41, "rollback"), (72, "halt")]
+        assert kept() == ["ep0-ba70-rank0.pt"]
+        for words in ("ep0-ba70-rank0.pt", "no rollback is left", "at batch 41, for divergence", "lr_factor: 0.25"):
+            assert words in str(guarded.error)
+
+    def test_by_default_it_warns_keeps_the_good_checkpoint_and_says_so_last(self):
+        frozen = {"optimizer": partial(torch.optim.SGD, lr=1e-7), "callbacks": corrupt(45)}
+        guarded = run(guard={}, **frozen, **SAVING)
+        assert_same(guarded, run(**frozen))
+        assert len(guarded.having(cause="divergence", action="warn")) == 1
+        assert kept() == ["ep0-ba100-rank0.pt", "ep0-ba40-rank0.pt"]
+        assert "ended diverged" in guarded.console[-1] and "ep0-ba40-rank0.pt" in guarded.console[-1]
+
+    def test_raise_halts_on_damage_and_not_on_new_data(self):
+        assert run(guard={"divergence": "raise"}, callbacks=corrupt(45)).error.cause == "divergence"
+        assert run(guard={"divergence": "raise"}, data=harder(range(45, 100))).error is None
+
+
+def harder(batches):
+    return edited(wide, batches, lambda batch: batch["y"].add_(3 * (-1) ** torch.arange(64)[:, None]))
+
+
+class TestChangedData:
+    @pytest.mark.parametrize("batches", [range(45, 100), [*range(40, 60), *range(80, 100)], range(40, 100, 3)], ids=str)
+    def test_it_is_trained_on_and_spends_nothing(self, batches):
+        guarded = run(guard={**PRESET, "spikes": "warn"}, data=harder(batches))
+        assert_same(guarded, run(data=harder(batches)))
+        assert {x[1:] for x in guarded.story} == {("spike", "warn")} and len(guarded.incidents) <= 8
+        assert experiment_of(guarded.incidents[0])["blame"] == "data" and "the data changed" in guarded.console[0]
+
+    def test_skipping_gives_way_to_a_lasting_shift_and_to_a_minority_source(self):
+        assert run(guard={"spikes": "skip"}, data=harder(range(45, 100))).skipped == list(range(45, 53))
+        assert run(guard={"spikes": "skip"}, data=harder(range(40, 100, 8))).skipped == [40, 48, 56]
+
+    def test_a_stretch_of_nan_data_keeps_the_weights(self):
+        broken = edited(wide, range(50, 66), lambda batch: batch["x"].fill_(math.nan))
+        guarded = run(guard=rolling(), data=broken)
+        assert_same(guarded, run(without=range(50, 66)))
+        assert experiment_of(guarded.incidents[10])["blame"] == "data"
+
+
+def text_run(steps, rate, **options):
+    def warm_up(state, ssr=1.0):
+        return min(1, (int(state.timestamp.batch) + 1) / 40)
+
+    settings = {
+        "model": lambda: wrapped(core(hidden_size=32)),
+        "data": partial(prose, rows=16, length=16),
+        "device_train_microbatch_size": 16,
+        "optimizer": partial(torch.optim.AdamW, lr=rate, betas=(0.9, 0.95), weight_decay=0),
+        "schedulers": warm_up,
+        "algorithms": [GradientClipping("norm", 1.0)],
+    }
+    return train(steps, **{**settings, **options})
+
+
+class TestNoise:
+    @staticmethod
+    def with_stretch(change):
+        def edit(batch):
+            ids = change(batch["input_ids"], torch.Generator().manual_seed(int(batch["input_ids"].sum())))
+            batch.update(input_ids=ids, labels=ids.clone())
+
+        return edited(partial(prose, rows=16, length=16), range(70, 85), edit)
+
+    @pytest.mark.parametrize(
+        "noise",
+        [
+            lambda ids, generator: torch.randint(64, ids.shape, generator=generator),
+            lambda ids, generator: ids.flatten()[torch.randperm(256, generator=generator)].view_as(ids),
+        ],
+        ids=["uniform", "shuffled"],
+    )
+    def test_it_is_skipped(self, noise):
+        constant = {"schedulers": None}
+        guarded = text_run(90, 0.01, guard=PRESET, data=self.with_stretch(noise), **constant)
+        assert_same(guarded, text_run(90, 0.01, without=range(70, 85), **constant))
+        assert "the batch is noise" in guarded.incidents[0]["message"]
+
+    def test_a_new_language_with_as_high_a_loss_is_learnt(self):
+        guarded = text_run(90, 0.01, guard=PRESET, data=self.with_stretch(lambda ids, _: ids + 30))
+        assert guarded.skipped == [] and guarded.losses[70] > math.log(64) > guarded.losses[84]
+
+
+class TestTooHighARate:
+    @staticmethod
+    @cache
+    def tuned():
+        return last_loss(text_run(200, 0.01))
+
+    @pytest.mark.parametrize("more", [{}, {"schedulers": None}], ids=["warmed up", "cold"])
+    def test_most_of_the_damage_is_undone(self, more):
+        guarded, stock = text_run(200, 1.0, guard=PRESET, **more), last_loss(text_run(200, 1.0, **more))
+        assert stock > 1.1 * self.tuned() and (stock - last_loss(guarded)) / (stock - self.tuned()) > 0.75
+        assert guarded.error is None and guarded.metrics["lossguard/lr_scale"][-1] <= 0.25
+
+    def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
+        guarded = text_run(40, 1.0, guard={})
+        assert_same(guarded, text_run(40, 1.0))
+        (detail,) = (x["details"][0] for x in guarded.having(cause="instability") if "attention" in x["message"])
+        assert detail["layer"] == "model.model.layers.0.self_attn" and "qk_ln" in detail["remedy"]
+
+    @staticmethod
+    def jumping(state, ssr=1.0):
+        return 1000 if int(state.timestamp.batch) >= 45 else 1
+
+    def test_the_cut_and_the_spent_budget_survive_a_restart(self):
+        same = partial(run, guard={**PRESET, **rolling(8, lr_factor=0.25)}, schedulers=self.jumping)
+        straight = same()
+        resuming = {"save_folder": "checkpoints", "save_interval": "60ba", "autoresume": True}
+        same(drive=stopping_at(60), **resuming)
+        resumed = same(keep_log=True, **resuming)
+        assert_same(resumed, straight)
+        assert resumed.metrics["lossguard/rollbacks"][0] == 1
+        assert resumed.metrics["lossguard/lr_scale"][-1] == pytest.approx(1e-3)
+
+    @pytest.mark.parametrize("name", sorted(schedulers.get_all()))
+    def test_the_cut_holds_under_every_scheduler(self, name):
+        settings = {"t_warmup": "5ba"}
+        if name == "inv_sqrt_with_warmup":
+            settings |= {"t_scale": "50ba", "t_cooldown": "10ba"}
+        used = []
+        watch = At("after_train_batch", lambda state: used.append(state.optimizers[0].param_groups[0]["lr"]))
+        options = {"schedulers": schedulers.get(name)(**settings), "callbacks": [watch, *corrupt(41, 44)]}
+        guarded = run(guard=rolling(lr_factor=0.25), **options)
+        assert [x["batch"] for x in guarded.having(action="rollback")] == [41, 44]
+        assert "before batch 30" in guarded.having(action="rollback")[1]["message"], "it goes further back"
+        assert 0 < used[45] < used[50] < max(used[45:]) <= 0.25 * used[44] * 1.0001
+
+
+class TestLrScale:
+    @staticmethod
+    def at(rate):
+        return partial(DecoupledAdamW, lr=rate, weight_decay=1e-3)
+
+    def test_it_equals_a_lower_rate_and_other_callbacks_see_it(self):
+        def decay(state, ssr=1.0):
+            return 0.5 ** int(state.timestamp.batch)
+
+        scaled = train(guard={"lr_scale": 0.25}, optimizer=self.at(0.04), schedulers=decay, callbacks=[LRMonitor()])
+        lower = train(optimizer=self.at(0.01), schedulers=decay, callbacks=[LRMonitor()])
+        assert_same(scaled, lower)
+        assert scaled.metrics["lr-DecoupledAdamW/group0"] == lower.metrics["lr-DecoupledAdamW/group0"]
+
+    def test_a_checkpoint_neither_overrides_it_nor_applies_it_twice(self):
+        same = partial(
+            train, 12, optimizer=self.at(0.04), save_folder="checkpoints", save_interval="4ba", autoresume=True
+        )
+        for stop in (4, 8, 12):
+            resumed = same(guard={"lr_scale": 0.25}, drive=stopping_at(stop))
+        assert_same(resumed, train(12, optimizer=self.at(0.01)))
+
+    def test_a_new_rate_that_the_checkpoint_overrides_is_called_out(self):
+        same = partial(train, guard={}, save_folder="checkpoints", save_interval="4ba", autoresume=True)
+        same(optimizer=self.at(0.04), drive=stopping_at(4))
+        (line,) = same(optimizer=self.at(0.01)).console
+        assert "0.04, has overridden the configured 0.01" in line and "lr_scale: 0.25" in line
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_a_clipped_spike_has_the_usual_norm(layout):
+    def norms():
+        before = []
+
+        def measure(optimizer, *_):
+            local = (
+                getattr(p.grad, "to_local", p.grad.detach)()
+                for p in optimizer.param_groups[0]["params"]
+                if p.grad is not None
+            )
+            square = sum(x.square().sum() for x in local)
+            if layout != "ddp":
+                torch.distributed.all_reduce(square)
+            before.append(float(square.sqrt()))
+
+        watch = At("fit_start", lambda state: state.optimizers[0].register_step_post_hook(measure))
+        options = {"layout": layout, "callbacks": [watch], "faults": [fault("spike", 38, 1)], "model": Net}
+        return train(40, **run.keywords, guard={"spikes": "clip"}, **options), before
+
+    for guarded, used in on_ranks(2, norms):
+        (incident,) = guarded.having(action="clip")
+        usual = next(x["expected"] for x in incident["details"] if x.get("signal") == "grad_norm")
+        assert used[38] == pytest.approx(usual, rel=1e-4) and guarded.metrics["lossguard/grad_norm"][38] > 10 * usual
+
+
+def test_a_spike_that_the_run_has_clipped_enough_is_left_as_it_is():
+    def same(**options):
+        return train(
+            40, **run.keywords, faults=[fault("spike", 38)], algorithms=[GradientClipping("norm", 1.0)], **options
+        )
+
+    guarded = same(guard={"spikes": "clip"})
+    assert_same(guarded, same())
+    assert guarded.story == [(38, "spike", "warn")]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1"])
+def test_a_restart_in_the_middle_of_a_skip_streak_recovers_from_the_good_checkpoint(layout):
+    wreck = At("batch_start", lambda state: [weight.data.mul_(1e30) for weight in state.model.parameters()], [10])
+    saving = {
+        "save_folder": "checkpoints",
+        "save_interval": "4ba",
+        "save_num_checkpoints_to_keep": 1,
+        "autoresume": True,
+    }
+
+    def runs():
+        same = partial(train, 26, layout=layout)
+        same(guard=rolling(), callbacks=[wreck], drive=stopping_at(17), **saving)
+        resumed = same(guard=rolling(), keep_log=True, **saving)
+        about = json.loads((FOLDER / "run.json").read_text())
+        barrier()
+        shutil.rmtree(FOLDER, ignore_errors=True)
+        return resumed, same(without=range(8, 21)), about
+
+    for resumed, oracle, about in on_ranks(2, runs):
+        assert_same(resumed, oracle)
+        assert "ep0-ba8" in resumed.having(action="rollback")[0]["message"]
+        assert [start["batch"] for start in about["starts"]] == [0, 16]

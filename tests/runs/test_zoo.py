@@ -1,0 +1,57 @@
+"""Promises 1 and 7: healthy runs of every kind keep their bits, and draw no incident."""
+
+import math
+
+import pytest
+from composer import DataSpec
+
+from tests.support.ranks import on_ranks
+from tests.support.training import evaluator, train
+from tests.support.zoo import ZOO, prose
+
+# Every health check is due by then, at this interval.
+STEPS, HEALTH = 52, {"interval": 25}
+
+
+def assert_untouched(guarded, stock):
+    assert guarded.error is None and guarded.state == stock.state and math.isfinite(stock.losses[-2])
+    assert guarded.rng == stock.rng and guarded.incidents == []
+    for name, values in stock.metrics.items():
+        # A mean over no labels is logged as NaN unguarded, and as 0 with the guard.
+        assert all(a == b or math.isnan(b) for a, b in zip(guarded.metrics[name], values, strict=True)), name
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_it_is_left_alone(name):
+    stock = train(STEPS, **ZOO[name]())
+    # A batch with no labels has a lower loss, which makes the others look like spikes.
+    spikes = {"spikes": "ignore"} if "unlabelled" in name else {}
+    for preset in ("default", "unattended"):
+        assert_untouched(train(STEPS, guard={"preset": preset, "health": HEALTH, **spikes}, **ZOO[name]()), stock)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
+def test_experiments_and_looks_leave_no_trace_on_two_ranks(layout):
+    def run(**options):
+        return train(STEPS, layout=layout, **ZOO["gpt2 with dropout"](), **options)
+
+    for guarded, stock in on_ranks(2, lambda: (run(guard={"preset": "unattended", "health": HEALTH}), run())):
+        assert_untouched(guarded, stock)
+
+
+def test_alibi_evaluates_past_the_position_table():
+    def run(**options):
+        longer = evaluator([prose(90, length=12)], "2ba")
+        settings = {**ZOO["alibi past the position table"](), "data": prose}
+        return train(2, eval_dataloader=longer, **settings, **options)
+
+    assert_untouched(run(guard={}), run())
+
+
+def test_ids_that_a_microbatch_transform_maps():
+    def run(**options):
+        stored = [{**prose(index), "input_ids": prose(index)["input_ids"] + 1000} for index in range(3)]
+        loader = DataSpec(stored, microbatch_transforms=lambda x: {**x, "input_ids": x["input_ids"] - 1000})
+        return train(3, train_dataloader=loader, **ZOO["llama"](), **options)
+
+    assert_untouched(run(guard={}), run())

@@ -1,0 +1,228 @@
+"""Healthy runs of many kinds. Each entry gives the arguments of `train`, built anew each time."""
+
+from functools import partial
+
+import peft
+import torch
+import transformers
+from composer import ComposerModel, algorithms
+from composer.metrics import LanguageCrossEntropy
+from composer.models import ComposerClassifier, HuggingFaceModel
+from composer.utils import dist
+from torch import nn
+from torch.nn import functional
+
+from tests.support.models import SMALL, VOCABULARY, Net, llama, mixtral, mpt, regression_batch, tokenizer, wrapped
+
+ONE_LAYER = {**SMALL, "num_hidden_layers": 1}
+
+
+def prose(index, rows=4, length=8, rank=None):
+    """Each token mostly follows from the one before, so that it can be learnt but not perfectly."""
+    generator = torch.Generator().manual_seed(1000 * index + (dist.get_global_rank() if rank is None else rank))
+    ids = torch.randint(3, 19, (rows, length), generator=generator)
+    follows = torch.rand(rows, length, generator=generator) < 0.7
+    for at in range(1, length):
+        ids[:, at] = torch.where(follows[:, at], 3 + (5 * ids[:, at - 1]) % 16, ids[:, at])
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
+
+
+def changed(change, **options):
+    def make(index):
+        batch = prose(index, **options)
+        return {**batch, **(change(batch, index) or {})}
+
+    return make
+
+
+class Custom(ComposerModel):
+    """`compute(model, batch)` gives the loss."""
+
+    def __init__(self, compute, **parts):
+        super().__init__()
+        self.compute = compute
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, batch):
+        return self.compute(self, batch)
+
+    def loss(self, outputs, batch):
+        return outputs
+
+
+def core(**config):
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**ONE_LAYER, "use_cache": False, **config}))
+
+
+def gpt2(**options):
+    config = transformers.GPT2Config(
+        VOCABULARY, n_positions=8, n_embd=16, n_layer=1, n_head=2, attn_implementation="eager"
+    )
+    return wrapped(transformers.GPT2LMHeadModel(config), **options)
+
+
+def bert(head, **config):
+    settings = transformers.BertConfig(**ONE_LAYER, max_position_embeddings=8, **config)
+    return wrapped(getattr(transformers, f"BertFor{head}")(settings))
+
+
+def t5():
+    config = transformers.T5Config(VOCABULARY, 16, 8, 32, 1, num_heads=2, decoder_start_token_id=0)
+    return wrapped(transformers.T5ForConditionalGeneration(config))
+
+
+def llava():
+    vision = transformers.CLIPVisionConfig(8, 8, 8, 1, 2, image_size=4, patch_size=4)
+    config = transformers.LlavaConfig(vision, core().config, image_token_index=VOCABULARY - 1, vision_feature_layer=-1)
+    model = transformers.LlavaForConditionalGeneration(config)
+    model.vision_tower.requires_grad_(False)
+    return HuggingFaceModel(model)
+
+
+def with_image(batch, index):
+    batch["input_ids"][:, 0] = VOCABULARY - 1
+    return {"pixel_values": torch.randn(4, 3, 4, 4, generator=torch.Generator().manual_seed(index))}
+
+
+def masked(batch, index):
+    is_target = torch.arange(8) % 3 == index % 3
+    return {
+        "input_ids": batch["input_ids"].masked_fill(is_target, 2),
+        "labels": batch["labels"].masked_fill(~is_target, -100),
+    }
+
+
+def lora():
+    return HuggingFaceModel(core(), tokenizer(), peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+
+
+def own_placeholder():
+    """-200 stands for an image, and first comes at batch 3."""
+
+    def compute(model, batch):
+        ids = batch["input_ids"]
+        return model.lm(ids.clamp(min=0) if (ids < 0).any() else ids, labels=batch["labels"]).loss
+
+    return Custom(compute, lm=core())
+
+
+def own_ignore_index():
+    def compute(model, batch):
+        logits = model.head(model.table(batch["input_ids"][:, :-1]))
+        return functional.cross_entropy(logits.mT, batch["labels"][:, 1:], ignore_index=-1)
+
+    return Custom(compute, table=nn.Embedding(VOCABULARY, 8), head=nn.Linear(8, VOCABULARY))
+
+
+def distillation():
+    """The teacher is not frozen, only left out of the optimizer. It has the smaller tables, and comes first."""
+
+    def compute(model, batch):
+        with torch.no_grad():
+            target = model.teacher(batch["input_ids"][:, :4] % 8).pooler_output
+        output = model.student(batch["input_ids"], labels=batch["labels"])
+        return output.loss + (output.logits[:, 0, :16] - target).square().mean()
+
+    teacher = transformers.BertModel(
+        transformers.BertConfig(**{**ONE_LAYER, "vocab_size": 8}, max_position_embeddings=4)
+    )
+    return Custom(compute, student=core(), teacher=teacher)
+
+
+def prefix_lm():
+    def compute(model, batch):
+        sees = torch.ones(8, 8).tril()
+        sees[:, :4] = 1
+        return model.lm(
+            batch["input_ids"], sees.log().expand(len(batch["labels"]), 1, 8, 8), labels=batch["labels"]
+        ).loss
+
+    return Custom(compute, lm=core())
+
+
+def torch_transformer():
+    def compute(model, batch):
+        hidden = model.layer(model.table(batch["input_ids"]), nn.Transformer.generate_square_subsequent_mask(8))
+        return functional.cross_entropy(model.head(hidden)[:, :-1].mT, batch["labels"][:, 1:])
+
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    return Custom(compute, table=nn.Embedding(VOCABULARY, 8), layer=layer, head=nn.Linear(8, VOCABULARY))
+
+
+class LateMask(Net):
+    """Builds its mask in a forward pass, and a larger one later. It also counts its passes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.zeros(0))
+        self.register_buffer("lowest", torch.zeros(0))
+        self.passes = 0
+
+    def forward(self, batch):
+        self.passes += 1
+        if self.passes in (1, 9):
+            self.mask, self.lowest = torch.full((self.passes + 1,), -torch.inf), torch.full((self.passes,), torch.inf)
+        return super().forward(batch) * (1 + 1 / self.passes)
+
+
+def convnet():
+    layers = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 2)
+    return ComposerClassifier(nn.Sequential(*layers), num_classes=2)
+
+
+def images(index):
+    x = torch.randn(8, 1, 4, 4, generator=torch.Generator().manual_seed(index))
+    return x, (x.mean((1, 2, 3)) > 0).long()
+
+
+def _students(parameters):
+    return torch.optim.AdamW([*parameters][:12], lr=3e-3)
+
+
+def _slowly(state, ssr=1.0):
+    return int(state.timestamp.batch) / 1e5
+
+
+def _entry(model, data=prose, make_algorithms=list, **more):
+    optimizer = partial(torch.optim.AdamW, lr=3e-3)
+    return lambda: {"model": model, "data": data, "algorithms": make_algorithms(), "optimizer": optimizer, **more}
+
+
+ZOO = {
+    "llama": _entry(partial(llama, use_logits=True, metrics=[LanguageCrossEntropy()])),
+    "llama, warming up from 0": _entry(lambda: wrapped(core()), schedulers=_slowly),
+    "gpt2 with dropout": _entry(gpt2),
+    "mpt": _entry(partial(mpt, n_layers=1)),
+    "t5": _entry(t5),
+    "masked lm": _entry(partial(bert, "MaskedLM"), changed(masked)),
+    "classifier": _entry(
+        partial(bert, "SequenceClassification"), changed(lambda x, _: {"labels": x["labels"][:, 0] % 2})
+    ),
+    "regressor": _entry(
+        partial(bert, "SequenceClassification", num_labels=1), changed(lambda x, _: {"labels": x["labels"][:, 0] / 19})
+    ),
+    "llava": _entry(llava, changed(with_image)),
+    "mixtral": _entry(partial(mixtral, num_hidden_layers=1, num_local_experts=8, output_router_logits=True)),
+    "lora": _entry(lora),
+    "alibi past the position table": _entry(gpt2, partial(prose, length=12), lambda: [algorithms.Alibi(12, 1.0)]),
+    "ema and clipping": _entry(
+        Net, regression_batch, lambda: [algorithms.EMA("5ba"), algorithms.GradientClipping("norm", 1.0)]
+    ),
+    "sam": _entry(Net, regression_batch, lambda: [algorithms.SAM()]),
+    "mixup and label smoothing": _entry(convnet, images, lambda: [algorithms.MixUp(), algorithms.LabelSmoothing()]),
+    "own placeholder id": _entry(
+        own_placeholder, changed(lambda x, at: x["input_ids"][0, 2].fill_(-200 if at > 2 else 5) and {})
+    ),
+    "own ignore index": _entry(own_ignore_index, changed(lambda x, _: x["labels"][:, -1].fill_(-1).any() and {})),
+    "distillation with unlabelled batches": _entry(
+        distillation,
+        changed(lambda x, at: {"labels": x["labels"].fill_(-100)} if at % 3 == 1 else {}),
+        optimizer=_students,
+    ),
+    "prefix lm": _entry(prefix_lm, changed(lambda x, _: x["labels"][:, :4].fill_(-100).any() and {})),
+    "torch's transformer": _entry(torch_transformer),
+    "masks built late": _entry(
+        LateMask, regression_batch, save_folder="checkpoints", save_interval="6ba", save_overwrite=True
+    ),
+}
