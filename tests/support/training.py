@@ -150,6 +150,11 @@ def _parallelism(layout, device, overrides):
         # Composer replaces a mesh that it is given, and has no setting for this. Only ever done in a forked rank.
         mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data_parallel_replicate", "data_parallel_shard"))
         composer.core.state._create_device_mesh = lambda *_: mesh
+        # gloo has no average. Its reduce-scatter sums instead, and this makes the all-reduce do the same.
+        all_reduce, ops = torch.distributed.distributed_c10d.all_reduce, torch.distributed.ReduceOp
+        torch.distributed.all_reduce = lambda x, op=ops.SUM, **more: all_reduce(
+            x, ops.SUM if op == ops.AVG else op, **more
+        )
     if layout.startswith("fsdp2"):
         return {"fsdp": {"mixed_precision": "FULL", **overrides}}
     if device == "cpu":  # only ever in a forked rank
