@@ -73,7 +73,7 @@ class Inquiries:
         return findings
 
     def _trace(self, step: Step, findings: Findings) -> Findings:
-        """Name the module, for the halt's message. The step is lost whatever this shows."""
+        """Name the module. The step is lost whatever this shows."""
         attempts = self._fit.attempts
         _, traced = attempts.run_aside(step, attempts.plan(step), is_search=False)
         return (
@@ -118,7 +118,12 @@ class Inquiries:
             lender = can_lend.index(True)
             row = copy_to_host(take_rows(step.batch, kept[:1])) if lender == self._ranks.rank else None
             step.filler = self._ranks.broadcast(row, lender)
-        return self._fit.attempts.run_again(step, traces=False)
+        again = self._fit.attempts.run_again(step, traces=False)
+        if _nonfinite(findings) and self._fit.policy.decide(again.evidence).cause in _NONFINITE:
+            # The fault has outlived the rows, so they are not blamed.
+            evidence = replace(again.evidence, dropped_for=again.evidence.dropped_for - {Cause.BAD_ROW})
+            return self._trace(step, replace(again, evidence=evidence))
+        return again
 
     def _check_moments(self, step: Step, findings: Findings) -> Findings:
         ranks = self._ranks

@@ -167,6 +167,14 @@ def test_otherwise_the_step_is_skipped_without_a_trace(model, data, cause, words
     assert guarded.story == [(1, cause, "skip")] and words in guarded.incidents[0]["message"]
 
 
+def test_a_fault_that_outlives_the_rows_is_not_blamed_on_them():
+    """The injector strikes the first row, whichever sample is there."""
+    faults = [fault("nan_grad", 1, rank=1, module="model.model.layers.0.mlp")]
+    for guarded, oracle in on_ranks(2, lambda: (run_text(guard=DROP, faults=faults), run_text(without=[1]))):
+        assert guarded.state == oracle.state and guarded.story == [(1, "nonfinite_grad", "skip")]
+        assert guarded.incidents[0]["ranks"] == [1] and "layers.0.mlp" in guarded.incidents[0]["message"]
+
+
 def test_a_high_share_that_lasts_is_said_loudly_and_the_rest_is_summed_up():
     guarded = train(50, guard={**DROP, "spikes": "off"}, model=llama, data=edited(text, range(50), bad_id(1)))
     assert len(guarded.having(action="drop")) == 50 and len(guarded.console) == 5
