@@ -240,6 +240,7 @@ def test_what_composer_really_prints(duration):
     Path("prefixed.log").write_text(
         "".join(f"\x1b[32m12:00:01\x1b[0m {line}" for line in Path("console.log").read_text().splitlines(True))
     )
-    for name in ("console.log", "prefixed.log", "file.log"):
+    Path("twice.log").write_text(2 * Path("console.log").read_text())  # as the launcher does after a crash
+    for name in ("console.log", "prefixed.log", "file.log", "twice.log"):
         values = logs.read_curve(Path(name), Wanted()).values
         assert values == pytest.approx(dict(enumerate(run.losses)), abs=1e-4, nan_ok=True)

@@ -48,7 +48,7 @@ def _steps(source: Source, is_file_log: bool) -> Iterator[tuple[int | None, dict
 def read(source: Source, wanted: Wanted) -> Curve:
     is_file_log = any("[metric][batch=" in line for line in islice(source.lines(), _LINES_SAMPLED))
     names = list(dict.fromkeys(name for _, metrics in islice(_steps(source, is_file_log), 1000) for name in metrics))
-    curve = Curve(wanted.choose_loss(names))
+    curve = Curve(wanted.choose_loss(names), is_one_run=True)
     others = companions(curve.name, names)[:2]
     for step, metrics in _steps(source, is_file_log):
         if curve.name in metrics:
