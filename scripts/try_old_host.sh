@@ -38,7 +38,7 @@ class Model(composer.ComposerModel):
 def outcome(callbacks):
     model, loader = Model(), torch.utils.data.DataLoader(torch.randn(8, 2), batch_size=4)
     try:
-        options = {"max_duration": "2ba", "optimizers": torch.optim.SGD(model.parameters(), 0.1), "progress_bar": False}
+        options = {"max_duration": "2ba", "optimizers": torch.optim.AdamW(model.parameters()), "progress_bar": False}
         composer.Trainer(model=model, train_dataloader=loader, callbacks=callbacks, **options).fit()
     except (AttributeError, SetupError) as error:
         return f"{type(error).__name__}: {error}"

@@ -155,6 +155,7 @@ def _parallelism(layout, device, overrides):
         torch.distributed.all_reduce = lambda x, op=ops.SUM, **more: all_reduce(
             x, ops.SUM if op == ops.AVG else op, **more
         )
+        torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # FSDP2 asserts that it gets one
     if layout.startswith("fsdp2"):
         return {"fsdp": {"mixed_precision": "FULL", **overrides}}
     if device == "cpu":  # only ever in a forked rank
