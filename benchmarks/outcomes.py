@@ -66,11 +66,11 @@ class ZScoreClip(OnGradients):
         self._variance += 0.03 * ((norm - self._mean) ** 2 - self._variance)
 
 
-def final_loss(path: Path, arm: str, rate: float, seed: int) -> float:
+def final_loss(path: Path, has_qk_norm: bool, arm: str, rate: float, seed: int) -> float:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     text = Characters(path, LENGTH)
-    model = llama(text.size, 64, 2)
+    model = llama(text.size, 64, 2, has_qk_norm)
     # Every arm but the first clips at 1 too. These events run algorithms from the last to the first.
     rivals = {"mean + 6 sigma": [SixSigma()], "ZClip's rule": [ZScoreClip()]}.get(arm, [])
     with tempfile.TemporaryDirectory() as folder:
@@ -96,7 +96,7 @@ def plot(losses: dict[tuple[str, float], list[float]], path: Path) -> None:
 
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for arm in ARMS:
+    for arm in dict.fromkeys(arm for arm, _ in losses):
         each = [losses[arm, rate] for rate in RATES]
         (line,) = axes.plot(
             RATES, [*map(statistics.fmean, each)], "o-", label=arm, lw=2.5 if arm == ARMS[-1] else 1.2, ms=4
@@ -113,16 +113,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--plot", type=Path)
+    parser.add_argument("--qk-norm", action="store_true", help="train Qwen3, with clipping only and with the preset")
     args = parser.parse_args()
+    arms = (ARMS[1], ARMS[-1]) if args.qk_norm else ARMS
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    jobs = [(args.text, *job) for job in product(ARMS, RATES, SEEDS)]
+    jobs = [(args.text, args.qk_norm, *job) for job in product(arms, RATES, SEEDS)]
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         results = iter(pool.starmap(final_loss, jobs, chunksize=1))
-    losses = {key: [next(results) for _ in SEEDS] for key in product(ARMS, RATES)}
-    print("| Rate | " + " | ".join(ARMS) + " |\n" + "| --- " * (len(ARMS) + 1) + "|")
+    losses = {key: [next(results) for _ in SEEDS] for key in product(arms, RATES)}
+    print("| Rate | " + " | ".join(arms) + " |\n" + "| --- " * (len(arms) + 1) + "|")
     for rate in RATES:
-        cells = (f"{statistics.fmean(losses[arm, rate]):.3f} ({max(losses[arm, rate]):.3f})" for arm in ARMS)
+        cells = (f"{statistics.fmean(losses[arm, rate]):.3f} ({max(losses[arm, rate]):.3f})" for arm in arms)
         print(f"| {rate:g} | " + " | ".join(cells) + " |")
     if args.plot:
         plot(losses, args.plot)

@@ -44,13 +44,15 @@ class Wrapped(ComposerModel):
         return outputs.loss
 
 
-def llama(vocabulary: int, width: int, layers: int) -> Wrapped:
-    config = transformers.LlamaConfig(
+def llama(vocabulary: int, width: int, layers: int, has_qk_norm: bool = False) -> Wrapped:
+    config = (transformers.Qwen3Config if has_qk_norm else transformers.LlamaConfig)(
         vocab_size=vocabulary,
         hidden_size=width,
         intermediate_size=width * 11 // 4,
         num_hidden_layers=layers,
         num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=width // 4,
         use_cache=False,
     )
-    return Wrapped(transformers.LlamaForCausalLM(config))
+    return Wrapped(transformers.AutoModelForCausalLM.from_config(config))
