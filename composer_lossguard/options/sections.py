@@ -55,7 +55,7 @@ class LossOptions(Section):
         number(
             "a weight from 0 up, or model", lambda x: 0 <= x < math.inf, {"off": 0, "on": "model", "model": "model"}
         ),
-    ] = Field(default=0, description="Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.")
+    ] = Field(default=0.0, description="Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.")
 
     @field_validator("weights", mode="before")
     @classmethod
