@@ -127,6 +127,8 @@ class Oversight:
         self._verify(may_heal=False)
         if not (self._course.logbook.is_diverged or self._policy.budgets.consecutive_skips):
             self.checkpoints.release_pins()
+            if self._course.last_good_checkpoint is None:  # rotation has left only the final one
+                self._course.fallbacks.prove()
 
     # The state
 

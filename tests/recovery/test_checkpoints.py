@@ -54,6 +54,11 @@ def test_the_last_good_checkpoint_survives_rotation(ruin):
     assert "Last good checkpoint: checkpoints/ba4-rank0.pt" in str(first.error)
 
 
+def test_a_run_that_ends_well_names_the_checkpoint_that_is_left():
+    train(guard={}, save_num_checkpoints_to_keep=1, **SAVING)
+    assert saved() == ["ba8-rank0.pt"] and read_run(FOLDER).key_facts["Resume from"] == "checkpoints/ba8-rank0.pt"
+
+
 def test_without_the_guard_it_is_rotated_out():
     train(callbacks=[At("batch_end", ruin_weight, [6])], save_num_checkpoints_to_keep=1, **SAVING)
     assert saved() == ["ba8-rank0.pt"] and not is_finite("checkpoints/ba8-rank0.pt")
