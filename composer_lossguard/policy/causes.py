@@ -127,11 +127,11 @@ TRAITS: dict[Cause, Traits] = {
         )
     ),
     Cause.DIVERGENCE: Traits(
-        (Tip("The learning rate is probably too high. Resume from the last good checkpoint."), _LOWER, _RECOVER),
+        (Tip("The usual cause is too high a learning rate."), _LOWER, _RECOVER),
         alerts=True,
     ),
     Cause.INSTABILITY: Traits(
-        (Tip("Such growth comes before a divergence. The record names the layer and the remedy."), _LOWER, _RECOVER),
+        (Tip("An early sign of divergence was seen. Its record names the layer and the remedy."), _LOWER, _RECOVER),
         alerts=True,
     ),
     Cause.SCALE_COLLAPSE: Traits(

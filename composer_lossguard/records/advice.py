@@ -25,6 +25,8 @@ class Facts:
     bad_buffers: list[str] = field(default_factory=list)
     """Those that no checkpoint holds."""
     tried: list[str] = field(default_factory=list)
+    lowered_rate: float | None = None
+    """The peak that a rollback has capped the schedule at."""
 
     @classmethod
     def from_json(cls, stored: Any) -> "Facts":
@@ -65,6 +67,8 @@ def _explanation(cause: Cause, facts: Facts) -> str | None:
 
 
 def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
+    if cause in (Cause.DIVERGENCE, Cause.INSTABILITY) and facts.lowered_rate:
+        yield f"The guard has lowered the rate. For a new run, set optimizer.lr: {facts.lowered_rate:.2g}, or less."
     if cause not in (*_NUMERIC, Cause.DIVERGENCE):
         return
     origin = next((detail for detail in details if "module" in detail), {})
@@ -88,6 +92,7 @@ def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
     if option == "lr_scale":
         value = f"{float(value) * (current or 1):g}"
     is_moot = {
+        "lr_scale: 0.25": facts.lowered_rate,
         "replay: diagnose": current == "retry" or any("module" in detail for detail in details),
         "spikes.action: clip": current == "skip",
         "preset: unattended": facts.option("rollback.max_rollbacks"),

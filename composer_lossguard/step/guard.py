@@ -1,6 +1,7 @@
 """What `loss_guard` holds for the life of one Trainer, across calls of `fit()` and `eval()`."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -88,6 +89,7 @@ class Guard:
     def _standing(self) -> Standing:
         budgets, course = self._policy.budgets, self._policy.course
         self._facts.good_steps, self._facts.tried = budgets.steps_taken, course.logbook.tried
+        self._facts.lowered_rate = course.rate.cap if math.isfinite(course.rate.cap) else None
         checkpoint = course.last_good_checkpoint
         lost = budgets.skipped_total, budgets.dropped_rows_total, course.logbook.undone_steps
         return Standing(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from composer.callbacks import LRMonitor
 from composer.optim import DecoupledAdamW
 from llmfoundry.registry import schedulers
 
+from composer_lossguard.cli.report.summary import read_run
 from tests.support.models import Net, edited, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
@@ -175,9 +177,12 @@ class TestTooHighARate:
 
     @pytest.mark.parametrize("more", [{}, {"schedulers": None}], ids=["warmed up", "cold"])
     def test_most_of_the_damage_is_undone(self, more):
-        guarded, stock = text_run(200, 1.0, guard=PRESET, **more), last_loss(text_run(200, 1.0, **more))
+        guarded, advice = text_run(200, 1.0, guard=PRESET, **more), read_run(FOLDER).advice[0]
+        stock = last_loss(text_run(200, 1.0, **more))
         assert stock > 1.1 * self.tuned() and (stock - last_loss(guarded)) / (stock - self.tuned()) > 0.75
         assert guarded.error is None and guarded.metrics["lossguard/lr_scale"][-1] <= 0.25
+        advised = float(re.search(r"For a new run, set optimizer.lr: ([\d.]+),", advice)[1])
+        assert advised <= 0.25 and "lr_scale" not in advice
 
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})

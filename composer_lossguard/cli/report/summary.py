@@ -186,9 +186,9 @@ class Run:
 
     @property
     def key_facts(self) -> dict[str, str]:
-        lost, count = self.lost, len(self.entries)
+        (steps, undone, rows), count = self.lost.values(), len(self.entries)
         facts = {
-            "Lost": "{skipped_steps} steps skipped, {undone_steps} undone, {dropped_rows} rows dropped".format(**lost),
+            "Lost": f"{steps} step{'s' * (steps != 1)} skipped, {undone} undone, {rows} row{'s' * (rows != 1)} dropped",
             "Incidents": f"{count}, in {len(self.episodes)} episode{'s' * (len(self.episodes) > 1)}" if count else None,
             "Likeliest cause": self.advice[0] if self.cause and self.advice else self.cause,
             "Resume from": self.about.get("last_good_checkpoint") or "no checkpoint is known to be good",
