@@ -29,7 +29,7 @@ METRICS = [
     *("skipped", "skipped_total", "grad_norm", "rollbacks", "overflow", "incidents"),
     *("moe/max_load", "moe/dead_experts", "moe/entropy"),
     *("lr_scale", "dropped_rows_total", "stability/attention_logit", "stability/output_logit"),
-    *("stability/update_ratio", "stability/grad_over_eps"),
+    *("stability/update_ratio", "stability/grad_over_eps", "stability/weight_size"),
 ]
 
 

@@ -14,6 +14,7 @@ from composer_lossguard.records.incidents import Detail, Incident
 _REMEDIES = {
     Sign.ATTENTION_LOGIT: ("the largest attention logit", "lower the learning rate, or set qk_ln or clip_qkv"),
     Sign.OUTPUT_LOGIT: ("the largest output logit", "add a z-loss, or lower the learning rate"),
+    Sign.WEIGHT_SIZE: ("the typical size of a weight", "lower the learning rate, or add weight decay"),
     Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "lower the learning rate, or warm it up"),
     Sign.GRAD_OVER_EPS: ("the size of the gradient over Adam's eps", "lower the optimizer's eps"),
 }
@@ -183,7 +184,7 @@ def of_alarm(alarm: Alarm) -> Incident:
 
 def of_suspicion(suspicion: Suspicion, blame: Blame) -> Incident:
     if suspicion.symptom is Symptom.STALL:
-        return Incident(Cause.INSTABILITY, "logits have run away, and the loss has stopped falling")
+        return Incident(Cause.INSTABILITY, "an early sign has run away, and the loss has stopped falling")
     verb = "jumped" if suspicion.symptom is Symptom.JUMP else "risen"
     text = f"the loss has {verb} to {suspicion.level:.4g} from {suspicion.expected:.4g}"
     details = [{"signal": "loss", "value": suspicion.level, "expected": suspicion.expected}]

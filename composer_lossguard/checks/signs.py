@@ -80,6 +80,8 @@ class SignCheck:
         if (logits := logits_of(outputs)) is not None and logits.numel():
             last = logits[0, -_POSITIONS:] if logits.ndim > 2 else logits[:_POSITIONS]
             readings[Sign.OUTPUT_LOGIT] = {"output": last.nan_to_num(0, 0, 0).clamp(min=0).amax()}
+        if self.has_attention:  # a small net without it may rightly grow its weights from 0 to any size
+            readings[Sign.WEIGHT_SIZE] = {layer: x.square().mean().sqrt() for layer, x in after.items()}
         if changes := [after[layer] - before[layer] for layer in after if after[layer].shape == before[layer].shape]:
             readings[Sign.UPDATE_RATIO] = dict(
                 zip(after, norms(changes) / norms([before[x] for x in after]), strict=False)

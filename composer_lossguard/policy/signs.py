@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import median
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from composer_lossguard.base.stored import Stored
 from composer_lossguard.policy.causes import Word
@@ -15,10 +15,13 @@ T = TypeVar("T")
 class Sign(Word):
     ATTENTION_LOGIT = "attention_logit"
     OUTPUT_LOGIT = "output_logit"
+    WEIGHT_SIZE = "weight_size"
     UPDATE_RATIO = "update_ratio"
     GRAD_OVER_EPS = "grad_over_eps"
 
     def worst(self, by_layer: Mapping[str, float]) -> str:
+        if self is Sign.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
+            return sorted(by_layer, key=by_layer.__getitem__)[(len(by_layer) - 1) // 2]
         return (min if self is Sign.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
 
 
@@ -33,9 +36,23 @@ class Alarm:
     first: float
 
 
-# Logits are judged by growth from where the run began, but never from less than this: a fresh model's are near 0.
-_FLOOR = {Sign.ATTENTION_LOGIT: 30.0, Sign.OUTPUT_LOGIT: 15.0}
-_RISING, _ALARMING, _RUNAWAY = 1.5, 10.0, 16.0
+class Growth(NamedTuple):
+    """Multiples of where the run began, or of `floor` if that is more: a fresh model's figures may be near 0."""
+
+    floor: float
+    rising: float = 1.5
+    alarming: float = 10.0
+    runaway: float = 16.0
+    pace: float = 2.0
+    """The factor by which a runaway has grown of late."""
+
+
+_GROWTH = {
+    Sign.ATTENTION_LOGIT: Growth(30.0),
+    Sign.OUTPUT_LOGIT: Growth(15.0),
+    # What QK norm cannot hide. Healthy weights wander, and so grow no faster than the root of their age.
+    Sign.WEIGHT_SIZE: Growth(0.1, rising=1.2, alarming=4.0, runaway=4.0, pace=1.5),
+}
 # Growth is measured over this latest share of the run.
 _LATELY = 1 / 3
 _HUGE_UPDATE = 2.0
@@ -72,8 +89,9 @@ class Signs(Stored):
             elif sign is Sign.GRAD_OVER_EPS:
                 is_alarming = not is_converged and max(value for _, value in past[-3:]) < 1 < past[0][1] / 100
             else:
-                is_alarming = self._has_grown(sign, _ALARMING)
-            if (is_alarming and sign is Sign.UPDATE_RATIO) or (sign in _FLOOR and self._has_grown(sign, _RUNAWAY, 2)):
+                is_alarming = self._has_grown(sign, _GROWTH[sign].alarming)
+            is_racing = sign in _GROWTH and self._has_grown(sign, _GROWTH[sign].runaway, _GROWTH[sign].pace)
+            if is_racing or (is_alarming and sign is Sign.UPDATE_RATIO):
                 self.ran_away_at = age
             if is_alarming and sign.value not in self.said:
                 self.said.append(sign.value)
@@ -85,18 +103,18 @@ class Signs(Stored):
         self.look_at = age + (min(gap, max(5, interval // 5)) if self.are_rising else gap)
         return alarms
 
-    def _has_grown(self, sign: Sign, times: float, lately: float = _RISING) -> bool:
+    def _has_grown(self, sign: Sign, times: float, lately: float = 1.5) -> bool:
         """Whether it is that many times its start, and has grown by the factor `lately` of late."""
         past = self.history.get(sign.value)
         if not past:
             return False
         age, value = past[-1]
         before = next((value for at, value in reversed(past) if at <= (1 - _LATELY) * age), math.inf)
-        return value > times * max(past[0][1], _FLOOR[sign]) and value > lately * before
+        return value > times * max(past[0][1], _GROWTH[sign].floor) and value > lately * before
 
     @property
     def are_rising(self) -> bool:
-        return self.have_run_away or any(self._has_grown(sign, _RISING) for sign in _FLOOR)
+        return self.have_run_away or any(self._has_grown(sign, growth.rising) for sign, growth in _GROWTH.items())
 
     @property
     def have_run_away(self) -> bool:

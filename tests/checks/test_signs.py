@@ -84,6 +84,11 @@ def test_the_first_update_of_adam_is_its_rate_in_every_layer(layout):
         assert figures[f"lossguard/stability/model.model.layers.{layer}/update_ratio"] == [
             pytest.approx(0.05, rel=0.15)
         ]
+    assert figures["lossguard/stability/weight_size"] == [pytest.approx(0.02, rel=0.15)]
+
+
+def test_one_large_table_is_not_the_size_of_the_weights():
+    assert Sign.WEIGHT_SIZE.worst({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
 
 
 def test_a_compiled_model_says_once_that_it_hides_a_sign():
@@ -101,6 +106,10 @@ def test_a_compiled_model_says_once_that_it_hides_a_sign():
         (Sign.ATTENTION_LOGIT, lambda age: min(0.5 * age, 170), False),
         (Sign.ATTENTION_LOGIT, lambda age: 5000 + age, False),
         (Sign.OUTPUT_LOGIT, lambda age: 5 + age, True),
+        (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.003 * age, True),
+        (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.03 * age**0.5, False),
+        (Sign.WEIGHT_SIZE, lambda age: 1e-6 + 0.0003 * age, False),
+        (Sign.WEIGHT_SIZE, lambda age: 1 + 0.002 * age, False),
         (Sign.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, True),
         (Sign.GRAD_OVER_EPS, lambda age: 0.5, False),
         (Sign.UPDATE_RATIO, lambda age: 15 / (age + 1), True),

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from composer.algorithms import GradientClipping
 from composer.callbacks import LRMonitor
 from composer.optim import DecoupledAdamW
 from llmfoundry.registry import schedulers
 
 from composer_lossguard.cli.report.summary import read_run
-from tests.support.models import Net, edited, regression_batch, wrapped
+from tests.support.models import SMALL, Net, edited, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
 from tests.support.zoo import core, prose
@@ -183,6 +184,20 @@ class TestTooHighARate:
         assert guarded.error is None and guarded.metrics["lossguard/lr_scale"][-1] <= 0.25
         advised = float(re.search(r"For a new run, set optimizer.lr: ([\d.]+),", advice)[1])
         assert advised <= 0.25 and "lr_scale" not in advice
+
+    def test_a_model_whose_qk_norm_holds_its_logits_down_is_saved_too(self):
+        def model():
+            shape = {**SMALL, "hidden_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 16}
+            return wrapped(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**shape, use_cache=False)))
+
+        def creeping(state, ssr=1.0):
+            return 60 ** max(0, int(state.timestamp.batch) / 140 - 3 / 7)
+
+        same = partial(text_run, 200, 0.01, model=model)
+        guarded, stock = same(guard=PRESET, schedulers=creeping), last_loss(same(schedulers=creeping))
+        tuned = last_loss(same(schedulers=None))
+        assert stock > 1.05 * tuned and (stock - last_loss(guarded)) / (stock - tuned) > 0.75
+        assert guarded.having(cause="instability")[0]["details"][0]["sign"] == "weight_size"
 
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})

@@ -22,6 +22,7 @@ _RUN_UP, _AFTERMATH = 60, 20
 _SIGNS = {
     "attention_logit": "Largest attention logit",
     "output_logit": "Largest output logit",
+    "weight_size": "Typical weight size",
     "update_ratio": "Update size over weight size",
     "grad_over_eps": "Gradient size over Adam's eps",
 }
