@@ -13,6 +13,7 @@ from composer_lossguard.policy.divergence import LEVEL_STEPS
 from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Suspicion, Symptom
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.policy.rate import Rate
+from composer_lossguard.policy.signs import Sign
 
 # A rise of this share is worth an experiment where a lower rate could cure it. A far one is `divergence_ratio`.
 _MILD = 0.1
@@ -190,7 +191,12 @@ class Course:
         if suspicion.symptom is not Symptom.RISE or sound is None:
             return sound
         later = [x for x in self.fallbacks.snapshots if x.step < self._budgets.steps - LEVEL_STEPS]
-        return min([sound, *later], key=lambda x: x.level if math.isfinite(x.level) else math.inf)
+        return min([sound, *later], key=self._level_of)
+
+    def _level_of(self, fallback: Fallback) -> float:
+        """Infinite if it is not known, or is so far below the best that it must be from easier data."""
+        trend = self._curves.trend
+        return fallback.level if fallback.level > trend.best - _MILD * trend.yardstick(trend.best) else math.inf
 
     # Ruling
 
@@ -236,7 +242,18 @@ class Course:
         )
         if target is None:
             return Ruling(otherwise, blame, "there is no snapshot or good checkpoint to go back to")
+        if not self._has_time_to_redo(target):  # then it is the weights as they were that the run ends with
+            target = min(self.earlier_weights(suspicion) or target, target, key=self._level_of)
+            if symptom is Symptom.STALL and self._level_of(target) >= suspicion.level:
+                return Ruling(otherwise, blame)
         return Ruling(Action.ROLLBACK, blame, target=target, lowers_rate=lowers_rate)
+
+    def _has_time_to_redo(self, target: Fallback) -> bool:
+        since = self._budgets.steps - target.step
+        left = (self.run_length or math.inf) - target.batch - since
+        # Weights that have only grown large go on learning, so a new start has more to catch up with.
+        times = 2 if self._curves.signs.runaways == [Sign.WEIGHT_SIZE.value] else 1
+        return left >= times * min(since, self._curves.age)
 
     def follow(self, suspicion: Suspicion, ruling: Ruling) -> None:
         """Remember a ruling other than a rollback."""

@@ -76,6 +76,7 @@ class Signs(Stored):
     said: list[str] = field(default_factory=list)
     look_at: int = 0
     ran_away_at: int | None = None
+    runaways: list[str] = field(default_factory=list)
 
     def observe(self, age: int, readings: Readings, interval: int, is_converged: bool) -> list[Alarm]:
         """Remember the readings, and return the alarms that are new."""
@@ -92,13 +93,13 @@ class Signs(Stored):
                 is_alarming = self._has_grown(sign, _GROWTH[sign].alarming)
             is_racing = sign in _GROWTH and self._has_grown(sign, _GROWTH[sign].runaway, _GROWTH[sign].pace)
             if is_racing or (is_alarming and sign is Sign.UPDATE_RATIO):
-                self.ran_away_at = age
+                self.ran_away_at, self.runaways = age, sorted({*self.runaways, sign.value})
             if is_alarming and sign.value not in self.said:
                 self.said.append(sign.value)
                 alarms.append(Alarm(sign, layer, by_layer[layer], past[0][1]))
         # Weights that go on to do well for twice as long again have come through.
         if self.ran_away_at is not None and age > 3 * self.ran_away_at + _LEAST_WATCH:
-            self.ran_away_at = None
+            self.ran_away_at, self.runaways = None, []
         gap = min(interval, max(5, age // 4))
         self.look_at = age + (min(gap, max(5, interval // 5)) if self.are_rising else gap)
         return alarms

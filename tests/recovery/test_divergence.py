@@ -199,6 +199,18 @@ class TestTooHighARate:
         assert stock > 1.05 * tuned and (stock - last_loss(guarded)) / (stock - tuned) > 0.75
         assert guarded.having(cause="instability")[0]["details"][0]["sign"] == "weight_size"
 
+    def test_a_run_that_is_nearly_over_goes_back_to_its_best_weights_and_not_to_the_start(self):
+        same = partial(text_run, 85, 0.003, schedulers=lambda state, ssr=1.0: 300 ** (int(state.timestamp.batch) / 85))
+        guarded = same(guard=PRESET)
+        (rollback,) = guarded.having(action="rollback")
+        assert "before batch 50" in rollback["message"] and guarded.losses[-1] < guarded.losses[50] < same().losses[-1]
+
+    def test_a_stalled_run_starts_again_only_if_it_has_the_time(self):
+        first = text_run(200, 0.3, guard=PRESET).having(action="rollback")[0]
+        assert "stopped falling" in first["message"] and "before batch 0" in first["message"]
+        same = partial(text_run, first["batch"] + 3, 0.3)
+        assert_same(same(guard=PRESET), same())
+
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})
         assert_same(guarded, text_run(40, 1.0))
