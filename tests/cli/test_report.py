@@ -202,3 +202,10 @@ def test_the_page_in_a_browser():
         page.reload()
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         browser.close()
+
+
+def test_a_log_under_another_name_is_not_doubted():
+    Path("copy.txt").write_text(json.dumps(record(3)) + "\n")
+    Path("empty").mkdir()
+    assert "none of the guard's files" not in report("copy.txt").stdout
+    assert "none of the guard's files" in " ".join(report("empty").stdout.split())

@@ -221,7 +221,7 @@ class Run:
             notes += [f"Damaged lines in the log were left out: {self.damaged_lines}. A crash can tear the last one."]
         if self.of_earlier_runs:
             notes += [f"The log also holds {self.of_earlier_runs} incidents of earlier runs in this folder."]
-        if not _is_guard_folder(self.folder):
+        if not (self.entries or _is_guard_folder(self.folder)):
             notes += ["The folder holds none of the guard's files. Is it the one that its `folder` option names?"]
         return notes
 
