@@ -157,7 +157,7 @@ class Course:
         if steps < log.next_experiment_at:
             return None
         if self._can_cure and log.spent < self._options.rollback.max_rollbacks:
-            if trend.has_risen(_MILD):
+            if trend.has_risen(_MILD) and not self.rate.has_returned:
                 return Suspicion(Symptom.RISE, Cause.DIVERGENCE, log.rise_began, trend.best, trend.level)
             if curves.signs.have_run_away:
                 return Suspicion(Symptom.STALL, Cause.INSTABILITY, steps, trend.best, trend.level)

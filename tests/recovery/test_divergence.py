@@ -6,16 +6,18 @@ import re
 import shutil
 from functools import cache, partial
 from pathlib import Path
+from statistics import median
 
 import pytest
 import torch
 import transformers
 from composer.algorithms import GradientClipping
 from composer.callbacks import LRMonitor
-from composer.optim import DecoupledAdamW
+from composer.optim import CosineAnnealingWarmRestartsScheduler, DecoupledAdamW
 from llmfoundry.registry import schedulers
 
 from composer_lossguard.cli.report.summary import read_run
+from composer_lossguard.policy.rate import Rate
 from tests.support.models import SMALL, Net, edited, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
@@ -243,6 +245,25 @@ class TestTooHighARate:
         assert [x["batch"] for x in guarded.having(action="rollback")] == [41, 44]
         assert "before batch 30" in guarded.having(action="rollback")[1]["message"], "it goes further back"
         assert 0 < used[45] < used[50] < max(used[45:]) <= 0.25 * used[44] * 1.0001
+
+
+class TestWarmRestarts:
+    def test_the_rise_after_a_restart_is_left_alone(self):
+        def few(index):
+            return prose(index % 4, rows=16, length=16)
+
+        same = partial(text_run, 200, 0.03, data=few, schedulers=CosineAnnealingWarmRestartsScheduler("80ba"))
+        stock = same()
+        assert median(stock.losses[160:176]) > 2 * median(stock.losses[144:160])
+        guarded = same(guard=PRESET)
+        assert not guarded.having(action="rollback") and guarded.metrics["lossguard/lr_scale"][-1] == 1
+
+    def test_a_cut_is_not_down_to_the_end_of_the_last_decay(self):
+        rate = Rate()
+        for scheduled in (1.0, 0.4, 0.001, 1.0):
+            rate.advance(scheduled)
+        rate.cut(0.25, held=0.001, age=1000, run_length=None)
+        assert rate.cap == 0.25 and not rate.has_returned
 
 
 class TestLrScale:
