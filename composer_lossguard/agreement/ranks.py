@@ -50,6 +50,8 @@ class Ranks:
     def sum_in_place(self, values: Tensor) -> Tensor:
         self.meet()
         dist.all_reduce(values)
+        # If gloo's thread held the last reference, freeing it while Python exits would abort a finished run.
+        self._last_summed = values
         return values
 
     def total(self, value: float | Tensor) -> float:
