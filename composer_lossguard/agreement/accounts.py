@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from composer_lossguard.agreement.testimony import Testimony, collect
-from composer_lossguard.base.text import listed, named_ranks
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Suspicion, Symptom
 from composer_lossguard.policy.signs import Alarm, Sign
 from composer_lossguard.records.incidents import Detail, Incident
+from composer_lossguard.utils.text import listed, named_ranks
 
 _REMEDIES = {
     Sign.ATTENTION_LOGIT: ("the largest attention logit", "lower the learning rate, or set qk_ln or clip_qkv"),

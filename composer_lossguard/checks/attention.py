@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import is_plain
 from composer_lossguard.host import foundry
 from composer_lossguard.host.torch import clean_name, flash_attention_inputs
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import is_plain
 
 _ROWS, _QUERIES, _KEYS = 2, 16, 512
 _MASKED = -1e4

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.modules import module as module_hooks
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import bounds, local_values, nonfinite, outside_model
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import clean_name, norms
 from composer_lossguard.records.incidents import Detail
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
 
 
 @dataclass(frozen=True)

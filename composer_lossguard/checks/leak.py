@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from composer_lossguard.base.batches import token_ids, with_values
+from composer_lossguard.utils.batches import token_ids, with_values
 
 
 def label_offset(batch: Any, ignore_index: int) -> int | None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.tensors import nonfinite
 from composer_lossguard.repair.terms import TOTAL, Loss
+from composer_lossguard.utils.tensors import nonfinite
 
 
 class LossRecord:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from composer_lossguard.base.batches import token_ids
+from composer_lossguard.utils.batches import token_ids
 
 # In standard deviations of chance.
 _CLEAR, _DOUBTFUL = 6.0, 3.0

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.tensors import local_values, sample
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import clean_name
 from composer_lossguard.policy.health import Progress
+from composer_lossguard.utils.tensors import local_values, sample
 
 _VALUES = 64
 

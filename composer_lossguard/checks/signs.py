@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import local_values, sample
 from composer_lossguard.checks.attention import AttentionWatch
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import clean_name, is_compiled, norms
 from composer_lossguard.host.transformers import logits_of
 from composer_lossguard.policy.signs import Sign
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import local_values, sample
 
 _VALUES, _POSITIONS = 1024, 32
 _LAYERS, _TENSORS_A_LAYER = 128, 8

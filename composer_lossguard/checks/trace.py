@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.base.graph import nodes
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.host.torch import clean_name
 from composer_lossguard.records.incidents import MAX_DETAILS
+from composer_lossguard.utils.graph import nodes
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
 LOSS = "loss"
 _MARK = "lossguard"

@@ -12,9 +12,9 @@ from typing import Annotated
 import typer
 
 from composer_lossguard import __version__
-from composer_lossguard.base.text import printable
 from composer_lossguard.errors import LossGuardError
 from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW
+from composer_lossguard.utils.text import printable
 
 app = typer.Typer(
     help="A training guard for Composer and llm-foundry.",

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from composer_lossguard.base.text import printable
+from composer_lossguard.utils.text import printable
 
 
 def terminal() -> Console:

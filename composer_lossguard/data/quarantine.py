@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from composer_lossguard.base.text import decode, printable
 from composer_lossguard.errors import InputError
+from composer_lossguard.utils.text import decode, printable
 
 _HEAD = """\
 # Samples that are never trained on, for `rows.quarantine`. A line holds a sample's index in the dataset, the

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
-from composer_lossguard.base.batches import token_ids
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.randomness import RandomState
 from composer_lossguard.data.fingerprints import fingerprint, real_tokens, row_fingerprints
 from composer_lossguard.data.quarantine import describe_dataset, read_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.host import datasets, foundry
 from composer_lossguard.records.incidents import Detail
+from composer_lossguard.utils.batches import token_ids
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.randomness import RandomState
 
 _SPOT_CHECKS = 4
 

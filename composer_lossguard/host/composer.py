@@ -17,8 +17,8 @@ from composer.utils import dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_lossguard.base.patching import Patches, absent
 from composer_lossguard.errors import SetupError
+from composer_lossguard.utils.patching import Patches, absent
 
 TOTAL_KEY = "loss/train/total"
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _runtime_utils
 from torch.distributed.tensor import DTensor
 
-from composer_lossguard.base.patching import absent
+from composer_lossguard.utils.patching import absent
 
 
 def missing_names() -> list[str]:

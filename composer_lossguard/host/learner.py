@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
-from composer_lossguard.base.patching import Patches, absent
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.composer import composer_model
+from composer_lossguard.utils.patching import Patches, absent
 
 
 def missing_names() -> list[str]:

@@ -9,9 +9,9 @@ from composer import Logger, State
 from composer.callbacks import CheckpointSaver
 from composer.utils import checkpoint, format_name_with_dist, format_name_with_dist_and_time, parse_uri
 
-from composer_lossguard.base.patching import Patches, absent
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host import foundry
+from composer_lossguard.utils.patching import Patches, absent
 
 
 def missing_names() -> list[str]:

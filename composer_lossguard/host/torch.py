@@ -10,8 +10,8 @@ from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from composer_lossguard.base.patching import absent
-from composer_lossguard.base.tensors import local_values
+from composer_lossguard.utils.patching import absent
+from composer_lossguard.utils.tensors import local_values
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 

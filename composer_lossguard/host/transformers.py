@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import is_plain
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import is_plain
 
 
 class _ExactZero(float):

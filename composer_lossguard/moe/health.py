@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.stored import Stored
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers
@@ -19,6 +17,8 @@ from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.stored import Stored
 
 _PREFIX = "moe"
 # With fewer assignments per expert than this, chance alone concentrates the load.

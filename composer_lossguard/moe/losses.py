@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.errors import LossError, SetupError
 from composer_lossguard.host import megablocks, transformers
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.repair.terms import TOTAL, Loss
+from composer_lossguard.utils.patching import Patches
 
 ZLOSS = "router_zloss"
 AUX_LOSS = "aux_loss"

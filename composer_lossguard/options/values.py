@@ -10,8 +10,8 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
-from composer_lossguard.base.text import printable
 from composer_lossguard.errors import OptionError
+from composer_lossguard.utils.text import printable
 
 _ON = {"on", "yes", "true"}
 _OFF = {"off", "no", "false"}

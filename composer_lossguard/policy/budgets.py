@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from composer_lossguard.base.stored import Stored
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy.causes import Action, Cause
 from composer_lossguard.policy.evidence import Decision, Evidence
+from composer_lossguard.utils.stored import Stored
 
 # Losing this share of the rows over a whole tally is no longer rare bad data.
 _LOUD_SHARE, _TALLY_STEPS = 0.05, 50

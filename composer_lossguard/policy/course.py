@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field
 
-from composer_lossguard.base.stored import Stored
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy import blame as blaming
 from composer_lossguard.policy.budgets import Budgets
@@ -14,6 +13,7 @@ from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Susp
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.policy.rate import Rate
 from composer_lossguard.policy.signs import Sign
+from composer_lossguard.utils.stored import Stored
 
 # A rise of this share is worth an experiment where a lower rate could cure it. A far one is `divergence_ratio`.
 _MILD = 0.1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median
 
-from composer_lossguard.base.stored import Stored
+from composer_lossguard.utils.stored import Stored
 
 LEVEL_STEPS = 16
 MIN_STEPS = 8

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from statistics import fmean, median, stdev
 
-from composer_lossguard.base.stored import Stored
 from composer_lossguard.options.sections import HealthOptions
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.divergence import Trend
+from composer_lossguard.utils.stored import Stored
 
 _FIRST_KEPT, _LATEST_KEPT, _SAMPLED = 64, 128, 256
 # This many batches that were served before, within so many steps, are no coincidence.

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from composer_lossguard.base.stored import Stored
+from composer_lossguard.utils.stored import Stored
 
 # Weights that have had no warm-up of their own need a long one. Neither is more than a quarter of the run.
 _SHORT_WARM_UP, _LONG_WARM_UP = 50, 500

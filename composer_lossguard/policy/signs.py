@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from composer_lossguard.base.stored import Stored
 from composer_lossguard.policy.causes import Word
+from composer_lossguard.utils.stored import Stored
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from collections import Counter
 from contextlib import ExitStack
 from importlib.util import find_spec
 
-from composer_lossguard.base.text import printable, say
 from composer_lossguard.policy.causes import Action
 from composer_lossguard.records.incidents import Incident
+from composer_lossguard.utils.text import printable, say
 
 _TIMEOUT = 10
 # Alerts of one kind are sent at most this often. A halt is always sent.

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from composer_lossguard.base.text import say
 from composer_lossguard.records.incidents import Incident
+from composer_lossguard.utils.text import say
 
 EPISODE_GAP = 10
 _SAID = 3

@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from composer_lossguard.base.text import printable
 from composer_lossguard.policy.causes import Action, Cause
+from composer_lossguard.utils.text import printable
 
 SCHEMA = 1
 MAX_DETAILS = 16

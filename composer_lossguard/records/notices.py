@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from composer_lossguard.base.text import say
+from composer_lossguard.utils.text import say
 
 
 class Notices:

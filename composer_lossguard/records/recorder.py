@@ -8,8 +8,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from composer_lossguard.base.stored import Stored
-from composer_lossguard.base.text import printable, say
 from composer_lossguard.errors import TrainingHalted
 from composer_lossguard.policy.causes import Action, Cause
 from composer_lossguard.records.advice import Facts, advise
@@ -18,6 +16,8 @@ from composer_lossguard.records.episodes import Announcer
 from composer_lossguard.records.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.uploads import Store, Uploads
+from composer_lossguard.utils.stored import Stored
+from composer_lossguard.utils.text import printable, say
 
 T = TypeVar("T")
 

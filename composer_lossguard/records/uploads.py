@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from composer_lossguard.base.text import say
 from composer_lossguard.records.folder import NAMES, Folder
+from composer_lossguard.utils.text import say
 
 # Each upload sends whole files, so a storm of incidents goes in portions.
 _SECONDS_BETWEEN = 10

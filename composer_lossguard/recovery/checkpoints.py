@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.host.savers import ComposerSaver, Saver
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
+from composer_lossguard.utils.patching import Patches
 
 
 class CheckpointKeeper:

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from composer_lossguard.base.tensors import is_plain, local_part, outside_model
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import copy_all
+from composer_lossguard.utils.tensors import is_plain, local_part, outside_model
 
 # Schedulers own these, and the schedule does not rewind.
 SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from composer_lossguard.base.batches import row_count, take_rows
+from composer_lossguard.utils.batches import row_count, take_rows
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.batches import copy_to_host
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.randomness import RandomState
-from composer_lossguard.base.text import say
 from composer_lossguard.host import fsdp, megablocks
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import all_buffers, is_compiled
 from composer_lossguard.recovery.copies import BuffersCopy
+from composer_lossguard.utils.batches import copy_to_host
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.randomness import RandomState
+from composer_lossguard.utils.text import say
 
 T = TypeVar("T")
 

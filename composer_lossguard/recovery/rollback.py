@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import local_values, tensors_in
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host import fsdp
 from composer_lossguard.host.learner import Learner
@@ -24,6 +22,8 @@ from composer_lossguard.recovery.copies import (
     WeightsCopy,
     trained_storage,
 )
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import local_values, tensors_in
 
 
 class ModelCopy:

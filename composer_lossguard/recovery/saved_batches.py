@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import save
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.tensors import local_values, tensors_in
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.utils.tensors import local_values, tensors_in
 
 
 def save_offender(

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.host.torch import (
     broadcasts_buffers_next,
@@ -13,6 +12,7 @@ from composer_lossguard.host.torch import (
     set_broadcasts_buffers_next,
 )
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
+from composer_lossguard.utils.patching import Patches
 
 
 class StepUndo:

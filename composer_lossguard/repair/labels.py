@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.tensors import is_plain, tensors_in
 from composer_lossguard.repair.terms import Loss
+from composer_lossguard.utils.tensors import is_plain, tensors_in
 
 
 def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor:

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.graph import attach, leaves
-from composer_lossguard.base.text import listed
 from composer_lossguard.errors import LossError
 from composer_lossguard.host.transformers import is_model_output
 from composer_lossguard.options.sections import LossOptions
+from composer_lossguard.utils.graph import attach, leaves
+from composer_lossguard.utils.text import listed
 
 TOTAL = "total"
 

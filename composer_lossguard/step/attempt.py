@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from composer_lossguard.agreement.testimony import Testimony
-from composer_lossguard.base.randomness import RandomState
 from composer_lossguard.checks.loss import LossRecord
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.trace import Tracer
@@ -16,6 +15,7 @@ from composer_lossguard.policy.evidence import Decision, Evidence
 from composer_lossguard.records.incidents import Detail, Incident
 from composer_lossguard.recovery.backward import BackwardSparer
 from composer_lossguard.recovery.drop import Plan
+from composer_lossguard.utils.randomness import RandomState
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from composer import Event, Trainer
 from torch import Tensor
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.randomness import RandomState
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.checks.trace import Tracer
@@ -27,6 +25,8 @@ from composer_lossguard.recovery.skip import StepUndo
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.repairing import MicrobatchRepair
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.randomness import RandomState
 
 
 class Attempts:

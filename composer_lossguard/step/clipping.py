@@ -9,9 +9,9 @@ from composer.algorithms import GradientClipping
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.host.relay import Relay
 from composer_lossguard.step.attempt import Attempt
+from composer_lossguard.utils.patching import Patches
 
 
 def share_gradient_pass(

@@ -9,9 +9,6 @@ from composer import State
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.agreement.testimony import Testimony
-from composer_lossguard.base.batches import row_count
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import tensors_in
 from composer_lossguard.checks.evaluation import EvalCheck, account_of, empty_metrics
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens import TokenCheck
@@ -21,6 +18,9 @@ from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.records.incidents import MAX_DETAILS, Incident
 from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.utils.batches import row_count
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import tensors_in
 
 
 class GuardedEvaluation:

@@ -10,8 +10,6 @@ from composer import Trainer
 from torch import Tensor
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.batches import checksum, has_rows
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.gradients import GradientCheck
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.rows import unwanted_rows
@@ -40,6 +38,8 @@ from composer_lossguard.step.oversight import Oversight
 from composer_lossguard.step.repairing import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.telling import Telling
+from composer_lossguard.utils.batches import checksum, has_rows
+from composer_lossguard.utils.patching import Patches
 
 
 class Fit:

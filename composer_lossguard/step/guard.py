@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from composer import Event, Logger, State
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.state import bad_unsaved_buffers
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host import composer as host
@@ -28,6 +27,7 @@ from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.fit import Fit
 from composer_lossguard.step.recording import open_recorder, ranks_of
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
+from composer_lossguard.utils.patching import Patches
 
 
 def _rates(state: State) -> list[float]:

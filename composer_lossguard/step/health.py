@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING
 
 from composer import State
 
-from composer_lossguard.base.batches import copy_to_host, row_count
-from composer_lossguard.base.tensors import bounds, tensors_in
-from composer_lossguard.base.text import listed, named_ranks
 from composer_lossguard.checks import leak
 from composer_lossguard.checks.progress import ProgressCheck
 from composer_lossguard.checks.replicas import checksums
@@ -17,6 +14,9 @@ from composer_lossguard.host.transformers import is_encoder_decoder, logits_of
 from composer_lossguard.policy import health as rules
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.records.incidents import Incident
+from composer_lossguard.utils.batches import copy_to_host, row_count
+from composer_lossguard.utils.tensors import bounds, tensors_in
+from composer_lossguard.utils.text import listed, named_ranks
 
 if TYPE_CHECKING:
     from composer_lossguard.step.fit import Fit

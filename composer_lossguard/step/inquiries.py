@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.testimony import Testimony
-from composer_lossguard.base.batches import copy_to_host, has_rows, row_count, take_rows
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.order import is_noise
 from composer_lossguard.host.composer import TOTAL_KEY
@@ -15,6 +14,7 @@ from composer_lossguard.records.incidents import Incident
 from composer_lossguard.recovery.drop import row_by_row
 from composer_lossguard.recovery.saved_batches import save_offender
 from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.utils.batches import copy_to_host, has_rows, row_count, take_rows
 
 if TYPE_CHECKING:
     from composer_lossguard.step.fit import Fit

@@ -11,7 +11,6 @@ from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.agreement.verdict import Counts, Verdict, agree
-from composer_lossguard.base.batches import has_rows, row_count
 from composer_lossguard.checks.gradients import GradientCheck, Inspection
 from composer_lossguard.host.composer import TOTAL_KEY
 from composer_lossguard.host.learner import Learner
@@ -20,6 +19,7 @@ from composer_lossguard.policy.evidence import Evidence
 from composer_lossguard.records.incidents import Detail, Incident
 from composer_lossguard.records.notices import Notices
 from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.utils.batches import has_rows, row_count
 
 
 class Judge:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import scale_gradients
 from composer_lossguard.host.composer import TOTAL_KEY
 from composer_lossguard.host.torch import report_overflow
 from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.evidence import Inquiry
 from composer_lossguard.step.attempt import Step, StepAbandoned
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import scale_gradients
 
 if TYPE_CHECKING:
     from composer_lossguard.step.fit import Fit

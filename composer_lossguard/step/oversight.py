@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.testimony import Testimony
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.state import Named, StateCheck
 from composer_lossguard.host.savers import CheckpointReader
 from composer_lossguard.policy.causes import Action, Cause
@@ -20,6 +19,7 @@ from composer_lossguard.recovery.experiment import Experiments, Reference
 from composer_lossguard.recovery.rollback import Rollback
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.stability import Stability
+from composer_lossguard.utils.patching import Patches
 
 if TYPE_CHECKING:
     from composer_lossguard.step.fit import Fit

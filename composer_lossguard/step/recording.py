@@ -8,11 +8,11 @@ from composer import Logger, State
 from composer.utils import format_name_with_dist
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.text import say
 from composer_lossguard.host.composer import device_of, out_of_memory_handshake
 from composer_lossguard.host.savers import find_savers
 from composer_lossguard.host.stores import find_stores
 from composer_lossguard.records.recorder import Outlets, Recorder, Tally
+from composer_lossguard.utils.text import say
 
 
 def ranks_of(state: State) -> Ranks:

@@ -10,9 +10,6 @@ from composer.utils import dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_lossguard.base.graph import attach
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import tensors_in
 from composer_lossguard.errors import LossError
 from composer_lossguard.host import foundry, megablocks, transformers
 from composer_lossguard.host.composer import TOTAL_KEY, composer_model, device_of
@@ -20,6 +17,9 @@ from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.repair.labels import is_supervised, void_unsupervised
 from composer_lossguard.repair.terms import TOTAL, Loss, Surroundings, TermRepair
+from composer_lossguard.utils.graph import attach
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import tensors_in
 
 _NO_LOSS = object()
 

@@ -7,7 +7,6 @@ from composer import Event, State
 from composer.utils import dist
 from torch import Tensor
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.errors import LossError
 from composer_lossguard.host.composer import on_failure, running_trainer, wrap_attempt
 from composer_lossguard.host.relay import LossSanitizerAlgorithm
@@ -16,6 +15,7 @@ from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.records.notices import Notices
 from composer_lossguard.step.repairing import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
+from composer_lossguard.utils.patching import Patches
 
 
 def _raise(error: LossError) -> NoReturn:

@@ -9,11 +9,11 @@ from composer.algorithms import SWA
 from composer.callbacks import NaNMonitor
 from torch import Tensor
 
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.errors import SetupError
 from composer_lossguard.host import composer as composer_host
 from composer_lossguard.host import foundry
 from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.utils.patching import Patches
 
 
 def require_guardable(state: State, options: GuardOptions) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.signs import SignCheck
 from composer_lossguard.host.learner import Learner
 from composer_lossguard.policy.causes import Action
@@ -13,6 +12,7 @@ from composer_lossguard.policy.policy import Policy
 from composer_lossguard.policy.signs import Sign
 from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.utils.patching import Patches
 
 
 class Stability:

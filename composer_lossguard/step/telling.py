@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.base.batches import token_ids
 from composer_lossguard.checks.rows import row_losses
 from composer_lossguard.checks.tokens.details import decoded
 from composer_lossguard.data.fingerprints import real_tokens
@@ -13,6 +12,7 @@ from composer_lossguard.host.composer import TOTAL_KEY
 from composer_lossguard.policy.causes import Action, Cause
 from composer_lossguard.records.incidents import MAX_DETAILS, Detail, Incident
 from composer_lossguard.step.attempt import Step
+from composer_lossguard.utils.batches import token_ids
 
 if TYPE_CHECKING:
     from composer_lossguard.step.fit import Fit

@@ -13,9 +13,9 @@ from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSa
 from torch import nn
 
 from composer_lossguard import LossSanitizer, SetupError
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.host import composer, fsdp, learner, savers
 from composer_lossguard.host import torch as torch_host
+from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
 from tests.support.training import build, train

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.base.patching import Patches
 from composer_lossguard.checks.gradients import GradientCheck
 from composer_lossguard.host.learner import Learner
+from composer_lossguard.utils.patching import Patches
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, evaluator, fault, train

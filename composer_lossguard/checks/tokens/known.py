@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.base.batches import with_values
-from composer_lossguard.base.tensors import is_plain
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens.details import describe_bad_ids
 from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.utils.batches import with_values
+from composer_lossguard.utils.tensors import is_plain
 
 _ENCODER_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from composer_lossguard.base.patching import Patches
-from composer_lossguard.base.tensors import is_plain, tensors_in
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens.details import describe_bad_ids
 from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.host.torch import is_in_backward
 from composer_lossguard.records.incidents import Detail
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import is_plain, tensors_in
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 # A column with more values than this outside every table indexes nothing.

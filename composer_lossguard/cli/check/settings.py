@@ -9,9 +9,9 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from composer_lossguard.base.text import decode
 from composer_lossguard.errors import InputError
 from composer_lossguard.host import foundry_data
+from composer_lossguard.utils.text import decode
 
 _MPT_VOCABULARY = 50368
 

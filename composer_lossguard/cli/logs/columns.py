@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from composer_lossguard.base.text import listed
 from composer_lossguard.errors import InputError
+from composer_lossguard.utils.text import listed
 
 # In order of preference, as `_plain` spells them.
 _LOSS_NAMES = ("loss train total", "train loss", "loss", "training loss", "loss train", "lm loss", "total loss", "trl")

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from composer_lossguard.base.text import encoding_of
 from composer_lossguard.errors import InputError
+from composer_lossguard.utils.text import encoding_of
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 20

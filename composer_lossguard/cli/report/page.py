@@ -8,13 +8,13 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from composer_lossguard.base.text import printable
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.report.patterns import Episode, whole
 from composer_lossguard.cli.report.plots import Chart, Event, chart
 from composer_lossguard.cli.report.summary import Run
 from composer_lossguard.cli.scan import headline
 from composer_lossguard.errors import InputError
+from composer_lossguard.utils.text import printable
 
 _EPISODES_AT_EACH_END = 20
 _RECORDS_AN_EPISODE = 5

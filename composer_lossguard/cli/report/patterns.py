@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from composer_lossguard.base.text import listed
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.records.advice import Facts, advise
+from composer_lossguard.utils.text import listed
 
 _KNOWN = {cause.value: cause for cause in Cause}
 _NUMERIC = [cause.value for cause in Cause if cause.traits.is_nonfinite]

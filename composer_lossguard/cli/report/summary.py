@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from composer_lossguard.base.text import decode
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.logs.curve import Curve
@@ -31,6 +30,7 @@ from composer_lossguard.records.advice import Facts
 from composer_lossguard.records.episodes import EPISODE_GAP
 from composer_lossguard.records.folder import HISTORY_NAME, RUN_NAME, parse_run_file
 from composer_lossguard.records.incidents import parse_line
+from composer_lossguard.utils.text import decode
 
 _LOGS = "incidents*.jsonl"
 _LOSES_STEP = ("skip", "rollback", "halt")

@@ -1,8 +1,8 @@
 """`lossguard report` in the terminal."""
 
-from composer_lossguard.base.text import listed, printable
 from composer_lossguard.cli.report.summary import Run
 from composer_lossguard.cli.terminal import say, show_table
+from composer_lossguard.utils.text import listed, printable
 
 _EPISODES_AT_EACH_END = 10
 _SAMPLES_SHOWN = 8

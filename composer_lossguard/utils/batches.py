@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from composer_lossguard.base.tensors import is_plain, tensors_in
+from composer_lossguard.utils.tensors import is_plain, tensors_in
 
 # Batches with less than this are alike by chance.
 _LEAST_BYTES = 32
