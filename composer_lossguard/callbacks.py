@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from composer import Callback, Logger, State
 
 from composer_lossguard.errors import OptionError, SetupError
-from composer_lossguard.host import megablocks
-from composer_lossguard.host.relay import run_last
-from composer_lossguard.host.versions import require_guard_host
+from composer_lossguard.hosts import megablocks
+from composer_lossguard.hosts.algorithms import run_last
+from composer_lossguard.hosts.versions import require_guard_host
 from composer_lossguard.options.sections import GuardOptions, InjectorOptions, LossOptions, MonitorOptions
 from composer_lossguard.options.values import parse_options
 from composer_lossguard.step.sanitizer import Sanitizer

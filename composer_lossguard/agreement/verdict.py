@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.hosts.ranks import Ranks
 
 Number = TypeVar("Number")
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from composer_lossguard.host import foundry
-from composer_lossguard.host.torch import clean_name, flash_attention_inputs
+from composer_lossguard.hosts import foundry
+from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
 

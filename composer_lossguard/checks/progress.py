@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import clean_name
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.health import Progress
 from composer_lossguard.utils.tensors import local_values, sample
 

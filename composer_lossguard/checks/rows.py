@@ -10,7 +10,7 @@ from torch.nn import functional
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.repetition import longest_repeat
-from composer_lossguard.host.transformers import logits_of
+from composer_lossguard.hosts.transformers import logits_of
 from composer_lossguard.records.incidents import Detail
 from composer_lossguard.utils.batches import has_rows, row_count, take_rows, token_ids
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.checks.attention import AttentionWatch
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import clean_name, is_compiled, norms
-from composer_lossguard.host.transformers import logits_of
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.torch import clean_name, is_compiled, norms
+from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.transformers import logits_of
 from composer_lossguard.policy.signs import Sign
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, sample

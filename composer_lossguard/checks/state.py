@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor, nn
 
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import all_buffers, are_surely_finite, clean_name, persistent_buffers
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.torch import all_buffers, are_surely_finite, clean_name, persistent_buffers
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.records.incidents import Detail
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 

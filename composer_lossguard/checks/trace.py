@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.host.torch import clean_name
+from composer_lossguard.hosts.torch import clean_name
 from composer_lossguard.records.incidents import MAX_DETAILS
 from composer_lossguard.utils.graph import nodes
 from composer_lossguard.utils.patching import Patches

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.policy.causes import Cause

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.errors import LossError, SetupError
-from composer_lossguard.host import megablocks, transformers
+from composer_lossguard.hosts import megablocks, transformers
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.repair.terms import TOTAL, Loss

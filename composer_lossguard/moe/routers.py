@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from composer_lossguard.host import foundry, megablocks, transformers
-from composer_lossguard.host.torch import clean_name
+from composer_lossguard.hosts import foundry, megablocks, transformers
+from composer_lossguard.hosts.torch import clean_name
 
 
 @dataclass(frozen=True)

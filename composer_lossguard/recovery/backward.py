@@ -3,10 +3,10 @@
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.agreement.verdict import all_equal
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.torch import forget_forward
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import forget_forward
 from composer_lossguard.repair.terms import Loss
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from composer_lossguard.host.savers import ComposerSaver, Saver
+from composer_lossguard.hosts.savers import ComposerSaver, Saver
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.utils.patching import Patches
 

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import copy_all
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.torch import copy_all
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.utils.tensors import is_plain, local_part, outside_model
 
 # Schedulers own these, and the schedule does not rewind.

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.host import fsdp, megablocks
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import all_buffers, is_compiled
+from composer_lossguard.hosts import fsdp, megablocks
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import all_buffers, is_compiled
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.recovery.copies import BuffersCopy
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches

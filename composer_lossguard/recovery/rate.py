@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from composer_lossguard.host.learner import Learner
+from composer_lossguard.hosts.train_state import Learner
 
 
 class RateScaler:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.savers import CheckpointReader
-from composer_lossguard.host.torch import persistent_buffers
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.savers import CheckpointReader
+from composer_lossguard.hosts.torch import persistent_buffers
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.curves import Curves
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.recovery import memory

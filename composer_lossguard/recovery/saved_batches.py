@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.records.incidents import Incident
 from composer_lossguard.records.recorder import Recorder

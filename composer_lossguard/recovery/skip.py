@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import (
+from composer_lossguard.hosts.torch import (
     broadcasts_buffers_next,
     cancel_bucket_regrouping,
     persistent_buffers,
     set_broadcasts_buffers_next,
 )
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 from composer_lossguard.utils.patching import Patches
 

@@ -9,14 +9,14 @@ import torch
 from composer import Event, Trainer
 from torch import Tensor
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.checks.trace import Tracer
 from composer_lossguard.errors import LossError
-from composer_lossguard.host import composer as host
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.torch import has_batch_norm, is_compiled, persistent_buffers
+from composer_lossguard.hosts import composer as host
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import has_batch_norm, is_compiled, persistent_buffers
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.recovery.backward import BackwardSparer
 from composer_lossguard.recovery.copies import BuffersCopy

@@ -9,7 +9,7 @@ from composer.algorithms import GradientClipping
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_
 
-from composer_lossguard.host.relay import Relay
+from composer_lossguard.hosts.algorithms import Relay
 from composer_lossguard.step.attempt import Attempt
 from composer_lossguard.utils.patching import Patches
 

@@ -7,13 +7,13 @@ from typing import Any
 from composer import State
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.checks.evaluation import EvalCheck, account_of, empty_metrics
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens import TokenCheck
-from composer_lossguard.host.composer import composer_model, transforms_microbatches
-from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.hosts.composer import composer_model, transforms_microbatches
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.records.incidents import MAX_DETAILS, Incident

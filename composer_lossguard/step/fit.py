@@ -9,17 +9,17 @@ import torch
 from composer import Trainer
 from torch import Tensor
 
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.checks.gradients import GradientCheck
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.rows import unwanted_rows
 from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, SetupError
-from composer_lossguard.host import composer as host
-from composer_lossguard.host.learner import Learner
-from composer_lossguard.host.savers import CheckpointReader, find_savers
-from composer_lossguard.host.torch import is_compiled
+from composer_lossguard.hosts import composer as host
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.savers import CheckpointReader, find_savers
+from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.records.notices import Notices

@@ -11,10 +11,10 @@ from composer import Event, Logger, State
 
 from composer_lossguard.checks.state import bad_unsaved_buffers
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import composer as host
-from composer_lossguard.host import megablocks
-from composer_lossguard.host.relay import LossGuardAlgorithm
-from composer_lossguard.host.savers import loaded_path
+from composer_lossguard.hosts import composer as host
+from composer_lossguard.hosts import megablocks
+from composer_lossguard.hosts.algorithms import LossGuardAlgorithm
+from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.records import alerts

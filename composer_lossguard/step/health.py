@@ -10,7 +10,7 @@ from composer import State
 from composer_lossguard.checks import leak
 from composer_lossguard.checks.progress import ProgressCheck
 from composer_lossguard.checks.replicas import checksums
-from composer_lossguard.host.transformers import is_encoder_decoder, logits_of
+from composer_lossguard.hosts.transformers import is_encoder_decoder, logits_of
 from composer_lossguard.policy import health as rules
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.records.incidents import Incident

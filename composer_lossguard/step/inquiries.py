@@ -7,7 +7,7 @@ from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.order import is_noise
-from composer_lossguard.host.composer import TOTAL_KEY
+from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.evidence import Inquiry
 from composer_lossguard.records.incidents import Incident

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.agreement.verdict import Counts, Verdict, agree
 from composer_lossguard.checks.gradients import GradientCheck, Inspection
-from composer_lossguard.host.composer import TOTAL_KEY
-from composer_lossguard.host.learner import Learner
+from composer_lossguard.hosts.composer import TOTAL_KEY
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.evidence import Evidence
 from composer_lossguard.records.incidents import Detail, Incident

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.host.composer import TOTAL_KEY
-from composer_lossguard.host.torch import report_overflow
+from composer_lossguard.hosts.composer import TOTAL_KEY
+from composer_lossguard.hosts.torch import report_overflow
 from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.evidence import Inquiry
 from composer_lossguard.step.attempt import Step, StepAbandoned

@@ -2,8 +2,8 @@
 
 from composer import Logger, State
 
-from composer_lossguard.host.composer import composer_model
-from composer_lossguard.host.relay import MoEMonitorAlgorithm
+from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
+from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.moe.health import RouterHealth
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.records.recorder import Recorder, Tally

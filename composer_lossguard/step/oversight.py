@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from composer_lossguard.agreement import accounts
 from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.checks.state import Named, StateCheck
-from composer_lossguard.host.savers import CheckpointReader
+from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.policy.causes import Action, Cause
 from composer_lossguard.policy.course import Ruling
 from composer_lossguard.policy.evidence import Blame, Comparison, Suspicion, Symptom

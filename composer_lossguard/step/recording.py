@@ -7,10 +7,10 @@ from typing import Any
 from composer import Logger, State
 from composer.utils import format_name_with_dist
 
-from composer_lossguard.agreement.ranks import Ranks
-from composer_lossguard.host.composer import device_of, out_of_memory_handshake
-from composer_lossguard.host.savers import find_savers
-from composer_lossguard.host.stores import find_stores
+from composer_lossguard.hosts.composer import device_of, out_of_memory_handshake
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.savers import find_savers
+from composer_lossguard.hosts.stores import find_stores
 from composer_lossguard.records.recorder import Outlets, Recorder, Tally
 from composer_lossguard.utils.text import say
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.errors import LossError
-from composer_lossguard.host import foundry, megablocks, transformers
-from composer_lossguard.host.composer import TOTAL_KEY, composer_model, device_of
+from composer_lossguard.hosts import foundry, megablocks, transformers
+from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_of
 from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.repair.labels import is_supervised, void_unsupervised

@@ -8,9 +8,9 @@ from composer.utils import dist
 from torch import Tensor
 
 from composer_lossguard.errors import LossError
-from composer_lossguard.host.composer import on_failure, running_trainer, wrap_attempt
-from composer_lossguard.host.relay import LossSanitizerAlgorithm
-from composer_lossguard.host.versions import require_sanitizer_host
+from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
+from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_attempt
+from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.records.notices import Notices
 from composer_lossguard.step.repairing import MicrobatchRepair

@@ -10,8 +10,8 @@ from composer.callbacks import NaNMonitor
 from torch import Tensor
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import composer as composer_host
-from composer_lossguard.host import foundry
+from composer_lossguard.hosts import composer as composer_host
+from composer_lossguard.hosts import foundry
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.utils.patching import Patches
 

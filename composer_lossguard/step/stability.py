@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.ranks import Ranks
 from composer_lossguard.checks.signs import SignCheck
-from composer_lossguard.host.learner import Learner
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.policy import Policy
 from composer_lossguard.policy.signs import Sign

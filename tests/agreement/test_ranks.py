@@ -2,7 +2,7 @@ import weakref
 
 import torch
 
-from composer_lossguard.agreement.ranks import Ranks
+from composer_lossguard.hosts.ranks import Ranks
 from tests.support.ranks import on_ranks
 
 

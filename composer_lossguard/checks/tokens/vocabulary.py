@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.torch import clean_name, input_hooks
-from composer_lossguard.host.transformers import shifts_labels
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.torch import clean_name, input_hooks
+from composer_lossguard.hosts.transformers import shifts_labels
 from composer_lossguard.options.sections import TokenOptions
 
 _TOKEN_TABLE = re.compile(r"wte|shared|embed_in|embed_tokens|(word|tok|token)_emb\w*")

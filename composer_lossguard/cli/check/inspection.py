@@ -12,7 +12,7 @@ from composer_lossguard.data.fingerprints import fingerprint
 from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.data.samples import example_fingerprint
 from composer_lossguard.errors import InputError
-from composer_lossguard.host import foundry_data
+from composer_lossguard.hosts import foundry_data
 
 _BLOCK_TOKENS = 1 << 15
 _IGNORED = -100

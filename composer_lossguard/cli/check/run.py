@@ -19,7 +19,7 @@ from composer_lossguard.cli.check.settings import read_settings
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.data.quarantine import Entry, describe_dataset, write_quarantine
 from composer_lossguard.errors import InputError
-from composer_lossguard.host.foundry_data import Portion, UnreadableShard, open_dataset
+from composer_lossguard.hosts.foundry_data import Portion, UnreadableShard, open_dataset
 
 # Past this, the dataset is wrong as a whole, and listing more would only use memory.
 _MAX_LISTED = 100_000

@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from composer_lossguard.errors import InputError
-from composer_lossguard.host import foundry_data
+from composer_lossguard.hosts import foundry_data
 from composer_lossguard.utils.text import decode
 
 _MPT_VOCABULARY = 50368

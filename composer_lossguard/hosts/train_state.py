@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import LBFGS, Optimizer
 
-from composer_lossguard.host import fsdp
-from composer_lossguard.host.composer import composer_model
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.utils.patching import Patches, absent
 
 

@@ -10,7 +10,7 @@ from composer.callbacks import CheckpointSaver
 from composer.utils import checkpoint, format_name_with_dist, format_name_with_dist_and_time, parse_uri
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import foundry
+from composer_lossguard.hosts import foundry
 from composer_lossguard.utils.patching import Patches, absent
 
 

@@ -5,7 +5,7 @@ import torch
 from packaging.version import Version
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.host import composer as composer_host
+from composer_lossguard.hosts import composer as composer_host
 
 _GUARD_NEEDS = {composer: "0.31", torch: "2.7"}
 
@@ -29,7 +29,8 @@ def require_guard_host(callback: str) -> None:
             f"llm-foundry 0.21 installs them, and found {composer.__version__} and {torch.__version__}. "
             "loss_sanitizer, which repairs the loss, works on these"
         )
-    from composer_lossguard.host import fsdp, learner, savers
-    from composer_lossguard.host import torch as torch_host
+    from composer_lossguard.hosts import fsdp, savers
+    from composer_lossguard.hosts import torch as torch_host
+    from composer_lossguard.hosts import train_state as learner
 
     _refuse([name for part in (composer_host, learner, savers, torch_host, fsdp) for name in part.missing_names()])
