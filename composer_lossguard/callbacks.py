@@ -16,7 +16,7 @@ from composer_lossguard.step.sanitizer import Sanitizer
 # These need a recent torch. They are imported once that has been checked, so that `loss_sanitizer` works without.
 if TYPE_CHECKING:
     from composer_lossguard.injector.faults import FaultPlanter
-    from composer_lossguard.records.recorder import Recorder
+    from composer_lossguard.reporting.reporter import Recorder
     from composer_lossguard.step.guard import Guard
     from composer_lossguard.step.monitor import Monitor
 

@@ -14,7 +14,7 @@ from composer_lossguard import MoEMonitor
 from composer_lossguard.cli.app import app
 from composer_lossguard.options.sections import Fault, GuardOptions, InjectorOptions, MonitorOptions
 from composer_lossguard.options.values import subsection
-from composer_lossguard.policy.causes import Cause
+from composer_lossguard.reporting.causes import Cause
 from tests.support.models import mixtral, token_batch
 from tests.support.tools import ROOT
 from tests.support.training import fault, train

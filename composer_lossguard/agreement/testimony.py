@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from composer_lossguard.policy.causes import Cause
-from composer_lossguard.records.incidents import MAX_DETAILS, Detail
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
 
 
 @dataclass

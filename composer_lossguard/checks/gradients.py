@@ -14,7 +14,7 @@ from torch.nn.modules import module as module_hooks
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, norms
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.incidents import Detail
 
 
 @dataclass

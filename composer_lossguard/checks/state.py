@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import all_buffers, are_surely_finite, clean_name, persistent_buffers
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
 Named = Sequence[tuple[str, Tensor]]

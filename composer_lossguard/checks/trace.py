@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.hosts.torch import clean_name
-from composer_lossguard.records.incidents import MAX_DETAILS
+from composer_lossguard.reporting.incidents import MAX_DETAILS
 from composer_lossguard.utils.graph import nodes
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in

@@ -13,7 +13,7 @@ from composer_lossguard.data.fingerprints import fingerprint, real_tokens, row_f
 from composer_lossguard.data.quarantine import describe_dataset, read_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import datasets, foundry
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState

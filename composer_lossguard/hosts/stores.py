@@ -14,8 +14,8 @@ from composer.utils import maybe_create_object_store_from_uri, parse_uri
 
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts.savers import ComposerSaver, Saver
-from composer_lossguard.records.folder import LOG_NAME
-from composer_lossguard.records.uploads import Store
+from composer_lossguard.reporting.folder import LOG_NAME
+from composer_lossguard.reporting.uploads import Store
 
 _SUBFOLDER = "lossguard"
 

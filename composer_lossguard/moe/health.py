@@ -14,9 +14,9 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.options.sections import MonitorOptions
-from composer_lossguard.policy.causes import Cause
-from composer_lossguard.records.incidents import Incident
-from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.stored import Stored
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from composer_lossguard.policy.causes import Word
+from composer_lossguard.reporting.causes import Word
 from composer_lossguard.utils.stored import Stored
 
 T = TypeVar("T")

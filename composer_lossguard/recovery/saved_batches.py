@@ -9,8 +9,8 @@ from safetensors.torch import save
 
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.options.sections import SavedBatchOptions
-from composer_lossguard.records.incidents import Incident
-from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
 

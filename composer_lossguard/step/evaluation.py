@@ -14,10 +14,10 @@ from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.hosts.composer import composer_model, transforms_microbatches
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.policy.causes import Action
 from composer_lossguard.policy.policy import Policy
-from composer_lossguard.records.incidents import MAX_DETAILS, Incident
-from composer_lossguard.records.recorder import Recorder
+from composer_lossguard.reporting.causes import Action
+from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
+from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in

@@ -20,13 +20,13 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.causes import Cause
 from composer_lossguard.policy.policy import Policy
-from composer_lossguard.records.notices import Notices
-from composer_lossguard.records.recorder import Recorder
 from composer_lossguard.recovery.probe import Probe
 from composer_lossguard.recovery.rate import RateScaler
 from composer_lossguard.recovery.skip import StepUndo
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.attempts import Attempts
 from composer_lossguard.step.clipping import share_gradient_pass

@@ -17,12 +17,12 @@ from composer_lossguard.hosts.algorithms import LossGuardAlgorithm
 from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy.policy import Policy
-from composer_lossguard.records import alerts
-from composer_lossguard.records.advice import Facts
-from composer_lossguard.records.notices import Notices
-from composer_lossguard.records.opening import describe_options
-from composer_lossguard.records.recorder import Recorder, Standing, Tally
-from composer_lossguard.records.sections import StoredState
+from composer_lossguard.reporting import alerts
+from composer_lossguard.reporting.advice import Facts
+from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.reporting.opening import describe_options
+from composer_lossguard.reporting.reporter import Recorder, Standing, Tally
+from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.fit import Fit
 from composer_lossguard.step.recording import open_recorder, ranks_of

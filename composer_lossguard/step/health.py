@@ -12,8 +12,8 @@ from composer_lossguard.checks.progress import ProgressCheck
 from composer_lossguard.checks.replicas import checksums
 from composer_lossguard.hosts.transformers import is_encoder_decoder, logits_of
 from composer_lossguard.policy import health as rules
-from composer_lossguard.policy.causes import Cause
-from composer_lossguard.records.incidents import Incident
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.batches import copy_to_host, row_count
 from composer_lossguard.utils.tensors import bounds, tensors_in
 from composer_lossguard.utils.text import listed, named_ranks

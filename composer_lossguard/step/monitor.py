@@ -6,8 +6,8 @@ from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.moe.health import RouterHealth
 from composer_lossguard.options.sections import MonitorOptions
-from composer_lossguard.records.recorder import Recorder, Tally
-from composer_lossguard.records.sections import StoredState
+from composer_lossguard.reporting.reporter import Recorder, Tally
+from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.recording import open_recorder, ranks_of
 
 

@@ -11,7 +11,7 @@ from composer_lossguard.hosts.composer import device_of, out_of_memory_handshake
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import find_savers
 from composer_lossguard.hosts.stores import find_stores
-from composer_lossguard.records.recorder import Outlets, Recorder, Tally
+from composer_lossguard.reporting.reporter import Outlets, Recorder, Tally
 from composer_lossguard.utils.text import say
 
 

@@ -12,7 +12,7 @@ from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
 from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_attempt
 from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.records.notices import Notices
+from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.step.repairing import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.utils.patching import Patches

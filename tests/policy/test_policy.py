@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.causes import TRAITS, Action, Cause
 from composer_lossguard.policy.evidence import Comparison, Evidence, Inquiry
 from composer_lossguard.policy.policy import Policy
-from composer_lossguard.records.sections import StoredState
+from composer_lossguard.reporting.causes import TRAITS, Action, Cause
+from composer_lossguard.reporting.stored_state import StoredState
 
 
 def faulty(*causes, **more):

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from composer_lossguard import LossGuard, OptionError, SetupError
-from composer_lossguard.policy.causes import Cause
-from composer_lossguard.records.alerts import Alerts
-from composer_lossguard.records.incidents import Incident
+from composer_lossguard.reporting.alerts import Alerts
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Incident
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, train
 

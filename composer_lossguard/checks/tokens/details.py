@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.checks.tokens.vocabulary import Vocabulary
-from composer_lossguard.records.incidents import MAX_DETAILS
+from composer_lossguard.reporting.incidents import MAX_DETAILS
 
 _CONTEXT = 8
 

@@ -15,7 +15,7 @@ from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens.details import describe_bad_ids
 from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.hosts.torch import is_in_backward
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain, tensors_in
 

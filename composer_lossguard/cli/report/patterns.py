@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from composer_lossguard.policy.causes import Cause
-from composer_lossguard.records.advice import Facts, advise
+from composer_lossguard.reporting.advice import Facts, advise
+from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.utils.text import listed
 
 _KNOWN = {cause.value: cause for cause in Cause}

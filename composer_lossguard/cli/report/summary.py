@@ -26,10 +26,10 @@ from composer_lossguard.cli.scan import scan
 from composer_lossguard.data.quarantine import Entry as QuarantineEntry
 from composer_lossguard.errors import InputError
 from composer_lossguard.options.sections import SpikeOptions
-from composer_lossguard.records.advice import Facts
-from composer_lossguard.records.episodes import EPISODE_GAP
-from composer_lossguard.records.folder import HISTORY_NAME, RUN_NAME, parse_run_file
-from composer_lossguard.records.incidents import parse_line
+from composer_lossguard.reporting.advice import Facts
+from composer_lossguard.reporting.console import EPISODE_GAP
+from composer_lossguard.reporting.folder import HISTORY_NAME, RUN_NAME, parse_run_file
+from composer_lossguard.reporting.incidents import parse_line
 from composer_lossguard.utils.text import decode
 
 _LOGS = "incidents*.jsonl"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from composer_lossguard.records.incidents import identity, parse_line
+from composer_lossguard.reporting.incidents import identity, parse_line
 
 LOG_NAME = "incidents.jsonl"
 HISTORY_NAME = "history.csv"

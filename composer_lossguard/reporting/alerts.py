@@ -12,8 +12,8 @@ from collections import Counter
 from contextlib import ExitStack
 from importlib.util import find_spec
 
-from composer_lossguard.policy.causes import Action
-from composer_lossguard.records.incidents import Incident
+from composer_lossguard.reporting.causes import Action
+from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.text import printable, say
 
 _TIMEOUT = 10

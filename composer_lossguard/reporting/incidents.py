@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from composer_lossguard.policy.causes import Action, Cause
+from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.utils.text import printable
 
 SCHEMA = 1

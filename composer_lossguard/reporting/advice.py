@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from composer_lossguard.policy.causes import Cause, Tip
-from composer_lossguard.records.incidents import Detail
+from composer_lossguard.reporting.causes import Cause, Tip
+from composer_lossguard.reporting.incidents import Detail
 
 _NUMERIC = (Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD, Cause.NONFINITE_STATE, Cause.SCALE_COLLAPSE)
 _LEAST_FLOAT16 = 6e-8

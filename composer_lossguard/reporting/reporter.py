@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from composer_lossguard.errors import TrainingHalted
-from composer_lossguard.policy.causes import Action, Cause
-from composer_lossguard.records.advice import Facts, advise
-from composer_lossguard.records.alerts import Alerts
-from composer_lossguard.records.episodes import Announcer
-from composer_lossguard.records.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
-from composer_lossguard.records.incidents import Incident
-from composer_lossguard.records.uploads import Store, Uploads
+from composer_lossguard.reporting.advice import Facts, advise
+from composer_lossguard.reporting.alerts import Alerts
+from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.console import Announcer
+from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.uploads import Store, Uploads
 from composer_lossguard.utils.stored import Stored
 from composer_lossguard.utils.text import printable, say
 

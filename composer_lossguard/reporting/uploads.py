@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from composer_lossguard.records.folder import NAMES, Folder
+from composer_lossguard.reporting.folder import NAMES, Folder
 from composer_lossguard.utils.text import say
 
 # Each upload sends whole files, so a storm of incidents goes in portions.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from composer_lossguard.records.incidents import Incident
+from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.text import say
 
 EPISODE_GAP = 10
