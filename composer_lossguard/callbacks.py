@@ -15,7 +15,7 @@ from composer_lossguard.step.sanitizer import Sanitizer
 
 # These need a recent torch. They are imported once that has been checked, so that `loss_sanitizer` works without.
 if TYPE_CHECKING:
-    from composer_lossguard.injector.faults import FaultPlanter
+    from composer_lossguard.fault_injector import FaultPlanter
     from composer_lossguard.reporting.reporter import Recorder
     from composer_lossguard.step.guard import Guard
     from composer_lossguard.step.monitor import Monitor
@@ -196,7 +196,7 @@ class FaultInjector(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         require_guard_host("fault_injector")
-        from composer_lossguard.injector.faults import FaultPlanter
+        from composer_lossguard.fault_injector import FaultPlanter
 
         self.close(state, logger)
         self._planter = FaultPlanter(self.options.faults, state)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from composer_lossguard.repair.labels import is_supervised
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
+from composer_lossguard.step.labels import is_supervised
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 from composer_lossguard.utils.text import named_ranks
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.repair.terms import TOTAL, Loss
+from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.utils.tensors import nonfinite
 
 

@@ -11,7 +11,7 @@ from composer_lossguard.errors import LossError, SetupError
 from composer_lossguard.hosts import megablocks, transformers
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.repair.terms import TOTAL, Loss
+from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.utils.patching import Patches
 
 ZLOSS = "router_zloss"

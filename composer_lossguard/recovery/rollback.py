@@ -14,7 +14,7 @@ from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.curves import Curves
 from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.recovery import memory
-from composer_lossguard.recovery.copies import (
+from composer_lossguard.step.copies import (
     SCHEDULED,
     BuffersCopy,
     OptimizerCopy,

@@ -6,8 +6,6 @@ from typing import Any
 
 from composer import State
 
-from composer_lossguard.agreement import accounts
-from composer_lossguard.agreement.testimony import Testimony
 from composer_lossguard.checks.evaluation import EvalCheck, account_of, empty_metrics
 from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.tokens import TokenCheck
@@ -18,6 +16,8 @@ from composer_lossguard.policy.policy import Policy
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.step import messages as accounts
+from composer_lossguard.step.rank_report import Testimony
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in

@@ -21,9 +21,7 @@ from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.policy import Policy
-from composer_lossguard.recovery.probe import Probe
 from composer_lossguard.recovery.rate import RateScaler
-from composer_lossguard.recovery.skip import StepUndo
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.reporter import Recorder
@@ -34,10 +32,12 @@ from composer_lossguard.step.health import HealthWatch
 from composer_lossguard.step.inquiries import Inquiries
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loop import StepLoop
+from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.oversight import Oversight
-from composer_lossguard.step.repairing import MicrobatchRepair
+from composer_lossguard.step.probe import Probe
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.telling import Telling
+from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.utils.batches import checksum, has_rows
 from composer_lossguard.utils.patching import Patches
 

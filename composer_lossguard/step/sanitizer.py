@@ -13,7 +13,7 @@ from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_
 from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.reporting.notices import Notices
-from composer_lossguard.step.repairing import MicrobatchRepair
+from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.utils.patching import Patches
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from composer_lossguard.agreement import accounts
 from composer_lossguard.checks.signs import SignCheck
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import Learner
@@ -12,6 +11,7 @@ from composer_lossguard.policy.signs import Sign
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.step import messages as accounts
 from composer_lossguard.utils.patching import Patches
 
 

@@ -15,8 +15,8 @@ from composer_lossguard.hosts import foundry, megablocks, transformers
 from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_of
 from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.repair.labels import is_supervised, void_unsupervised
-from composer_lossguard.repair.terms import TOTAL, Loss, Surroundings, TermRepair
+from composer_lossguard.step.labels import is_supervised, void_unsupervised
+from composer_lossguard.step.loss_terms import TOTAL, Loss, Surroundings, TermRepair
 from composer_lossguard.utils.graph import attach
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in

@@ -11,7 +11,7 @@ from composer_lossguard.hosts.torch import (
     set_broadcasts_buffers_next,
 )
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.recovery.copies import BuffersCopy, OptimizerCopy, WeightsCopy
+from composer_lossguard.step.copies import BuffersCopy, OptimizerCopy, WeightsCopy
 from composer_lossguard.utils.patching import Patches
 
 

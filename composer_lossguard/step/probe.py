@@ -12,7 +12,7 @@ from composer_lossguard.hosts import fsdp, megablocks
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import all_buffers, is_compiled
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.recovery.copies import BuffersCopy
+from composer_lossguard.step.copies import BuffersCopy
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.repair.terms import Loss
+from composer_lossguard.step.loss_terms import Loss
 from composer_lossguard.utils.tensors import is_plain, tensors_in
 
 

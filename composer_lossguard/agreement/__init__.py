@@ -1,1 +1,0 @@
-"""Turns what each rank saw into what all ranks know."""

@@ -1,1 +1,0 @@
-"""Plants faults, for rehearsals."""

@@ -1,1 +1,0 @@
-"""Turns any loss into what Composer accepts."""
