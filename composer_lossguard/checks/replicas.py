@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.checks.state import local_weights
 from composer_lossguard.hosts import foundry, fsdp
 from composer_lossguard.hosts.torch import clean_name, unsynchronised_parameters
+from composer_lossguard.step.state_check import local_weights
 
 Place = tuple[int, ...]
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

@@ -2,7 +2,7 @@
 
 import math
 
-from composer_lossguard.policy.evidence import Blame, Comparison, Suspicion, Symptom
+from composer_lossguard.step.evidence import Blame, Comparison, Suspicion, Symptom
 
 # The share of a rise in the loss that a difference must explain.
 _EXPLAINS = 0.3

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.policy import blame as blaming
-from composer_lossguard.policy.budgets import Budgets
 from composer_lossguard.policy.curves import Curves
-from composer_lossguard.policy.divergence import LEVEL_STEPS
-from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Suspicion, Symptom
-from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.policy.rate import Rate
 from composer_lossguard.policy.signs import Sign
 from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.step.budgets import Budgets
+from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom
+from composer_lossguard.step.restore_points import Fallback, Fallbacks
+from composer_lossguard.step.trend import LEVEL_STEPS
 from composer_lossguard.utils.stored import Stored
 
 # A rise of this share is worth an experiment where a lower rate could cure it. A far one is `divergence_ratio`.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from composer_lossguard.options.sections import SpikeOptions
-from composer_lossguard.policy.divergence import Trend
 from composer_lossguard.policy.signs import Signs
-from composer_lossguard.policy.spikes import Spike, SpikeRule
+from composer_lossguard.step.spikes import Spike, SpikeRule
+from composer_lossguard.step.trend import Trend
 
 # Spikes that experiments have put down to the data this often, at about one height, are a source of their own.
 _FAMILIAR, _ALIKE = 3, 0.3

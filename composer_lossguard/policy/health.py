@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from statistics import fmean, median, stdev
 
 from composer_lossguard.options.sections import HealthOptions
-from composer_lossguard.policy.divergence import Trend
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.step.trend import Trend
 from composer_lossguard.utils.stored import Stored
 
 _FIRST_KEPT, _LATEST_KEPT, _SAMPLED = 64, 128, 256

@@ -12,7 +12,6 @@ from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.hosts.torch import persistent_buffers
 from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.policy.curves import Curves
-from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
 from composer_lossguard.recovery import memory
 from composer_lossguard.step.copies import (
     SCHEDULED,
@@ -22,6 +21,7 @@ from composer_lossguard.step.copies import (
     WeightsCopy,
     trained_storage,
 )
+from composer_lossguard.step.restore_points import Fallback, Fallbacks
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, tensors_in
 

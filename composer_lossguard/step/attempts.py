@@ -9,22 +9,22 @@ import torch
 from composer import Event, Trainer
 from torch import Tensor
 
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.checks.trace import Tracer
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import has_batch_norm, is_compiled, persistent_buffers
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.copies import BuffersCopy
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.microbatch_plan import Plan, without_rows
+from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.skip_backward import BackwardSparer
+from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.undo import StepUndo
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 

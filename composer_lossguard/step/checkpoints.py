@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from composer_lossguard.hosts.savers import ComposerSaver, Saver
-from composer_lossguard.policy.fallbacks import Fallback, Fallbacks
+from composer_lossguard.step.restore_points import Fallback, Fallbacks
 from composer_lossguard.utils.patching import Patches
 
 

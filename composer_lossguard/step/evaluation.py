@@ -6,18 +6,18 @@ from typing import Any
 
 from composer import State
 
-from composer_lossguard.checks.evaluation import EvalCheck, account_of, empty_metrics
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.hosts.composer import composer_model, transforms_microbatches
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.step import messages as accounts
+from composer_lossguard.step.eval_check import EvalCheck, account_of, empty_metrics
+from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.rank_report import Testimony
+from composer_lossguard.step.tokens import TokenCheck
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in

@@ -9,10 +9,6 @@ import torch
 from composer import Trainer
 from torch import Tensor
 
-from composer_lossguard.checks.gradients import GradientCheck
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.rows import unwanted_rows
-from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, SetupError
 from composer_lossguard.hosts import composer as host
@@ -20,7 +16,6 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.recovery.rate import RateScaler
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.notices import Notices
@@ -28,16 +23,21 @@ from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.attempts import Attempts
 from composer_lossguard.step.clipping import share_gradient_pass
+from composer_lossguard.step.gradients import GradientCheck
 from composer_lossguard.step.health import HealthWatch
 from composer_lossguard.step.inquiries import Inquiries
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loop import StepLoop
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.oversight import Oversight
+from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.rows import unwanted_rows
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.telling import Telling
+from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.undo import StepUndo
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.batches import checksum, has_rows
 from composer_lossguard.utils.patching import Patches
 

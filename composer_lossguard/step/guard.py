@@ -9,14 +9,12 @@ from typing import Any
 import torch
 from composer import Event, Logger, State
 
-from composer_lossguard.checks.state import bad_unsaved_buffers
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm
 from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.notices import Notices
@@ -25,8 +23,10 @@ from composer_lossguard.reporting.reporter import Recorder, Standing, Tally
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.fit import Fit
+from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.recording import open_recorder, ranks_of
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
+from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.utils.patching import Patches
 
 

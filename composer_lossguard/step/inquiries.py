@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from composer_lossguard.checks.offences import Offences
 from composer_lossguard.checks.order import is_noise
 from composer_lossguard.hosts.composer import TOTAL_KEY
-from composer_lossguard.policy.evidence import Inquiry
 from composer_lossguard.recovery.saved_batches import save_offender
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.step.evidence import Inquiry
 from composer_lossguard.step.microbatch_plan import row_by_row
 from composer_lossguard.step.rank_report import Testimony
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.batches import copy_to_host, has_rows, row_count, take_rows
 
 if TYPE_CHECKING:

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.checks.gradients import GradientCheck, Inspection
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.evidence import Evidence
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.step.evidence import Evidence
+from composer_lossguard.step.gradients import GradientCheck, Inspection
 from composer_lossguard.step.rank_report import Testimony
 from composer_lossguard.step.verdict import Counts, Verdict, agree
 from composer_lossguard.utils.batches import has_rows, row_count

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.torch import report_overflow
-from composer_lossguard.policy.evidence import Inquiry
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step.attempt import Step, StepAbandoned
+from composer_lossguard.step.evidence import Inquiry
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import scale_gradients
 

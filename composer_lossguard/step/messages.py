@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from composer_lossguard.policy.evidence import Blame, Comparison, Decision, Suspicion, Symptom
 from composer_lossguard.policy.signs import Alarm, Sign
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
+from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom
 from composer_lossguard.step.rank_report import Testimony, collect
 from composer_lossguard.utils.text import listed, named_ranks
 

@@ -5,11 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from composer_lossguard.checks.state import Named, StateCheck
 from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.policy.course import Ruling
-from composer_lossguard.policy.evidence import Blame, Comparison, Suspicion, Symptom
-from composer_lossguard.policy.fallbacks import Fallback
 from composer_lossguard.recovery.experiment import Experiments, Reference
 from composer_lossguard.recovery.rollback import Rollback
 from composer_lossguard.reporting.causes import Action, Cause
@@ -17,8 +14,11 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
+from composer_lossguard.step.evidence import Blame, Comparison, Suspicion, Symptom
 from composer_lossguard.step.rank_report import Testimony
+from composer_lossguard.step.restore_points import Fallback
 from composer_lossguard.step.stability import Stability
+from composer_lossguard.step.state_check import Named, StateCheck
 from composer_lossguard.utils.patching import Patches
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ from typing import Any
 from composer_lossguard.checks.signs import SignCheck
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.policy.signs import Sign
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import Recorder
 from composer_lossguard.step import messages as accounts
+from composer_lossguard.step.policy import Policy
 from composer_lossguard.utils.patching import Patches
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from composer_lossguard.checks.rows import row_losses
-from composer_lossguard.checks.tokens.details import decoded
 from composer_lossguard.data.fingerprints import real_tokens
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.rows import row_losses
+from composer_lossguard.step.tokens.details import decoded
 from composer_lossguard.utils.batches import token_ids
 
 if TYPE_CHECKING:

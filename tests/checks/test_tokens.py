@@ -9,8 +9,8 @@ from composer import ComposerModel
 from composer.models import HuggingFaceModel
 from torch import nn
 
-from composer_lossguard.checks.tokens import TokenCheck
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.step.tokens import TokenCheck
 from tests.support.models import SMALL, VOCABULARY, edited, llama, mpt, token_batch, tokenizer, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import assert_same, fault, train

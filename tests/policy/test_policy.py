@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.evidence import Comparison, Evidence, Inquiry
-from composer_lossguard.policy.policy import Policy
 from composer_lossguard.reporting.causes import TRAITS, Action, Cause
 from composer_lossguard.reporting.stored_state import StoredState
+from composer_lossguard.step.evidence import Comparison, Evidence, Inquiry
+from composer_lossguard.step.policy import Policy
 
 
 def faulty(*causes, **more):

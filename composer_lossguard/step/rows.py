@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from composer_lossguard.checks.offences import Offences
 from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.hosts.transformers import logits_of
 from composer_lossguard.reporting.incidents import Detail
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.batches import has_rows, row_count, take_rows, token_ids
 
 _POSITIONS_AT_ONCE = 256

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.evidence import Decision, Evidence
 from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.utils.stored import Stored
 
 # Losing this share of the rows over a whole tally is no longer rare bad data.

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.tokens.details import describe_bad_ids
-from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.hosts.torch import is_in_backward
 from composer_lossguard.reporting.incidents import Detail
+from composer_lossguard.step.tokens.details import describe_bad_ids
+from composer_lossguard.step.tokens.vocabulary import Vocabulary
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain, tensors_in
 

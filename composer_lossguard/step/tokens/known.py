@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.tokens.details import describe_bad_ids
-from composer_lossguard.checks.tokens.vocabulary import Vocabulary
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.step.tokens.details import describe_bad_ids
+from composer_lossguard.step.tokens.vocabulary import Vocabulary
+from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.batches import with_values
 from composer_lossguard.utils.tensors import is_plain
 

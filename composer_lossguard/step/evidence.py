@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from composer_lossguard.policy.spikes import Spike
 from composer_lossguard.reporting.causes import Action, Cause, Word
+from composer_lossguard.step.spikes import Spike
 
 
 @dataclass(frozen=True)

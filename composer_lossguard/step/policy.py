@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.budgets import Budgets
 from composer_lossguard.policy.course import Course
 from composer_lossguard.policy.curves import Curves
-from composer_lossguard.policy.evidence import Decision, Evidence, Inquiry, Suspicion
 from composer_lossguard.policy.health import HealthLog, Served
 from composer_lossguard.policy.signs import Alarm, Readings
-from composer_lossguard.policy.spikes import SHIFT_STEPS
 from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.step.budgets import Budgets
+from composer_lossguard.step.evidence import Decision, Evidence, Inquiry, Suspicion
+from composer_lossguard.step.spikes import SHIFT_STEPS
 
 # A spike's gradient is left alone within this factor of its usual norm, as the run's own clipping often leaves it.
 _CLIPPED_FROM = 3

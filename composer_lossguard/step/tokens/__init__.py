@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from composer_lossguard.checks.offences import Offences
-from composer_lossguard.checks.tokens.known import KnownInputs
-from composer_lossguard.checks.tokens.lookups import Lookups
-from composer_lossguard.checks.tokens.vocabulary import is_known, read_vocabulary
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.step.tokens.known import KnownInputs
+from composer_lossguard.step.tokens.lookups import Lookups
+from composer_lossguard.step.tokens.vocabulary import is_known, read_vocabulary
+from composer_lossguard.step.violations import Offences
 
 
 class TokenCheck:
