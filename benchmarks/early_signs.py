@@ -17,7 +17,7 @@ from composer.optim import CosineAnnealingWithWarmupScheduler
 from benchmarks.text_model import Characters, llama
 from composer_lossguard import LossGuard
 from composer_lossguard.cli.report.summary import read_run
-from composer_lossguard.policy.signs import Sign
+from composer_lossguard.monitors.signs import Sign
 from composer_lossguard.step.trend import Trend
 
 STEPS, SEEDS = 500, (0, 1)

@@ -11,14 +11,14 @@ from composer_lossguard.hosts.algorithms import run_last
 from composer_lossguard.hosts.versions import require_guard_host
 from composer_lossguard.options.sections import GuardOptions, InjectorOptions, LossOptions, MonitorOptions
 from composer_lossguard.options.values import parse_options
-from composer_lossguard.step.sanitizer import Sanitizer
+from composer_lossguard.sanitizer import Sanitizer
 
 # These need a recent torch. They are imported once that has been checked, so that `loss_sanitizer` works without.
 if TYPE_CHECKING:
     from composer_lossguard.fault_injector import FaultPlanter
+    from composer_lossguard.guard import Guard
+    from composer_lossguard.moe.monitor import Monitor
     from composer_lossguard.reporting.reporter import Recorder
-    from composer_lossguard.step.guard import Guard
-    from composer_lossguard.step.monitor import Monitor
 
 
 def _require_one_repairer(state: State) -> None:
@@ -53,7 +53,7 @@ class LossGuard(Callback):
     def init(self, state: State, logger: Logger) -> None:
         _require_one_repairer(state)
         require_guard_host("loss_guard")
-        from composer_lossguard.step.guard import Guard
+        from composer_lossguard.guard import Guard
 
         self._guard = Guard(self.options, self._on_incident, state, logger)
 
@@ -159,7 +159,7 @@ class MoEMonitor(Callback):
 
     def init(self, state: State, logger: Logger) -> None:
         require_guard_host("moe_monitor")
-        from composer_lossguard.step.monitor import Monitor
+        from composer_lossguard.moe.monitor import Monitor
 
         self._monitor = Monitor(self.options, state, logger)
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from composer_lossguard.policy.blame import needs_earlier_weights
-from composer_lossguard.policy.signs import thinned
+from composer_lossguard.monitors.signs import thinned
+from composer_lossguard.recovery.blame import needs_earlier_weights
 from composer_lossguard.step.evidence import Comparison, Suspicion, Symptom
 from composer_lossguard.step.probe import Probe
 from composer_lossguard.utils.batches import copy_to_host

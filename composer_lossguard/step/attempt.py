@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from composer_lossguard.checks.trace import Tracer
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.evidence import Decision, Evidence
@@ -14,6 +13,7 @@ from composer_lossguard.step.loss_record import LossRecord
 from composer_lossguard.step.microbatch_plan import Plan
 from composer_lossguard.step.rank_report import Testimony
 from composer_lossguard.step.skip_backward import BackwardSparer
+from composer_lossguard.step.trace import Tracer
 from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.randomness import RandomState
 

@@ -9,7 +9,6 @@ import torch
 from composer import Event, Trainer
 from torch import Tensor
 
-from composer_lossguard.checks.trace import Tracer
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
@@ -23,6 +22,7 @@ from composer_lossguard.step.microbatch_plan import Plan, without_rows
 from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.skip_backward import BackwardSparer
 from composer_lossguard.step.tokens import TokenCheck
+from composer_lossguard.step.trace import Tracer
 from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.step.violations import Offences
 from composer_lossguard.utils.patching import Patches

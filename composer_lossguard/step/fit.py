@@ -16,7 +16,9 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.recovery.rate import RateScaler
+from composer_lossguard.monitors.health import HealthWatch
+from composer_lossguard.recovery.lr_scaler import RateScaler
+from composer_lossguard.recovery.manager import Oversight
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.reporter import Recorder
@@ -24,12 +26,10 @@ from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.attempts import Attempts
 from composer_lossguard.step.clipping import share_gradient_pass
 from composer_lossguard.step.gradients import GradientCheck
-from composer_lossguard.step.health import HealthWatch
 from composer_lossguard.step.inquiries import Inquiries
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loop import StepLoop
 from composer_lossguard.step.loss_repair import MicrobatchRepair
-from composer_lossguard.step.oversight import Oversight
 from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.probe import Probe
 from composer_lossguard.step.rows import unwanted_rows

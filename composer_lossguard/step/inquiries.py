@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from composer_lossguard.checks.order import is_noise
 from composer_lossguard.hosts.composer import TOTAL_KEY
+from composer_lossguard.recovery.order import is_noise
 from composer_lossguard.recovery.saved_batches import save_offender
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from composer_lossguard.policy.signs import Alarm, Sign
+from composer_lossguard.monitors.signs import Alarm, Sign
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom

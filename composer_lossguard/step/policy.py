@@ -4,11 +4,11 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
+from composer_lossguard.monitors.rules import HealthLog, Served
+from composer_lossguard.monitors.signs import Alarm, Readings
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy.course import Course
-from composer_lossguard.policy.curves import Curves
-from composer_lossguard.policy.health import HealthLog, Served
-from composer_lossguard.policy.signs import Alarm, Readings
+from composer_lossguard.recovery.course import Course
+from composer_lossguard.recovery.curves import Curves
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.evidence import Decision, Evidence, Inquiry, Suspicion

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional
 
-from composer_lossguard.policy.health import Served
+from composer_lossguard.monitors.rules import Served
 from tests.support.models import VOCABULARY, Net, Recomputing, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, stopping_at, train

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from composer_lossguard.checks.attention import AttentionWatch
-from composer_lossguard.policy.signs import Sign, Signs
+from composer_lossguard.monitors.attention import AttentionWatch
+from composer_lossguard.monitors.signs import Sign, Signs
 from tests.support.memory import Allocator
 from tests.support.models import llama, mpt, token_batch
 from tests.support.ranks import on_ranks

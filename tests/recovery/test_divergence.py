@@ -17,7 +17,7 @@ from composer.optim import CosineAnnealingWarmRestartsScheduler, DecoupledAdamW
 from llmfoundry.registry import schedulers
 
 from composer_lossguard.cli.report.summary import read_run
-from composer_lossguard.policy.rate import Rate
+from composer_lossguard.recovery.lr_backoff import Rate
 from tests.support.models import SMALL, Net, edited, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train

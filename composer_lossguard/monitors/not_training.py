@@ -8,7 +8,7 @@ from torch import Tensor
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.health import Progress
+from composer_lossguard.monitors.rules import Progress
 from composer_lossguard.utils.tensors import local_values, sample
 
 _VALUES = 64

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.checks.attention import AttentionWatch
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, is_compiled, norms
 from composer_lossguard.hosts.train_state import Learner
 from composer_lossguard.hosts.transformers import logits_of
-from composer_lossguard.policy.signs import Sign
+from composer_lossguard.monitors.attention import AttentionWatch
+from composer_lossguard.monitors.signs import Sign
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, sample
 

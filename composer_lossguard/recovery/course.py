@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
+from composer_lossguard.monitors.signs import Sign
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.policy import blame as blaming
-from composer_lossguard.policy.curves import Curves
-from composer_lossguard.policy.rate import Rate
-from composer_lossguard.policy.signs import Sign
+from composer_lossguard.recovery import blame as blaming
+from composer_lossguard.recovery.curves import Curves
+from composer_lossguard.recovery.lr_backoff import Rate
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom

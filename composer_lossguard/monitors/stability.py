@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from composer_lossguard.checks.signs import SignCheck
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.signs import Sign
+from composer_lossguard.monitors.signs import Sign
+from composer_lossguard.monitors.stability_metrics import SignCheck
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import Recorder

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import SpikeOptions
-from composer_lossguard.policy.signs import Signs
 from composer_lossguard.step.spikes import Spike, SpikeRule
 from composer_lossguard.step.trend import Trend
 

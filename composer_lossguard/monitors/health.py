@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from composer import State
 
-from composer_lossguard.checks import leak
-from composer_lossguard.checks.progress import ProgressCheck
-from composer_lossguard.checks.replicas import checksums
 from composer_lossguard.hosts.transformers import is_encoder_decoder, logits_of
-from composer_lossguard.policy import health as rules
+from composer_lossguard.monitors import label_leak as leak
+from composer_lossguard.monitors import rules
+from composer_lossguard.monitors.not_training import ProgressCheck
+from composer_lossguard.monitors.replica_drift import checksums
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.batches import copy_to_host, row_count

@@ -6,9 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from composer_lossguard.hosts.savers import CheckpointReader
-from composer_lossguard.policy.course import Ruling
+from composer_lossguard.monitors.stability import Stability
+from composer_lossguard.recovery.course import Ruling
 from composer_lossguard.recovery.experiment import Experiments, Reference
-from composer_lossguard.recovery.rollback import Rollback
+from composer_lossguard.recovery.snapshots import Rollback
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step import messages as accounts
@@ -17,7 +18,6 @@ from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.evidence import Blame, Comparison, Suspicion, Symptom
 from composer_lossguard.step.rank_report import Testimony
 from composer_lossguard.step.restore_points import Fallback
-from composer_lossguard.step.stability import Stability
 from composer_lossguard.step.state_check import Named, StateCheck
 from composer_lossguard.utils.patching import Patches
 

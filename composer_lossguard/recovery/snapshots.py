@@ -11,8 +11,8 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.hosts.torch import persistent_buffers
 from composer_lossguard.hosts.train_state import Learner
-from composer_lossguard.policy.curves import Curves
 from composer_lossguard.recovery import memory
+from composer_lossguard.recovery.curves import Curves
 from composer_lossguard.step.copies import (
     SCHEDULED,
     BuffersCopy,

@@ -1,1 +1,0 @@
-"""What a rank observes on its own. Nothing here decides."""

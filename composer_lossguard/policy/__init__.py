@@ -1,1 +1,0 @@
-"""Decides. Plain Python on numbers that all ranks share: no torch, no Composer."""
