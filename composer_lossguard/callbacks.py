@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from composer_lossguard.fault_injector import FaultPlanter
     from composer_lossguard.guard import Guard
     from composer_lossguard.moe.monitor import Monitor
-    from composer_lossguard.reporting.reporter import Recorder
 
 
 def _require_one_repairer(state: State) -> None:
@@ -46,9 +45,9 @@ class LossGuard(Callback):
         self._on_incident = on_incident
 
     @property
-    def recorder(self) -> "Recorder":
+    def reporter(self) -> "Recorder":
         """For `moe_monitor`, which writes to the same log."""
-        return self._guard.recorder
+        return self._guard.reporter
 
     def init(self, state: State, logger: Logger) -> None:
         _require_one_repairer(state)
@@ -164,7 +163,7 @@ class MoEMonitor(Callback):
         self._monitor = Monitor(self.options, state, logger)
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self._monitor.begin_fit(next((x.recorder for x in state.callbacks if isinstance(x, LossGuard)), None))
+        self._monitor.begin_fit(next((x.reporter for x in state.callbacks if isinstance(x, LossGuard)), None))
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._monitor.health.begin_attempt(int(state.timestamp.batch))

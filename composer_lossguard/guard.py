@@ -19,12 +19,12 @@ from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.opening import describe_options
-from composer_lossguard.reporting.reporter import Recorder, Standing, Tally
+from composer_lossguard.reporting.reporter import IncidentReporter, Standing, Tally
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.fit import Fit
 from composer_lossguard.step.policy import Policy
-from composer_lossguard.step.recording import open_recorder, ranks_of
+from composer_lossguard.step.recording import open_reporter, ranks_of
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
 from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.utils.patching import Patches
@@ -68,12 +68,12 @@ class Guard:
         self._algorithm.inject(state)
 
     @cached_property
-    def recorder(self) -> Recorder:
+    def reporter(self) -> IncidentReporter:
         """Made on first use, which is after any checkpoint has been loaded."""
         options, url_env = self._options, self._options.alerts.url_env
         if url_env and (problem := self._ranks.broadcast(alerts.problem_with(url_env))):
             raise SetupError(problem)
-        recorder = open_recorder(
+        reporter = open_reporter(
             self._state,
             self._logger,
             self._ranks,
@@ -83,8 +83,8 @@ class Guard:
             alerts=alerts.Alerts(url_env, str(self._state.run_name)) if url_env else None,
             on_incident=self._on_incident,
         )
-        recorder.standing, recorder.before_halt = self._standing, self._before_halt
-        return recorder
+        reporter.standing, reporter.before_halt = self._standing, self._before_halt
+        return reporter
 
     def _standing(self) -> Standing:
         budgets, course = self._policy.budgets, self._policy.course
@@ -99,7 +99,7 @@ class Guard:
     def _before_halt(self) -> None:
         self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
         if hasattr(self, "fit"):
-            with self.recorder.only_warning("finish uploading the checkpoints"):
+            with self.reporter.only_warning("finish uploading the checkpoints"):
                 self.fit.oversight.checkpoints.finish_uploads()
 
     def before_load(self) -> None:
@@ -119,23 +119,23 @@ class Guard:
         state, trainer = self._state, host.running_trainer(self._state)
         require_routing_counts(state)
         self._algorithm.inject(state)
-        recorder, loaded = self.recorder, loaded_path(state)
+        reporter, loaded = self.reporter, loaded_path(state)
         try:
             host.on_failure(self._patches, trainer, self._fit_failed)
-            self.fit = fit = Fit(trainer, self._ranks, self._policy, recorder, self._notices, self._patches)
+            self.fit = fit = Fit(trainer, self._ranks, self._policy, reporter, self._notices, self._patches)
             self._facts.loaded, self._facts.precision, self._dataset = (
                 loaded,
                 state.precision.value,
                 fit.samples.description,
             )
-            trained = [weight for weight in fit.learner.model.parameters() if weight.requires_grad]
+            trained = [weight for weight in fit.train_state.model.parameters() if weight.requires_grad]
             self._facts.has_float16_weights = any(weight.dtype is torch.float16 for weight in trained)
             self._facts.eps = min(
-                (x["eps"] for x in fit.learner.groups if isinstance(x.get("eps"), float)), default=None
+                (x["eps"] for x in fit.train_state.groups if isinstance(x.get("eps"), float)), default=None
             )
-            recorder.note(describe_options(self._options, fit.oversight.reserve_memory(), recorder.places))
+            reporter.note(describe_options(self._options, fit.oversight.reserve_memory(), reporter.places))
             self._mention_tokens()
-            recorder.begin_fit()
+            reporter.begin_fit()
             fit.oversight.begin_fit(loaded, self._patches)
             fit.health.begin_fit(is_resumed=loaded is not None)
         except BaseException:
@@ -146,12 +146,12 @@ class Guard:
         tokens = self.fit.tokens
         size, rows = tokens.vocabulary.tokenizer_size or 0, tokens.vocabulary.inputs
         if size > rows > 0 and self._options.tokens.action != "ignore":
-            self.recorder.note(
+            self.reporter.note(
                 f"the tokenizer has {size} tokens and the embedding only {rows} rows, so some text will give ids "
                 "that the model cannot index"
             )
         if tokens.is_blind:
-            self.recorder.note(
+            self.reporter.note(
                 "token ids are not checked inside a compiled custom model. Set tokens.vocab_size to check them"
             )
 
@@ -164,14 +164,14 @@ class Guard:
     def end_fit(self) -> None:
         self.fit.oversight.end_fit()
         self._release()
-        self.recorder.end("finished")
+        self.reporter.end("finished")
         if self._policy.course.logbook.is_diverged:
             checkpoint = self._standing().last_good_checkpoint
-            self.recorder.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
+            self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
 
     def _fit_failed(self) -> None:
         self._release()
-        self.recorder.end("failed")
+        self.reporter.end("failed")
 
     def _release(self) -> None:
         self._patches.close()
@@ -181,8 +181,8 @@ class Guard:
     def close(self) -> None:
         self._release()
         if "recorder" in vars(self):
-            self.recorder.close()
+            self.reporter.close()
 
     def begin_eval(self) -> None:
         self._eval_patches.close()
-        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._policy, self.recorder, self._eval_patches)
+        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._policy, self.reporter, self._eval_patches)

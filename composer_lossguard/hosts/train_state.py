@@ -57,7 +57,7 @@ class Averaging:
 
 
 @dataclass(frozen=True)
-class Learner:
+class TrainState:
     model: Any
     """The ComposerModel."""
     wrapper: nn.Module

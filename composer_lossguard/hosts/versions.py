@@ -31,6 +31,6 @@ def require_guard_host(callback: str) -> None:
         )
     from composer_lossguard.hosts import fsdp, savers
     from composer_lossguard.hosts import torch as torch_host
-    from composer_lossguard.hosts import train_state as learner
+    from composer_lossguard.hosts import train_state as train_state
 
-    _refuse([name for part in (composer_host, learner, savers, torch_host, fsdp) for name in part.missing_names()])
+    _refuse([name for part in (composer_host, train_state, savers, torch_host, fsdp) for name in part.missing_names()])

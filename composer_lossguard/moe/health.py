@@ -16,7 +16,7 @@ from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.stored import Stored
 
@@ -66,7 +66,7 @@ class Streaks(Stored):
 
 
 class RouterHealth:
-    _recorder: Recorder
+    _reporter: IncidentReporter
 
     def __init__(self, options: MonitorOptions, ranks: Ranks) -> None:
         self._options, self._ranks = options, ranks
@@ -77,12 +77,12 @@ class RouterHealth:
         self._tokenizer = None
         self.streaks = Streaks()
 
-    def begin_fit(self, model: nn.Module, wrapper: nn.Module, recorder: Recorder) -> None:
-        self._recorder, self._tokenizer = recorder, getattr(model, "tokenizer", None)
+    def begin_fit(self, model: nn.Module, wrapper: nn.Module, reporter: IncidentReporter) -> None:
+        self._reporter, self._tokenizer = reporter, getattr(model, "tokenizer", None)
         self.close()
         self._routers = find_routers(model)
         if not self._routers:
-            recorder.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
+            reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
         if self._routers and is_compiled(wrapper):
             raise SetupError("moe_monitor cannot see routers inside torch.compile. Remove one of the two")
 
@@ -137,7 +137,7 @@ class RouterHealth:
             metrics[f"{_PREFIX}/{figure}"] = worst(by_layer.values())
             if self._options.per_layer:
                 metrics.update(by_layer)
-        self._recorder.metrics(metrics)
+        self._reporter.metrics(metrics)
 
     def _watch_for_collapse(self, loads: dict[str, Load], batch: int) -> None:
         options, streaks = self._options, self.streaks.streaks
@@ -156,4 +156,4 @@ class RouterHealth:
             {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
             for name in collapsed
         ]
-        self._recorder.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch))
+        self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch))

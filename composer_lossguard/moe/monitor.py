@@ -6,38 +6,38 @@ from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.moe.health import RouterHealth
 from composer_lossguard.options.sections import MonitorOptions
-from composer_lossguard.reporting.reporter import Recorder, Tally
+from composer_lossguard.reporting.reporter import IncidentReporter, Tally
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.recording import open_recorder, ranks_of
+from composer_lossguard.step.recording import open_reporter, ranks_of
 
 
 class Monitor:
     def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
         self._options, self._state, self._logger = options, state, logger
         self._ranks, self._tally = ranks_of(state), Tally()
-        self._own_recorder: Recorder | None = None
+        self._own_reporter: IncidentReporter | None = None
         self.health = RouterHealth(options, self._ranks)
         MoEMonitorAlgorithm(
             {}, StoredState("moe_monitor", {"routers": self.health.streaks, "records": self._tally})
         ).inject(state)
 
-    def begin_fit(self, shared: Recorder | None) -> None:
-        """`shared` is `loss_guard`'s recorder, if the run has one."""
-        recorder = (
+    def begin_fit(self, shared: IncidentReporter | None) -> None:
+        """`shared` is `loss_guard`'s reporter, if the run has one."""
+        reporter = (
             shared
-            or self._own_recorder
-            or open_recorder(self._state, self._logger, self._ranks, self._options.folder, self._tally)
+            or self._own_reporter
+            or open_reporter(self._state, self._logger, self._ranks, self._options.folder, self._tally)
         )
         if shared is None:
-            self._own_recorder = recorder
-            recorder.begin_fit()
-        self.health.begin_fit(composer_model(self._state), self._state.model, recorder)
+            self._own_reporter = reporter
+            reporter.begin_fit()
+        self.health.begin_fit(composer_model(self._state), self._state.model, reporter)
 
     def end_fit(self) -> None:
-        if self._own_recorder:
-            self._own_recorder.end("finished")
+        if self._own_reporter:
+            self._own_reporter.end("finished")
 
     def close(self) -> None:
         self.health.close()
-        if self._own_recorder:
-            self._own_recorder.close()
+        if self._own_reporter:
+            self._own_reporter.close()

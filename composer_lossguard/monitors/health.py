@@ -30,17 +30,17 @@ class HealthWatch:
         self._fit, self._ranks, self._state, policy = fit, fit.ranks, state, fit.policy
         self._rules = rules.Health(policy.options.health, policy.health_log, policy.curves.trend)
         self.is_on = policy.options.health.action != "ignore"
-        self._progress = ProgressCheck(fit.learner) if self._rules.heeds(Cause.NOT_TRAINING) else None
+        self._progress = ProgressCheck(fit.train_state) if self._rules.heeds(Cause.NOT_TRAINING) else None
         self._contents: deque[int] = deque(maxlen=_BATCHES_COMPARED)
         # SAM moves each rank's weights by that rank's own gradient and back, which rounds differently on each.
-        self._has_replicas = self._ranks.count > 1 and len(fit.learner.optimizers) == 1
+        self._has_replicas = self._ranks.count > 1 and len(fit.train_state.optimizers) == 1
         self._is_resumed = self._has_judged_moves = False
 
     def _tell(self, incident: Incident, batch: int, key: str = "") -> None:
         policy = self._fit.policy
         if self._rules.heeds(incident.cause, key):
             self._rules.note_said(incident.cause, key)
-            self._fit.recorder.incident(incident.decided(batch, policy.answer(policy.options.health.action)))
+            self._fit.reporter.incident(incident.decided(batch, policy.answer(policy.options.health.action)))
 
     def begin_fit(self, is_resumed: bool) -> None:
         policy = self._fit.policy
@@ -48,7 +48,7 @@ class HealthWatch:
         policy.is_first_fit = False
         if self._is_resumed and self._rules.heeds(Cause.BROKEN_RESUME):
             now, saved = self._count_optimized(), policy.health_log.optimized
-            keeps_state = any("betas" in group or group.get("momentum") for group in self._fit.learner.groups)
+            keeps_state = any("betas" in group or group.get("momentum") for group in self._fit.train_state.groups)
             if now < saved if saved is not None else keeps_state and not now:
                 before = (
                     "though the run has taken steps" if saved is None else f"and at the save it had state for {saved}"
@@ -65,7 +65,7 @@ class HealthWatch:
         """Parameters whose optimizer state is not all zeros on some rank."""
         found = [
             (index, tensor)
-            for optimizer in self._fit.learner.optimizers
+            for optimizer in self._fit.train_state.optimizers
             for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"])
             for key, tensor in tensors_in(optimizer.state.get(parameter, {}))
             if key != "step"
@@ -126,7 +126,7 @@ class HealthWatch:
             own = self._progress.report(movement=False)
         else:
             return
-        allows_unused = getattr(self._fit.learner.wrapper, "find_unused_parameters", False)
+        allows_unused = getattr(self._fit.train_state.wrapper, "find_unused_parameters", False)
         # Only names that some rank doubts are gathered in full.
         doubted = {
             x
@@ -155,7 +155,9 @@ class HealthWatch:
         if not self._has_replicas:
             return None
         own = {
-            key: value for key, value in checksums(self._fit.learner.model).items() if not self._rules.ignores(key[0])
+            key: value
+            for key, value in checksums(self._fit.train_state.model).items()
+            if not self._rules.ignores(key[0])
         }
         by_place = defaultdict(list)
         for (_, place), value in own.items():
@@ -224,7 +226,7 @@ class HealthWatch:
 
     def _label_leak(self) -> Incident | None:
         fit, ignore_index = self._fit, self._fit.policy.options.tokens.ignore_index
-        if not self._rules.wants_leak_test() or is_encoder_decoder(fit.learner.model):
+        if not self._rules.wants_leak_test() or is_encoder_decoder(fit.train_state.model):
             return None
         self._rules.note_leak_test()
         microbatch = copy_to_host(fit.step.attempt.plan.microbatches[0])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.rules import Progress
 from composer_lossguard.utils.tensors import local_values, sample
 
@@ -17,10 +17,10 @@ _VALUES = 64
 class ProgressCheck:
     """Holds a few values of each weight."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        fsdp.drop_gathered_weights(learner.model)
-        self._waiting = {name: p for name, p in learner.model.named_parameters() if p.requires_grad}
+    def __init__(self, train_state: TrainState) -> None:
+        self._train_state = train_state
+        fsdp.drop_gathered_weights(train_state.model)
+        self._waiting = {name: p for name, p in train_state.model.named_parameters() if p.requires_grad}
         self._start = dict(self._samples(gradients=False))
         self._peaks: dict[str, Tensor] = {}
         self._had_gradient: set[str] = set()
@@ -28,7 +28,7 @@ class ProgressCheck:
         self._steps_without: dict[str, int] = {}
 
     def _samples(self, gradients: bool) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in self._learner.model.named_parameters():
+        for name, parameter in self._train_state.model.named_parameters():
             whole = parameter.grad if gradients else parameter
             if parameter.requires_grad and whole is not None and not whole.is_sparse:
                 pieces = fsdp.named_pieces(name, parameter, local_values(whole))
@@ -77,7 +77,7 @@ class ProgressCheck:
         """`movement` reads the samples too."""
         self._read_gradients()
         counts = self._count_moves() if movement else {}
-        rates = {p: float(group["lr"]) for group in self._learner.groups for p in group["params"]}
+        rates = {p: float(group["lr"]) for group in self._train_state.groups for p in group["params"]}
         # A group at rate 0 beside others that train is a way to freeze layers.
         is_frozen_so = any(rates.values())
         return {
@@ -89,7 +89,7 @@ class ProgressCheck:
                 self._steps_without.get(name, 0),
                 *counts.get(piece, (0, 0)),
             )
-            for name, parameter in self._learner.model.named_parameters()
+            for name, parameter in self._train_state.model.named_parameters()
             if parameter.requires_grad and not (is_frozen_so and rates.get(parameter) == 0)
             for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter))
             if values.numel() and (piece in self._start or piece in self._had_gradient)

@@ -4,21 +4,21 @@ import math
 from typing import Any
 
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.signs import Sign
 from composer_lossguard.monitors.stability_metrics import SignCheck
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.policy import Policy
 from composer_lossguard.utils.patching import Patches
 
 
 class Stability:
-    def __init__(self, learner: Learner, ranks: Ranks, policy: Policy, recorder: Recorder) -> None:
-        self._ranks, self._policy, self._recorder = ranks, policy, recorder
-        self._check = SignCheck(learner)
+    def __init__(self, train_state: TrainState, ranks: Ranks, policy: Policy, reporter: IncidentReporter) -> None:
+        self._ranks, self._policy, self._reporter = ranks, policy, reporter
+        self._check = SignCheck(train_state)
         self._is_looking = self._has_looked = False
 
     def before_step(self, during: Patches) -> None:
@@ -42,10 +42,10 @@ class Stability:
             figures = {
                 f"stability/{layer or 'model'}/{sign}": value for layer, value in by_layer.items() if len(by_layer) > 1
             }
-            self._recorder.metrics({f"stability/{sign}": by_layer[sign.worst(by_layer)], **figures})
-            self._recorder.measure(batch, sign.value, by_layer)
+            self._reporter.metrics({f"stability/{sign}": by_layer[sign.worst(by_layer)], **figures})
+            self._reporter.measure(batch, sign.value, by_layer)
         if not self._has_looked and self._check.has_attention and Sign.ATTENTION_LOGIT not in readings:
-            self._recorder.note(
+            self._reporter.note(
                 "this model hides its attention logits, as a compiled one does. The other early signs are watched"
             )
         self._has_looked = True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, is_compiled, norms
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.hosts.transformers import logits_of
 from composer_lossguard.monitors.attention import AttentionWatch
 from composer_lossguard.monitors.signs import Sign
@@ -32,14 +32,14 @@ def _spread(items: list[Any], count: int) -> list[Any]:
 
 
 class SignCheck:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._attention = AttentionWatch(learner.model)
-        self._can_watch = not is_compiled(learner.wrapper)
+    def __init__(self, train_state: TrainState) -> None:
+        self._train_state = train_state
+        self._attention = AttentionWatch(train_state.model)
+        self._can_watch = not is_compiled(train_state.wrapper)
         self._before: dict[str, Tensor] = {}
         # The cost must not grow with the number of tensors, so a model that has thousands is sampled.
         layers = defaultdict(list)
-        for name, parameter in learner.model.named_parameters():
+        for name, parameter in train_state.model.named_parameters():
             for piece, _ in fsdp.named_pieces(name, parameter, local_values(parameter)):
                 if parameter.requires_grad and not re.search(r"bias$|norm|\bln", piece, re.IGNORECASE):
                     layers[_layer_of(clean_name(piece))].append((name, parameter, piece))
@@ -61,7 +61,7 @@ class SignCheck:
 
     def before_step(self, patches: Patches) -> None:
         """Until `patches` closes, the step's first forward pass is watched."""
-        model, first_pass = self._learner.model, patches.enter_context(Patches())
+        model, first_pass = self._train_state.model, patches.enter_context(Patches())
         fsdp.drop_gathered_weights(model)
         self._before = dict(self._samples(lambda parameter: parameter))
 
@@ -87,7 +87,7 @@ class SignCheck:
                 zip(after, norms(changes) / norms([before[x] for x in after]), strict=False)
             )
         if eps := max(
-            (group["eps"] for group in self._learner.groups if isinstance(group.get("eps"), float)), default=0
+            (group["eps"] for group in self._train_state.groups if isinstance(group.get("eps"), float)), default=0
         ):
             gradients = self._samples(lambda parameter: parameter.grad)
             # Over the values that have one: most rows of an embedding have none in a given step.

@@ -2,24 +2,24 @@
 
 from typing import Any
 
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 
 
 class RateScaler:
-    def __init__(self, learner: Learner, lr_scale: float) -> None:
-        self._learner, self._lr_scale = learner, lr_scale
+    def __init__(self, train_state: TrainState, lr_scale: float) -> None:
+        self._train_state, self._lr_scale = train_state, lr_scale
         self._written: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def scheduled(self) -> float:
         """The highest of the groups' own rates."""
         self.release()
-        return max((float(group.get("lr") or 0) for group in self._learner.groups), default=0.0)
+        return max((float(group.get("lr") or 0) for group in self._train_state.groups), default=0.0)
 
     def apply(self, cut: float) -> None:
         """`lr_scale` acts as a new `lr`, and a cut as a schedule: decoupled weight decay follows `lr / initial_lr`."""
         self.release()
         for key, factor in (("lr", self._lr_scale * cut), ("initial_lr", self._lr_scale)):
-            for group in self._learner.groups if factor != 1 else ():
+            for group in self._train_state.groups if factor != 1 else ():
                 if (own := group.get(key)) is not None:
                     group[key] = own * factor
                     self._written.append((group, key, own, group[key]))

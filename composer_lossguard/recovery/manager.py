@@ -52,10 +52,10 @@ class Oversight:
     def __init__(self, fit: "Fit", reader: CheckpointReader) -> None:
         self._fit, self._ranks, self._policy, self._course = fit, fit.ranks, fit.policy, fit.policy.course
         self._reader = reader
-        self._state = StateCheck(fit.learner)
-        self._stability = Stability(fit.learner, fit.ranks, fit.policy, fit.recorder)
+        self._state = StateCheck(fit.train_state)
+        self._stability = Stability(fit.train_state, fit.ranks, fit.policy, fit.reporter)
         self._experiments = Experiments(fit.probe)
-        self._rollback = Rollback(fit.learner, fit.ranks, self._course.fallbacks, fit.policy.curves, reader)
+        self._rollback = Rollback(fit.train_state, fit.ranks, self._course.fallbacks, fit.policy.curves, reader)
         self.checkpoints = CheckpointKeeper(fit.savers, self._course.fallbacks)
         self._reference: Reference | None = None
         self._has_stepped = False
@@ -154,7 +154,7 @@ class Oversight:
 
     def _mend(self, damage: Incident, batch: int) -> bool:
         outcome = self._settle(self._course.broken(), batch, ())
-        self._fit.recorder.incident(*outcome.told_with([damage]))
+        self._fit.reporter.incident(*outcome.told_with([damage]))
         return outcome.ruling.action is Action.ROLLBACK
 
     def _take_snapshot(self) -> None:
@@ -168,16 +168,16 @@ class Oversight:
 
     def _admit_checkpoint(self) -> Fallback | None:
         fit, batch = self._fit, self._fit.batch_number
-        has_state = any(optimizer.state for optimizer in fit.learner.optimizers)
+        has_state = any(optimizer.state for optimizer in fit.train_state.optimizers)
         if not self._policy.optimizer_has_stepped and not self._ranks.total(has_state):
             # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
-            fit.recorder.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
+            fit.reporter.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
             return None
         if not self._verify():
-            fit.recorder.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
+            fit.reporter.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
             return None
         fit.health.before_save()
-        fit.recorder.flush()
+        fit.reporter.flush()
         return self._course.fallback(batch)
 
     # Suspicions

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
 
@@ -20,15 +20,15 @@ def save_offender(
     microbatches: Callable[[], Sequence[Any]],
     limits: SavedBatchOptions,
     ranks: Ranks,
-    recorder: Recorder,
+    reporter: IncidentReporter,
 ) -> None:
     """Send the first offending microbatch to rank 0, which writes it, and name the file in the details."""
     detail = next((detail for detail in incident.details if "microbatch" in detail), None)
-    if detail is None or recorder.tally.saved_batches >= limits.max_count:
+    if detail is None or reporter.tally.saved_batches >= limits.max_count:
         return
     content = None
     if detail["rank"] == ranks.rank:
-        with recorder.only_warning("serialise the offending microbatch"):
+        with reporter.only_warning("serialise the offending microbatch"):
             content = _serialise(
                 microbatches()[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6
             )
@@ -38,10 +38,10 @@ def save_offender(
         return
     detail["file"] = f"batch{batch}-rank{detail['rank']}-microbatch{detail['microbatch']}.safetensors"
     if ranks.rank == 0:
-        with recorder.only_warning(f"save the offending microbatch in {recorder.path}"):
-            recorder.path.mkdir(parents=True, exist_ok=True)
-            (recorder.path / detail["file"]).write_bytes(content)
-    recorder.tally.saved_batches += 1
+        with reporter.only_warning(f"save the offending microbatch in {reporter.path}"):
+            reporter.path.mkdir(parents=True, exist_ok=True)
+            (reporter.path / detail["file"]).write_bytes(content)
+    reporter.tally.saved_batches += 1
 
 
 def _serialise(microbatch: Any, rows: list[int], max_bytes: float) -> bytes | None:

@@ -10,7 +10,7 @@ from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.hosts.torch import persistent_buffers
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.recovery import memory
 from composer_lossguard.recovery.curves import Curves
 from composer_lossguard.step.copies import (
@@ -29,10 +29,10 @@ from composer_lossguard.utils.tensors import local_values, tensors_in
 class ModelCopy:
     """The trained weights and the buffers."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._buffers = BuffersCopy(persistent_buffers(learner.model), "cpu")
+    def __init__(self, train_state: TrainState) -> None:
+        self._buffers = BuffersCopy(persistent_buffers(train_state.model), "cpu")
         self._buffers.save()
-        self.weights = WeightsCopy(learner, "cpu")
+        self.weights = WeightsCopy(train_state, "cpu")
 
     def restore(self) -> None:
         self.weights.restore()
@@ -40,52 +40,52 @@ class ModelCopy:
 
 
 class Snapshot:
-    def __init__(self, learner: Learner, curves: dict[str, Any]) -> None:
-        self._learner, self.curves = learner, curves
+    def __init__(self, train_state: TrainState, curves: dict[str, Any]) -> None:
+        self._train_state, self.curves = train_state, curves
         with Patches() as swapped:
-            learner.averaging.use_training_weights(swapped)
-            self.model = ModelCopy(learner)
-            self._averages = {name: TableCopy(table, "cpu") for name, table in learner.averaging.tables().items()}
-        self._optimizers = [OptimizerCopy(optimizer, "cpu") for optimizer in learner.optimizers]
-        self._ema_started = [(ema, ema.ema_started) for ema in learner.averaging.emas]
-        self._scaler = learner.scaler.state_dict() if learner.scaler is not None else {}
+            train_state.averaging.use_training_weights(swapped)
+            self.model = ModelCopy(train_state)
+            self._averages = {name: TableCopy(table, "cpu") for name, table in train_state.averaging.tables().items()}
+        self._optimizers = [OptimizerCopy(optimizer, "cpu") for optimizer in train_state.optimizers]
+        self._ema_started = [(ema, ema.ema_started) for ema in train_state.averaging.emas]
+        self._scaler = train_state.scaler.state_dict() if train_state.scaler is not None else {}
 
     def restore(self) -> None:
-        learner = self._learner
+        train_state = self._train_state
         with Patches() as swapped:
-            learner.averaging.use_training_weights(swapped)
+            train_state.averaging.use_training_weights(swapped)
             self.model.restore()
-            for name, table in learner.averaging.tables().items():
+            for name, table in train_state.averaging.tables().items():
                 table.clear()
                 table.update(self._averages[name].rebuild())
         for optimizer in self._optimizers:
             optimizer.restore()
         for ema, started in self._ema_started:
             ema.ema_started = started
-        if self._scaler and learner.scaler is not None:
-            learner.scaler.load_state_dict(self._scaler)
+        if self._scaler and train_state.scaler is not None:
+            train_state.scaler.load_state_dict(self._scaler)
 
 
 class Rollback:
     """Holds what the policy's `fallbacks` describe."""
 
     def __init__(
-        self, learner: Learner, ranks: Ranks, fallbacks: Fallbacks, curves: Curves, reader: CheckpointReader
+        self, train_state: TrainState, ranks: Ranks, fallbacks: Fallbacks, curves: Curves, reader: CheckpointReader
     ) -> None:
-        self._learner, self._ranks, self._reader = learner, ranks, reader
+        self._train_state, self._ranks, self._reader = train_state, ranks, reader
         self._fallbacks, self._curves = fallbacks, curves
         self._snapshots: dict[Fallback, Snapshot] = {}
         fallbacks.snapshots.clear()  # those of an earlier fit are gone
 
     def reserve(self, count: int) -> str:
         """State the snapshots' size, or refuse on every rank if they do not fit on one machine."""
-        learner = self._learner
-        weights = [*trained_storage(learner).values()]
+        train_state = self._train_state
+        weights = [*trained_storage(train_state).values()]
         # A new optimizer has no state yet. Adam's two moments are the usual size.
         moments = [
-            x for optimizer in learner.optimizers for _, x in tensors_in([*optimizer.state.values()])
+            x for optimizer in train_state.optimizers for _, x in tensors_in([*optimizer.state.values()])
         ] or 2 * weights
-        others = [x for _, x in tensors_in(learner.averaging.tables())] + [*learner.model.buffers()]
+        others = [x for _, x in tensors_in(train_state.averaging.tables())] + [*train_state.model.buffers()]
         size, weights_size = (
             sum(local_values(x).nbytes for x in part) for part in (weights + moments + others, weights)
         )
@@ -106,7 +106,7 @@ class Rollback:
     def take_snapshot(self, fallback: Fallback) -> None:
         """The caller has made room, and has verified that the state is finite on every rank."""
         self._free()
-        self._snapshots[fallback] = Snapshot(self._learner, self._curves.state_dict())
+        self._snapshots[fallback] = Snapshot(self._train_state, self._curves.state_dict())
         self._fallbacks.snapshots.append(fallback)
 
     def _free(self) -> None:
@@ -125,23 +125,23 @@ class Rollback:
             self._snapshots[target].restore()
             self._curves.load_state_dict(self._snapshots[target].curves)
             return
-        scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._learner.groups]
+        scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._train_state.groups]
         self._read(target.path, weights_only=False)
-        for group, values in zip(self._learner.groups, scheduled, strict=True):
+        for group, values in zip(self._train_state.groups, scheduled, strict=True):
             group.update(values)
         self._curves.begin_again()
 
     def _read(self, path: str, weights_only: bool) -> None:
-        self._learner.wrapper.zero_grad(set_to_none=True)  # a load needs the room
-        fsdp.drop_gathered_weights(self._learner.model)
+        self._train_state.wrapper.zero_grad(set_to_none=True)  # a load needs the room
+        fsdp.drop_gathered_weights(self._train_state.model)
         with Patches() as patches:
-            self._learner.averaging.loading(patches)
+            self._train_state.averaging.loading(patches)
             self._reader.read(path, weights_only)
 
     @contextmanager
     def borrowed_weights(self, target: Fallback) -> Iterator[None]:
         """The model holds the target's weights, and afterwards its own again."""
-        current = ModelCopy(self._learner)
+        current = ModelCopy(self._train_state)
         try:
             if target.path is None:
                 self._snapshots[target].model.restore()

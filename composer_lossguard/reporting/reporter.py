@@ -70,7 +70,7 @@ class Outlets:
     on_incident: Callable[[dict[str, Any]], object] | None = None
 
 
-class Recorder:
+class IncidentReporter:
     """It is made after any load, when `first_batch` and `tally` say what came before."""
 
     def __init__(self, path: Path, name: str, first_batch: int, ranks: Peers, tally: Tally, outlets: Outlets) -> None:

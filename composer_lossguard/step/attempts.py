@@ -13,7 +13,7 @@ from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import has_batch_norm, is_compiled, persistent_buffers
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.copies import BuffersCopy
 from composer_lossguard.step.judge import Judge
@@ -35,7 +35,7 @@ class Attempts:
     def __init__(
         self,
         trainer: Trainer,
-        learner: Learner,
+        train_state: TrainState,
         ranks: Ranks,
         policy: Policy,
         repair: MicrobatchRepair,
@@ -44,9 +44,9 @@ class Attempts:
         undo: StepUndo,
     ) -> None:
         self._trainer, self._state, self._feed = trainer, trainer.state, host.Feed(trainer)
-        self._learner, self._ranks, self._policy = learner, ranks, policy
+        self._train_state, self._ranks, self._policy = train_state, ranks, policy
         self._repair, self._tokens, self._judge, self._undo = repair, tokens, judge, undo
-        self.needs_pairs = has_batch_norm(learner.model)
+        self.needs_pairs = has_batch_norm(train_state.model)
         self._counting = Patches()
         self._is_watched = False
 
@@ -104,7 +104,7 @@ class Attempts:
             if attempt.traces:
                 self._trace(attempt, during, must_match=attempt is step.attempt)
             if self._policy.spares_backward and not attempt.is_search:
-                attempt.sparer = BackwardSparer(self._learner.wrapper, self._ranks, len(plan.microbatches))
+                attempt.sparer = BackwardSparer(self._train_state.wrapper, self._ranks, len(plan.microbatches))
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
         self._repair.end_attempt(attempt.logged_losses)
@@ -116,12 +116,12 @@ class Attempts:
         return findings
 
     def _trace(self, attempt: Attempt, patches: Patches, must_match: bool) -> None:
-        if is_compiled(self._learner.wrapper):
+        if is_compiled(self._train_state.wrapper):
             # Compiled code skips new hooks, and eager code rounds differently: a retry must stay compiled.
             if must_match and self._policy.options.replay == "retry":
                 return
             patches.enter_context(torch.compiler.set_stance("force_eager"))
-        attempt.tracer = Tracer(self._learner.model, patches)
+        attempt.tracer = Tracer(self._train_state.model, patches)
 
     def run_microbatch(self, run: Callable[..., Any], scaled: bool, batch_size: float, is_final: bool) -> Any:
         attempt, state = self.current, self._state
@@ -134,7 +134,7 @@ class Attempts:
                 found = attempt.lookups if copies else Offences()
                 during.enter_context(self._tokens.watching(lambda: state.batch, attempt.plan.rows_of(index), found))
             if not copies:
-                buffers = BuffersCopy(persistent_buffers(self._learner.model), None)
+                buffers = BuffersCopy(persistent_buffers(self._train_state.model), None)
                 buffers.save()
                 during.callback(buffers.restore)
                 during.set(state, "train_metrics", None)

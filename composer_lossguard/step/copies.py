@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import copy_all
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.utils.tensors import is_plain, local_part, outside_model
 
 # Schedulers own these, and the schedule does not rewind.
@@ -62,32 +62,32 @@ class TableCopy:
 class WeightsCopy:
     """Of the trained weights. `device` is where the copy lives; None keeps it beside the original."""
 
-    def __init__(self, learner: Learner, device: str | None) -> None:
-        self._learner, self._device = learner, device
+    def __init__(self, train_state: TrainState, device: str | None) -> None:
+        self._train_state, self._device = train_state, device
         self._saved: dict[Hashable, _Parked] = {}
-        fsdp.drop_gathered_weights(learner.model)
+        fsdp.drop_gathered_weights(train_state.model)
         self.add_missing()
 
     def add_missing(self) -> None:
-        for key, weight in trained_storage(self._learner).items():
+        for key, weight in trained_storage(self._train_state).items():
             if key not in self._saved:
                 self._saved[key] = _Parked(weight, self._device)
 
     def restore(self) -> None:
-        fsdp.drop_gathered_weights(self._learner.model)
-        for key, weight, _ in _storage(self._learner):
+        fsdp.drop_gathered_weights(self._train_state.model)
+        for key, weight, _ in _storage(self._train_state):
             if key in self._saved:
                 local_part(weight).copy_(self._saved[key].values)
 
 
-def _storage(learner: Learner) -> list[tuple[Hashable, Tensor, bool]]:
-    outside = outside_model(learner.model, learner.optimizers)
-    return [*fsdp.weight_storage(learner.model), *((id(p), p, p.requires_grad) for p in outside)]
+def _storage(train_state: TrainState) -> list[tuple[Hashable, Tensor, bool]]:
+    outside = outside_model(train_state.model, train_state.optimizers)
+    return [*fsdp.weight_storage(train_state.model), *((id(p), p, p.requires_grad) for p in outside)]
 
 
-def trained_storage(learner: Learner) -> dict[Hashable, Tensor]:
+def trained_storage(train_state: TrainState) -> dict[Hashable, Tensor]:
     """This rank's share of the model's weights that are not frozen, and any that only the optimizer knows."""
-    return {key: weight for key, weight, is_trained in _storage(learner) if is_trained and not is_lazy(weight)}
+    return {key: weight for key, weight, is_trained in _storage(train_state) if is_trained and not is_lazy(weight)}
 
 
 class OptimizerCopy:

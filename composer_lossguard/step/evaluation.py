@@ -11,7 +11,7 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
-from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.eval_check import EvalCheck, account_of, empty_metrics
 from composer_lossguard.step.policy import Policy
@@ -24,8 +24,10 @@ from composer_lossguard.utils.tensors import tensors_in
 
 
 class GuardedEvaluation:
-    def __init__(self, state: State, ranks: Ranks, policy: Policy, recorder: Recorder, patches: Patches) -> None:
-        self._state, self._ranks, self._policy, self._recorder, self._patches = state, ranks, policy, recorder, patches
+    def __init__(
+        self, state: State, ranks: Ranks, policy: Policy, reporter: IncidentReporter, patches: Patches
+    ) -> None:
+        self._state, self._ranks, self._policy, self._reporter, self._patches = state, ranks, policy, reporter, patches
         options, model = policy.options, composer_model(state)
         is_transformed = any(
             transforms_microbatches(x.dataloader) for x in state.evaluators if x.label == state.dataloader_label
@@ -72,7 +74,7 @@ class GuardedEvaluation:
         self._patches.close()
         state, ranks, options, label = self._state, self._ranks, self._policy.options, str(self._state.dataloader_label)
         values = {name: float(x) for name, x in tensors_in(state.eval_metric_values) if x.numel() == 1}
-        self._recorder.measure(int(state.timestamp.batch), "eval", {f"{label}/{name}": x for name, x in values.items()})
+        self._reporter.measure(int(state.timestamp.batch), "eval", {f"{label}/{name}": x for name, x in values.items()})
         if not self._check and options.tokens.action == "ignore":
             return
         count = int(self._bad_tokens.count)
@@ -91,9 +93,9 @@ class GuardedEvaluation:
             )
         checked = [said for _, said in heard if said]
         for name in empty_metrics(checked):
-            self._recorder.note(f"metric {name!r} of evaluator {label!r} is empty: it saw no samples")
+            self._reporter.note(f"metric {name!r} of evaluator {label!r} is empty: it saw no samples")
         if nonfinite := account_of(label, checked):
             self._record(nonfinite, self._policy.answer(options.eval.action))
 
     def _record(self, incident: Incident, action: Action) -> None:
-        self._recorder.incident(incident.decided(int(self._state.timestamp.batch), action))
+        self._reporter.incident(incident.decided(int(self._state.timestamp.batch), action))

@@ -15,13 +15,13 @@ from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.health import HealthWatch
 from composer_lossguard.recovery.lr_scaler import RateScaler
 from composer_lossguard.recovery.manager import Oversight
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.notices import Notices
-from composer_lossguard.reporting.reporter import Recorder
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.attempts import Attempts
 from composer_lossguard.step.clipping import share_gradient_pass
@@ -46,12 +46,18 @@ class Fit:
     step: Step
 
     def __init__(
-        self, trainer: Trainer, ranks: Ranks, policy: Policy, recorder: Recorder, notices: Notices, patches: Patches
+        self,
+        trainer: Trainer,
+        ranks: Ranks,
+        policy: Policy,
+        reporter: IncidentReporter,
+        notices: Notices,
+        patches: Patches,
     ) -> None:
         self._trainer, self._state = trainer, trainer.state
-        self.ranks, self.policy, self.recorder = ranks, policy, recorder
+        self.ranks, self.policy, self.reporter = ranks, policy, reporter
         state, options = trainer.state, policy.options
-        self.learner = learner = Learner.of(state)
+        self.train_state = train_state = TrainState.of(state)
         self.feed = host.Feed(trainer)
         self.savers = find_savers(state, trainer.logger)
 
@@ -63,25 +69,27 @@ class Fit:
             lambda error: self.attempts.loss_failed(error),
             options.tokens.ignore_index,
         )
-        self.tokens = TokenCheck(learner.model, options.tokens, self.feed.is_transformed, is_compiled(learner.wrapper))
+        self.tokens = TokenCheck(
+            train_state.model, options.tokens, self.feed.is_transformed, is_compiled(train_state.wrapper)
+        )
         self.gradients = GradientCheck(
-            learner, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device), patches
+            train_state, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device), patches
         )
         self.samples = Samples(self.feed.loader, *self.place_in_data)
         self._quarantined = self._read_quarantine(patches)
 
-        self.undo = StepUndo(learner, patches)
-        self.rates = RateScaler(learner, options.lr_scale)
+        self.undo = StepUndo(train_state, patches)
+        self.rates = RateScaler(train_state, options.lr_scale)
         self.probe = Probe(
-            learner,
+            train_state,
             ranks,
             self.feed.prepare,
             self.repair.total_of,
             lambda batch: self.tokens.watching(lambda: batch, [], Offences()),
         )
         self.telling = Telling(self)
-        judge = Judge(learner, ranks, self.gradients, notices, self.telling.name_rows)
-        self.attempts = Attempts(trainer, learner, ranks, policy, self.repair, self.tokens, judge, self.undo)
+        judge = Judge(train_state, ranks, self.gradients, notices, self.telling.name_rows)
+        self.attempts = Attempts(trainer, train_state, ranks, policy, self.repair, self.tokens, judge, self.undo)
         self.inquiries = Inquiries(self)
         self.oversight = Oversight(self, CheckpointReader(state, trainer.logger, self.savers))
         self.health = HealthWatch(self, state)

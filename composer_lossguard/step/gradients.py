@@ -13,7 +13,7 @@ from torch.nn.modules import module as module_hooks
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, norms
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
@@ -37,17 +37,17 @@ class Inspection:
 
 
 class GradientCheck:
-    def __init__(self, learner: Learner, rank_count: int, zero: Tensor, patches: Patches) -> None:
+    def __init__(self, train_state: TrainState, rank_count: int, zero: Tensor, patches: Patches) -> None:
         """`zero` has the device and the type of the sum."""
-        self._learner, self._rank_count, self._zero = learner, rank_count, zero
-        self._flat_shards = fsdp.flat_shards(learner.model)
-        self._outside_model = outside_model(learner.model, learner.optimizers)
+        self._train_state, self._rank_count, self._zero = train_state, rank_count, zero
+        self._flat_shards = fsdp.flat_shards(train_state.model)
+        self._outside_model = outside_model(train_state.model, train_state.optimizers)
         # Walking the modules costs more than the norms do, so it is done again only when something was added to one.
         self._parameters: list[Tensor] | None = None
         self._modules: set[nn.Module] = set()
         patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget))
         patches.hook(module_hooks.register_module_module_registration_hook(self._forget))
-        self.largest_safe = min(map(_largest_safe, learner.groups), default=math.inf)
+        self.largest_safe = min(map(_largest_safe, train_state.groups), default=math.inf)
         """Below this norm no gradient can overflow the optimizer's state."""
         self.count = 0
         """How many parameters had a gradient."""
@@ -58,8 +58,8 @@ class GradientCheck:
 
     def parameters(self) -> list[Tensor]:
         if self._parameters is None:
-            self._modules = set(self._learner.model.modules())
-            self._parameters = [*self._learner.model.parameters(), *self._outside_model]
+            self._modules = set(self._train_state.model.modules())
+            self._parameters = [*self._train_state.model.parameters(), *self._outside_model]
         return self._parameters
 
     def _shards(self, parameter: Tensor) -> int:
@@ -89,7 +89,7 @@ class GradientCheck:
 
     def _pieces(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Name, parameter and this rank's part of each gradient."""
-        named: list[tuple[str, Tensor]] = [*self._learner.model.named_parameters()]
+        named: list[tuple[str, Tensor]] = [*self._train_state.model.named_parameters()]
         named += [(f"optimizer parameter {index}", p) for index, p in enumerate(self._outside_model)]
         for name, parameter in named:
             if parameter.grad is not None:
@@ -108,7 +108,9 @@ class GradientCheck:
 
     def too_large(self) -> list[Detail]:
         """The gradients, as clipping has left them, whose squares the optimizer cannot hold."""
-        limits = {p: _largest_safe({**group, "params": [p]}) for group in self._learner.groups for p in group["params"]}
+        limits = {
+            p: _largest_safe({**group, "params": [p]}) for group in self._train_state.groups for p in group["params"]
+        }
         pieces = [*self._pieces()]
         peaks = (max(-low, high) for low, high in bounds([values for *_, values in pieces]))
         return [

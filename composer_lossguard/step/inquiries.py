@@ -60,7 +60,7 @@ class Inquiries:
         findings = fit.attempts.run_again(step, traces=True)
         incident = _nonfinite(findings)
         if incident is None or (step.is_scaled and incident.cause is Cause.NONFINITE_GRAD):
-            incident = accounts.of_transient(first, fit.recorder.tally.transients_by_host)
+            incident = accounts.of_transient(first, fit.reporter.tally.transients_by_host)
             findings = _with_fault(findings, incident)
         save_offender(
             incident,
@@ -68,7 +68,7 @@ class Inquiries:
             lambda: fit.attempts.plan(step).microbatches,
             fit.policy.options.saved_batches,
             self._ranks,
-            fit.recorder,
+            fit.reporter,
         )
         return findings
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.notices import Notices
@@ -25,13 +25,13 @@ from composer_lossguard.utils.batches import has_rows, row_count
 class Judge:
     def __init__(
         self,
-        learner: Learner,
+        train_state: TrainState,
         ranks: Ranks,
         gradients: GradientCheck,
         notices: Notices,
         name_rows: Callable[[Step, Sequence[Detail]], list[Detail]],
     ) -> None:
-        self._scaler, self._ranks = learner.scaler, ranks
+        self._scaler, self._ranks = train_state.scaler, ranks
         self._gradients, self._notices, self._name_rows = gradients, notices, name_rows
 
     def judge(self, step: Step, attempt: Attempt, supervised: list[bool | Tensor]) -> Findings:

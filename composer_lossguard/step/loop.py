@@ -79,8 +79,8 @@ class StepLoop:
             scale_gradients(
                 fit.gradients.parameters(), step.decision.usual_norm / (step.findings.evidence.clipped_norm or 1)
             )
-        if decision.overflow and fit.learner.scaler is not None:
-            report_overflow(fit.learner.scaler, fit.learner.optimizers[0], fit.ranks.device)
+        if decision.overflow and fit.train_state.scaler is not None:
+            report_overflow(fit.train_state.scaler, fit.train_state.optimizers[0], fit.ranks.device)
         fit.oversight.before_update()
         total = losses[TOTAL_KEY]
         if fit.undo.copies_weights and fit.ranks.count > 1 and findings.evidence.loss != 0:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import all_buffers, are_surely_finite, clean_name, persistent_buffers
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
@@ -35,10 +35,10 @@ def bad_unsaved_buffers(model: nn.Module) -> list[str]:
 class StateCheck:
     """Masks, fixed biases and running extremes hold infinities on purpose. Their history tells them from damage."""
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        frozen = {clean_name(name) for name, weight in learner.model.named_parameters() if not weight.requires_grad}
-        weights = nonfinite([*local_weights(learner.model)])
+    def __init__(self, train_state: TrainState) -> None:
+        self._train_state = train_state
+        frozen = {clean_name(name) for name, weight in train_state.model.named_parameters() if not weight.requires_grad}
+        weights = nonfinite([*local_weights(train_state.model)])
         self._intended = {name for name, kind in weights if kind == "-inf" or name in frozen}
         self._shapes: dict[str, Sequence[int]] = {}
         self.accept_buffers()
@@ -46,7 +46,7 @@ class StateCheck:
     def accept_buffers(self) -> None:
         """At the start, and after the first step, whose forward pass may have built them."""
         self._shapes.clear()
-        self._accept_rebuilt(_named(persistent_buffers(self._learner.model)))
+        self._accept_rebuilt(_named(persistent_buffers(self._train_state.model)))
 
     def _accept_rebuilt(self, buffers: Named) -> None:
         rebuilt = [(name, buffer) for name, buffer in buffers if self._shapes.get(name) != local_values(buffer).shape]
@@ -55,12 +55,12 @@ class StateCheck:
 
     def details(self, buffers: Named | None = None) -> list[Detail]:
         """This rank's non-finite tensors. `buffers` stands in for the model's own."""
-        learner = self._learner
-        buffers = _named(persistent_buffers(learner.model)) if buffers is None else buffers
+        train_state = self._train_state
+        buffers = _named(persistent_buffers(train_state.model)) if buffers is None else buffers
         self._accept_rebuilt(buffers)
-        averaged = learner.averaging.tables()
+        averaged = train_state.averaging.tables()
         parts: dict[str, Named] = {
-            "weight": [*local_weights(learner.model)],
+            "weight": [*local_weights(train_state.model)],
             "optimizer state": [*self._optimizer_state()],
             "EMA weight": [*averaged.get("weights", {}).items()],
             "buffer": buffers,
@@ -73,7 +73,7 @@ class StateCheck:
             for name, kind in nonfinite(named)
             if kind == "nan" or not self._is_intended(clean_name(name), kind, is_buffer=part.endswith("buffer"))
         ]
-        scale = learner.scaler.get_scale() if learner.scaler is not None else 1.0
+        scale = train_state.scaler.get_scale() if train_state.scaler is not None else 1.0
         if not math.isfinite(scale):
             found.append({"part": "scaler state", "parameter": "scale", "value": str(scale)})
         return found
@@ -85,7 +85,7 @@ class StateCheck:
         return (is_buffer and kind == "-inf") or not self._intended.isdisjoint({name, name.removeprefix("module.")})
 
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self._learner.model.named_parameters()}
-        for optimizer in self._learner.optimizers:
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self._train_state.model.named_parameters()}
+        for optimizer in self._train_state.optimizers:
             for parameter, entries in optimizer.state.items():
                 yield from tensors_in(entries, names.get(parameter, "optimizer"))

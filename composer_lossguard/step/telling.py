@@ -29,7 +29,7 @@ class Telling:
         fit, named = self._fit, [dict(detail) for detail in details[:MAX_DETAILS]]
         for detail in named:
             if "row" in detail and token_ids(step.original) is not None:
-                with fit.recorder.only_warning("find a row's sample in the dataset"):
+                with fit.reporter.only_warning("find a row's sample in the dataset"):
                     tokens = real_tokens(step.original, detail["row"])[detail.get("position", 0) :][:_TOKENS_SHOWN]
                     if "id" not in detail and (text := decoded(tokens.tolist(), fit.tokens.vocabulary)):
                         detail["text"] = text
@@ -71,7 +71,7 @@ class Telling:
         fit, plan = self._fit, step.attempt.plan
         settings = fit.policy.options.tokens.ignore_index, fit.tokens.vocabulary.shifts_labels
         each = fit.probe.each(
-            plan.microbatches, lambda batch, outputs: row_losses(fit.learner.model, batch, outputs, *settings)
+            plan.microbatches, lambda batch, outputs: row_losses(fit.train_state.model, batch, outputs, *settings)
         )
         losses = {
             row: x
@@ -83,7 +83,7 @@ class Telling:
 
     def record(self, step: Step, incidents: list[Incident], scheduled_rate: float, cut: float) -> None:
         """Once per batch, however often it was attempted. A halt is raised from here."""
-        recorder, policy, evidence = self._fit.recorder, self._fit.policy, step.findings.evidence
+        reporter, policy, evidence = self._fit.reporter, self._fit.policy, step.findings.evidence
         lr_scale = policy.options.lr_scale * cut
         metrics = {
             "skipped": int(step.decision.action.abandons_step),
@@ -93,7 +93,7 @@ class Telling:
             "rollbacks": policy.course.logbook.rollbacks,
             "lr_scale": lr_scale,
         }
-        recorder.metrics({**metrics, "overflow": int(step.decision.overflow)} if step.is_scaled else metrics)
-        recorder.step(step.number, evidence.loss, evidence.grad_norm, scheduled_rate * lr_scale)
+        reporter.metrics({**metrics, "overflow": int(step.decision.overflow)} if step.is_scaled else metrics)
+        reporter.step(step.number, evidence.loss, evidence.grad_norm, scheduled_rate * lr_scale)
         for incident in incidents:
-            recorder.incident(incident)
+            reporter.incident(incident)

@@ -15,7 +15,7 @@ from torch import nn
 from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.hosts import composer, fsdp, savers
 from composer_lossguard.hosts import torch as torch_host
-from composer_lossguard.hosts import train_state as learner
+from composer_lossguard.hosts import train_state as train_state
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -25,7 +25,7 @@ from tests.support.training import build, train
 def test_the_installed_hosts_have_every_name():
     assert (
         composer.missing_names()
-        + learner.missing_names()
+        + train_state.missing_names()
         + savers.missing_names()
         + torch_host.missing_names()
         + fsdp.missing_names()

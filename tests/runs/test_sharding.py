@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import Learner
+from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.gradients import GradientCheck
 from composer_lossguard.utils.patching import Patches
 from tests.support.models import Measured, Net, regression_batch
@@ -113,7 +113,7 @@ def test_the_norm_of_dtensors_on_several_meshes():
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
         ranks = Ranks(torch.device("cpu"))
         with Patches() as patches:
-            check = GradientCheck(Learner.of(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide), patches)
+            check = GradientCheck(TrainState.of(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide), patches)
             return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4
