@@ -19,7 +19,7 @@ from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.opening import describe_options
-from composer_lossguard.reporting.reporter import IncidentReporter, Standing, Tally
+from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.fit import Fit
@@ -50,7 +50,7 @@ class Guard:
         require_guardable(state, options)
         self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
         self._ranks = ranks_of(state)
-        self._policy, self._tally = Policy(options), Tally()
+        self._policy, self._tally = Policy(options), IncidentCounts()
         self._notices = Notices(self._ranks.rank)
         self._patches, self._eval_patches = Patches(), Patches()
         self._asked_rates: list[float] = []
@@ -86,13 +86,13 @@ class Guard:
         reporter.standing, reporter.before_halt = self._standing, self._before_halt
         return reporter
 
-    def _standing(self) -> Standing:
+    def _standing(self) -> RunSummary:
         budgets, course = self._policy.budgets, self._policy.course
         self._facts.good_steps, self._facts.tried = budgets.steps_taken, course.logbook.tried
         self._facts.lowered_rate = course.rate.cap if math.isfinite(course.rate.cap) else None
         checkpoint = course.last_good_checkpoint
         lost = budgets.skipped_total, budgets.dropped_rows_total, course.logbook.undone_steps
-        return Standing(
+        return RunSummary(
             self._facts, checkpoint.path if checkpoint else None, *lost, course.logbook.is_diverged, self._dataset
         )
 

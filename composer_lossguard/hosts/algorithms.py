@@ -12,7 +12,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class Relay(Algorithm):
+class InjectedAlgorithm(Algorithm):
     """Passes events on before any other algorithm or callback gets them, and carries checkpointed state.
 
     Algorithms run before callbacks, and in reverse for AFTER_* events. State in a callback would break
@@ -43,15 +43,15 @@ class Relay(Algorithm):
 
 
 # Checkpoints find an algorithm's state by its class name, so these names never change.
-class LossGuardAlgorithm(Relay):
+class LossGuardAlgorithm(InjectedAlgorithm):
     pass
 
 
-class LossSanitizerAlgorithm(Relay):
+class LossSanitizerAlgorithm(InjectedAlgorithm):
     pass
 
 
-class MoEMonitorAlgorithm(Relay):
+class MoEMonitorAlgorithm(InjectedAlgorithm):
     pass
 
 

@@ -137,7 +137,7 @@ def transforms_microbatches(spec: DataSpec) -> bool:
     return spec.microbatch_transforms != spec._default_transforms
 
 
-class Feed:
+class BatchFeed:
     """How the Trainer turns a batch into what the model gets."""
 
     def __init__(self, trainer: Trainer) -> None:

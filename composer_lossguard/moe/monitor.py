@@ -6,7 +6,7 @@ from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.moe.health import RouterHealth
 from composer_lossguard.options.sections import MonitorOptions
-from composer_lossguard.reporting.reporter import IncidentReporter, Tally
+from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.recording import open_reporter, ranks_of
 
@@ -14,7 +14,7 @@ from composer_lossguard.step.recording import open_reporter, ranks_of
 class Monitor:
     def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
         self._options, self._state, self._logger = options, state, logger
-        self._ranks, self._tally = ranks_of(state), Tally()
+        self._ranks, self._tally = ranks_of(state), IncidentCounts()
         self._own_reporter: IncidentReporter | None = None
         self.health = RouterHealth(options, self._ranks)
         MoEMonitorAlgorithm(

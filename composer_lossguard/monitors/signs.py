@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple, TypeVar
 
-from composer_lossguard.reporting.causes import Word
+from composer_lossguard.reporting.causes import StoredEnum
 from composer_lossguard.utils.stored import Stored
 
 T = TypeVar("T")
 
 
-class Sign(Word):
+class Sign(StoredEnum):
     ATTENTION_LOGIT = "attention_logit"
     OUTPUT_LOGIT = "output_logit"
     WEIGHT_SIZE = "weight_size"

@@ -11,7 +11,7 @@ from composer_lossguard.recovery.lr_backoff import Rate
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom
-from composer_lossguard.step.restore_points import Fallback, Fallbacks
+from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.step.trend import LEVEL_STEPS
 from composer_lossguard.utils.stored import Stored
 
@@ -55,14 +55,14 @@ class Ruling:
     """TAKE if there is nothing to say."""
     blame: Blame = Blame.UNKNOWN
     reason: str = ""
-    target: Fallback | None = None
+    target: RestorePoint | None = None
     lowers_rate: bool = False
 
 
 class Course:
     def __init__(self, options: GuardOptions, budgets: Budgets, curves: Curves) -> None:
         self._options, self._budgets, self._curves = options, budgets, curves
-        self.logbook, self.rate, self.fallbacks = Logbook(), Rate(), Fallbacks()
+        self.logbook, self.rate, self.fallbacks = Logbook(), Rate(), RestorePoints()
         self.can_roll_back = options.rollback.max_rollbacks > 0 and not options.dry_run
         self._heeds_divergence = options.divergence.action != "ignore" and options.rollback.divergence_ratio < math.inf
         self._can_cure = self.can_roll_back and self._heeds_divergence and options.rollback.lr_factor < 1
@@ -91,7 +91,7 @@ class Course:
         return not (self._curves.trend.has_risen(_MILD / 2, sigmas=2) or self._curves.signs.are_rising)
 
     @property
-    def last_good_checkpoint(self) -> Fallback | None:
+    def last_good_checkpoint(self) -> RestorePoint | None:
         return self.fallbacks.last_good_checkpoint(settled=self.logbook.is_diverged)
 
     def steps_to_snapshot(self, batch: int) -> int:
@@ -104,9 +104,9 @@ class Course:
         is_outdated = its_loss - trend.level > _MILD * trend.yardstick(trend.level) + 2 * trend.noise
         return self.experiments and steps_since >= _MIN_GAP and (steps_since >= gap or is_outdated) and self.is_calm
 
-    def fallback(self, batch: int, path: str | None = None) -> Fallback:
+    def fallback(self, batch: int, path: str | None = None) -> RestorePoint:
         """Describes the state as it is now."""
-        return Fallback(
+        return RestorePoint(
             self._budgets.steps,
             batch,
             self._curves.trend.level,
@@ -183,7 +183,7 @@ class Course:
             return self._budgets.steps - max(_MIN_GAP, self._curves.age // 4)
         return suspicion.began - 1
 
-    def earlier_weights(self, suspicion: Suspicion) -> Fallback | None:
+    def earlier_weights(self, suspicion: Suspicion) -> RestorePoint | None:
         """The best to compare with. In a slow rise, even weights from after its start may show that it is real."""
         if not self.can_roll_back:
             return None
@@ -193,7 +193,7 @@ class Course:
         later = [x for x in self.fallbacks.snapshots if x.step < self._budgets.steps - LEVEL_STEPS]
         return min([sound, *later], key=self._level_of)
 
-    def _level_of(self, fallback: Fallback) -> float:
+    def _level_of(self, fallback: RestorePoint) -> float:
         """Infinite if it is not known, or is so far below the best that it must be from easier data."""
         trend = self._curves.trend
         return fallback.level if fallback.level > trend.best - _MILD * trend.yardstick(trend.best) else math.inf
@@ -248,7 +248,7 @@ class Course:
                 return Ruling(otherwise, blame)
         return Ruling(Action.ROLLBACK, blame, target=target, lowers_rate=lowers_rate)
 
-    def _has_time_to_redo(self, target: Fallback) -> bool:
+    def _has_time_to_redo(self, target: RestorePoint) -> bool:
         since = self._budgets.steps - target.step
         left = (self.run_length or math.inf) - target.batch - since
         # Weights that have only grown large go on learning, so a new start has more to catch up with.

@@ -16,8 +16,8 @@ from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.evidence import Blame, Comparison, Suspicion, Symptom
-from composer_lossguard.step.rank_report import Testimony
-from composer_lossguard.step.restore_points import Fallback
+from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.step.state_check import Named, StateCheck
 from composer_lossguard.utils.patching import Patches
 
@@ -136,7 +136,7 @@ class Oversight:
         details, ranks = self._state.details(buffers), self._ranks
         if not ranks.total(len(details)):
             return None
-        return accounts.of_state(ranks.gather(Testimony(ranks.rank, ranks.hostname, state=details)))
+        return accounts.of_state(ranks.gather(RankReport(ranks.rank, ranks.hostname, state=details)))
 
     def _verify(self, may_heal: bool = True) -> bool:
         """Whether the state is finite, after a rollback if it took one."""
@@ -166,7 +166,7 @@ class Oversight:
             self._rollback.take_snapshot(fallback)
         self._snapshot_due_at = self._policy.budgets.steps + course.steps_to_snapshot(batch)
 
-    def _admit_checkpoint(self) -> Fallback | None:
+    def _admit_checkpoint(self) -> RestorePoint | None:
         fit, batch = self._fit, self._fit.batch_number
         has_state = any(optimizer.state for optimizer in fit.train_state.optimizers)
         if not self._policy.optimizer_has_stepped and not self._ranks.total(has_state):

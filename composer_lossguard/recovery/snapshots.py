@@ -21,7 +21,7 @@ from composer_lossguard.step.copies import (
     WeightsCopy,
     trained_storage,
 )
-from composer_lossguard.step.restore_points import Fallback, Fallbacks
+from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
@@ -70,11 +70,11 @@ class Rollback:
     """Holds what the policy's `fallbacks` describe."""
 
     def __init__(
-        self, train_state: TrainState, ranks: Ranks, fallbacks: Fallbacks, curves: Curves, reader: CheckpointReader
+        self, train_state: TrainState, ranks: Ranks, fallbacks: RestorePoints, curves: Curves, reader: CheckpointReader
     ) -> None:
         self._train_state, self._ranks, self._reader = train_state, ranks, reader
         self._fallbacks, self._curves = fallbacks, curves
-        self._snapshots: dict[Fallback, Snapshot] = {}
+        self._snapshots: dict[RestorePoint, Snapshot] = {}
         fallbacks.snapshots.clear()  # those of an earlier fit are gone
 
     def reserve(self, count: int) -> str:
@@ -103,7 +103,7 @@ class Rollback:
                 )
         return f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
 
-    def take_snapshot(self, fallback: Fallback) -> None:
+    def take_snapshot(self, fallback: RestorePoint) -> None:
         """The caller has made room, and has verified that the state is finite on every rank."""
         self._free()
         self._snapshots[fallback] = Snapshot(self._train_state, self._curves.state_dict())
@@ -117,10 +117,10 @@ class Rollback:
         for snapshot in self._snapshots.values():
             snapshot.model.weights.add_missing()
 
-    def can_restore(self, target: Fallback) -> bool:
+    def can_restore(self, target: RestorePoint) -> bool:
         return target.path is None or not self._ranks.total(not self._reader.can_read(target.path))
 
-    def restore(self, target: Fallback) -> None:
+    def restore(self, target: RestorePoint) -> None:
         if target.path is None:
             self._snapshots[target].restore()
             self._curves.load_state_dict(self._snapshots[target].curves)
@@ -139,7 +139,7 @@ class Rollback:
             self._reader.read(path, weights_only)
 
     @contextmanager
-    def borrowed_weights(self, target: Fallback) -> Iterator[None]:
+    def borrowed_weights(self, target: RestorePoint) -> Iterator[None]:
         """The model holds the target's weights, and afterwards its own again."""
         current = ModelCopy(self._train_state)
         try:

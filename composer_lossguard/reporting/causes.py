@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from enum import Enum
 
 
-class Word(str, Enum):
+class StoredEnum(str, Enum):
     """Its value is what the files hold, so values never change."""
 
     def __str__(self) -> str:
         return str(self.value)
 
 
-class Action(Word):
+class Action(StoredEnum):
     TAKE = "take"
     WARN = "warn"
     REPLACE = "replace"
@@ -27,7 +27,7 @@ class Action(Word):
         return self in (Action.SKIP, Action.ROLLBACK, Action.HALT)
 
 
-class Cause(Word):
+class Cause(StoredEnum):
     NONFINITE_LOSS = "nonfinite_loss"
     NONFINITE_GRAD = "nonfinite_grad"
     TRANSIENT = "transient"

@@ -11,7 +11,7 @@ _SAID = 3
 _SUMMARY_EVERY = 200
 
 
-class Announcer:
+class Console:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._unsaid: Counter[str] = Counter()

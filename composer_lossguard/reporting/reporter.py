@@ -12,7 +12,7 @@ from composer_lossguard.errors import TrainingHalted
 from composer_lossguard.reporting.advice import Facts, advise
 from composer_lossguard.reporting.alerts import Alerts
 from composer_lossguard.reporting.causes import Action, Cause
-from composer_lossguard.reporting.console import Announcer
+from composer_lossguard.reporting.console import Console
 from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.uploads import Store, Uploads
@@ -37,7 +37,7 @@ class Peers(Protocol):
 
 
 @dataclass
-class Tally(Stored):
+class IncidentCounts(Stored):
     run: str | None = None
     """Names the run through all its restarts."""
     incidents: int = 0
@@ -48,7 +48,7 @@ class Tally(Stored):
 
 
 @dataclass
-class Standing:
+class RunSummary:
     """Where the run stands, for run.json and for a halt."""
 
     facts: Facts = field(default_factory=Facts)
@@ -73,16 +73,18 @@ class Outlets:
 class IncidentReporter:
     """It is made after any load, when `first_batch` and `tally` say what came before."""
 
-    def __init__(self, path: Path, name: str, first_batch: int, ranks: Peers, tally: Tally, outlets: Outlets) -> None:
+    def __init__(
+        self, path: Path, name: str, first_batch: int, ranks: Peers, tally: IncidentCounts, outlets: Outlets
+    ) -> None:
         self.path, self.tally, self._ranks, self._outlets = path, tally, ranks, outlets
-        self.standing: Callable[[], Standing] = Standing
+        self.standing: Callable[[], RunSummary] = RunSummary
         self.before_halt: Callable[[], None] = lambda: None
         is_resumed = tally.run is not None or tally.is_from_first_release
         self._start = ranks.broadcast(uuid.uuid4().hex[:12])
         tally.run = tally.run or self._start
         self._folder = Folder(path, tally.run, self._start, first_batch, tally.is_from_first_release)
         self._uploads = Uploads(outlets.stores, self._folder, outlets.sends_batches)
-        self._announcer = Announcer()
+        self._console = Console()
         self._run: dict[str, Any] = {"name": name, "ranks": ranks.count, "nodes": ranks.nodes, "batch": first_batch}
         self._rows: dict[str, list[Sequence[Any]]] = {HISTORY_NAME: [], MEASUREMENTS_NAME: []}
         self._written_at = self._uploaded_at = time.monotonic()
@@ -122,7 +124,7 @@ class IncidentReporter:
             return
         self._run["batch"], now = batch + 1, time.monotonic()
         self._rows[HISTORY_NAME].append((batch, f"{loss:.6g}", f"{grad_norm:.5g}", f"{rate:.5g}"))
-        self._announcer.after_batch(batch)
+        self._console.after_batch(batch)
         if now > self._uploaded_at + _SECONDS_PER_UPLOAD:
             self.flush()
         elif len(self._rows[HISTORY_NAME]) >= _ROWS_PER_WRITE or now > self._written_at + _SECONDS_PER_WRITE:
@@ -151,7 +153,7 @@ class IncidentReporter:
     def _tell(self, incident: Incident) -> None:
         outlets, is_grave = self._outlets, incident.is_grave
         record = incident.as_record(run=self.tally.run, start=self._start)
-        self._announcer.tell(incident)
+        self._console.tell(incident)
         self._is_unsent = True
         with self.only_warning(f"write {self.path / LOG_NAME}"):
             self._folder.add_record(record)
@@ -168,7 +170,7 @@ class IncidentReporter:
         else:
             self._uploads.request()
 
-    def _footer(self, standing: Standing) -> list[str]:
+    def _footer(self, standing: RunSummary) -> list[str]:
         return [
             f"Last good checkpoint: {standing.last_good_checkpoint or 'none has been saved and then trained from'}",
             f"For the whole story, run: lossguard report {self.path}",
@@ -205,7 +207,7 @@ class IncidentReporter:
         if self._ranks.rank == 0:
             self._run.update({"status": status} if status else {})
             self._is_unsent = False
-            self._announcer.sum_up()
+            self._console.sum_up()
             self.flush()
             self._uploads.wait(_PATIENCE)
             if self._outlets.alerts:

@@ -10,11 +10,11 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.step.loss_record import LossRecord
-from composer_lossguard.step.microbatch_plan import Plan
-from composer_lossguard.step.rank_report import Testimony
-from composer_lossguard.step.skip_backward import BackwardSparer
+from composer_lossguard.step.microbatch_plan import MicrobatchPlan
+from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.trace import Tracer
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.randomness import RandomState
 
 
@@ -23,7 +23,7 @@ class Findings:
     """The agreed result of an attempt."""
 
     evidence: Evidence
-    heard: Sequence[Testimony] = ()
+    heard: Sequence[RankReport] = ()
     incidents: dict[Cause, Incident] = field(default_factory=dict)
     """For each fault that was seen."""
     content: int = 0
@@ -33,15 +33,15 @@ class Findings:
 class Attempt:
     """One run through all microbatches. An inquiry, SAM, LBFGS and running out of memory each make more."""
 
-    plan: Plan
+    plan: MicrobatchPlan
     logged_losses: dict[str, Tensor]
     traces: bool = False
     is_search: bool = False
     """It only serves to find bad rows."""
     tracer: Tracer | None = None
-    sparer: BackwardSparer | None = None
+    skipper: BackwardSkipper | None = None
     losses: LossRecord = field(default_factory=LossRecord)
-    lookups: Offences = field(default_factory=Offences)
+    lookups: Violations = field(default_factory=Violations)
     errors: list[Detail] = field(default_factory=list)
     has_no_tokens: bool = False
     """Composer counted no supervised token on any rank."""
@@ -57,7 +57,7 @@ class Step:
     """The batch as the loader gave it."""
     batch: Any
     """With stand-ins for bad ids. It is a copy if the step may be run again, because a model may write to its input."""
-    suspects: dict[Cause, Offences]
+    suspects: dict[Cause, Violations]
     """What is wrong with the rows that are still in."""
     content: int = 0
     left_out: dict[Cause, list[Detail]] = field(default_factory=dict)
@@ -75,10 +75,10 @@ class Step:
     findings: Findings = field(init=False)
     decision: Decision = field(default_factory=Decision)
 
-    def leave_out(self, cause: Cause, offences: Offences) -> bool:
-        if rows := offences.rows():
+    def leave_out(self, cause: Cause, violations: Violations) -> bool:
+        if rows := violations.rows():
             self.dropped |= rows
-            self.left_out.setdefault(cause, []).extend(offences.details())
+            self.left_out.setdefault(cause, []).extend(violations.details())
         return bool(rows)
 
 

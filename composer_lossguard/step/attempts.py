@@ -18,13 +18,13 @@ from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.copies import BuffersCopy
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loss_repair import MicrobatchRepair
-from composer_lossguard.step.microbatch_plan import Plan, without_rows
+from composer_lossguard.step.microbatch_plan import MicrobatchPlan, without_rows
 from composer_lossguard.step.policy import Policy
-from composer_lossguard.step.skip_backward import BackwardSparer
+from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.trace import Tracer
 from composer_lossguard.step.undo import StepUndo
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
@@ -43,18 +43,18 @@ class Attempts:
         judge: Judge,
         undo: StepUndo,
     ) -> None:
-        self._trainer, self._state, self._feed = trainer, trainer.state, host.Feed(trainer)
+        self._trainer, self._state, self._feed = trainer, trainer.state, host.BatchFeed(trainer)
         self._train_state, self._ranks, self._policy = train_state, ranks, policy
         self._repair, self._tokens, self._judge, self._undo = repair, tokens, judge, undo
         self.needs_pairs = has_batch_norm(train_state.model)
         self._counting = Patches()
         self._is_watched = False
 
-    def plan(self, step: Step) -> Plan:
+    def plan(self, step: Step) -> MicrobatchPlan:
         """From the untouched batch, without the rows that have been dropped."""
         batch = copy.deepcopy(step.batch)
         if not step.dropped:
-            return Plan(self._feed.split(batch))
+            return MicrobatchPlan(self._feed.split(batch))
         count = len(step.microbatches or ()) if self._ranks.count > 1 else 1
         filler = batch if step.filler is None else step.filler
         return without_rows(batch, step.dropped, self._feed.split, count, filler, self.needs_pairs)
@@ -62,7 +62,7 @@ class Attempts:
     def run_first(self, step: Step, losses: dict[str, Tensor]) -> Findings:
         assert step.microbatches is not None
         step.randomness = RandomState() if self._policy.may_run_again else None
-        step.attempt = Attempt(self.plan(step) if step.dropped else Plan(step.microbatches), losses)
+        step.attempt = Attempt(self.plan(step) if step.dropped else MicrobatchPlan(step.microbatches), losses)
         return self._run(step, step.attempt)
 
     def run_again(self, step: Step, traces: bool) -> Findings:
@@ -77,7 +77,7 @@ class Attempts:
         step.attempt = Attempt(self.plan(step), losses, traces)
         return self._run(step, step.attempt)
 
-    def run_aside(self, step: Step, plan: Plan, is_search: bool) -> tuple[Attempt, Findings]:
+    def run_aside(self, step: Step, plan: MicrobatchPlan, is_search: bool) -> tuple[Attempt, Findings]:
         """Traced, and only to learn something. Its gradients must not be used."""
         attempt = Attempt(plan, {host.TOTAL_KEY: torch.zeros(1, device=self._ranks.device)}, True, is_search)
         with RandomState(), Patches() as patches:
@@ -104,7 +104,7 @@ class Attempts:
             if attempt.traces:
                 self._trace(attempt, during, must_match=attempt is step.attempt)
             if self._policy.spares_backward and not attempt.is_search:
-                attempt.sparer = BackwardSparer(self._train_state.wrapper, self._ranks, len(plan.microbatches))
+                attempt.skipper = BackwardSkipper(self._train_state.wrapper, self._ranks, len(plan.microbatches))
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
         self._repair.end_attempt(attempt.logged_losses)
@@ -131,7 +131,7 @@ class Attempts:
         attempt.has_no_tokens = batch_size == 0
         with Patches() as during:
             if self._is_watched:
-                found = attempt.lookups if copies else Offences()
+                found = attempt.lookups if copies else Violations()
                 during.enter_context(self._tokens.watching(lambda: state.batch, attempt.plan.rows_of(index), found))
             if not copies:
                 buffers = BuffersCopy(persistent_buffers(self._train_state.model), None)
@@ -140,7 +140,7 @@ class Attempts:
                 during.set(state, "train_metrics", None)
             # Composer divides by this count of samples or tokens on all ranks.
             losses = run(scaled, (batch_size or 1) * copies if copies else math.inf, is_final)
-        if attempt.sparer and attempt.sparer.is_sparing:
+        if attempt.skipper and attempt.skipper.is_skipping:
             state.outputs = ()  # no backward pass has freed their graph
         return losses
 
@@ -156,13 +156,13 @@ class Attempts:
         attempt.losses.add(loss)
         if attempt.tracer:
             attempt.tracer.watch_loss(loss.trained.values())
-        if attempt.sparer:
-            self._state.loss = attempt.sparer.before_backward(loss, attempt.losses.totals[-1]).for_composer()
+        if attempt.skipper:
+            self._state.loss = attempt.skipper.before_backward(loss, attempt.losses.totals[-1]).for_composer()
 
     def after_backward(self) -> None:
         self._repair.after_backward()
-        if self.current.sparer:
-            self.current.sparer.after_backward()
+        if self.current.skipper:
+            self.current.skipper.after_backward()
 
     def loss_failed(self, error: LossError) -> None:
         self.current.errors.append({"microbatch": len(self.current.losses.totals), "error": str(error)})

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 from composer_lossguard.hosts.savers import ComposerSaver, Saver
-from composer_lossguard.step.restore_points import Fallback, Fallbacks
+from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.utils.patching import Patches
 
 
 class CheckpointKeeper:
-    def __init__(self, savers: list[Saver], fallbacks: Fallbacks) -> None:
+    def __init__(self, savers: list[Saver], fallbacks: RestorePoints) -> None:
         self._savers, self._fallbacks = savers, fallbacks
         self._rotating = [saver for saver in savers if isinstance(saver, ComposerSaver)]
         self._pins: set[str | None] = set()
         self._written: dict[Saver, list[str]] = {saver: [] for saver in savers}
 
-    def guard(self, patches: Patches, admit: Callable[[], Fallback | None]) -> None:
+    def guard(self, patches: Patches, admit: Callable[[], RestorePoint | None]) -> None:
         """`admit` describes the state that is about to be saved, or gives None to keep it from being saved."""
         for saver in self._savers:
             saver.wrap_save(patches, partial(self._save, saver, admit))
@@ -25,7 +25,12 @@ class CheckpointKeeper:
             saver.spare_from_rotation(patches, lambda: self._pins)
 
     def _save(
-        self, saver: Saver, admit: Callable[[], Fallback | None], save: Callable[..., None], *args: Any, **kwargs: Any
+        self,
+        saver: Saver,
+        admit: Callable[[], RestorePoint | None],
+        save: Callable[..., None],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if (fallback := admit()) is None:
             return

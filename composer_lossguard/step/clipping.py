@@ -9,7 +9,7 @@ from composer.algorithms import GradientClipping
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_
 
-from composer_lossguard.hosts.algorithms import Relay
+from composer_lossguard.hosts.algorithms import InjectedAlgorithm
 from composer_lossguard.step.attempt import Attempt
 from composer_lossguard.utils.patching import Patches
 
@@ -22,7 +22,7 @@ def share_gradient_pass(
 ) -> None:
     def clip(algorithm: GradientClipping, can_share: bool, apply: Callable[..., Any], *args: Any) -> None:
         attempt, threshold = current(), algorithm.clipping_threshold
-        if attempt.sparer and attempt.sparer.is_sparing:
+        if attempt.skipper and attempt.skipper.is_skipping:
             return  # there may be no gradient at all, which value clipping crashes on
         if not can_share or algorithm.clipping_type != "norm" or attempt.clipping_norm is None:
             apply(*args)
@@ -33,7 +33,7 @@ def share_gradient_pass(
     for index, algorithm in enumerate(algorithms):
         if isinstance(algorithm, GradientClipping):
             # These run between the verdict and the clipping. Of Composer's own, no other touches gradients.
-            between = [other for other in algorithms[index + 1 :] if not isinstance(other, Relay)]
+            between = [other for other in algorithms[index + 1 :] if not isinstance(other, InjectedAlgorithm)]
             is_undisturbed = all(
                 type(other).__module__.startswith("composer.") and not isinstance(other, GradientClipping)
                 for other in between

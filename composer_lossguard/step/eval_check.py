@@ -25,7 +25,7 @@ class MetricView:
 
 
 @dataclass(frozen=True)
-class EvalTestimony:
+class EvalReport:
     rank: int
     hostname: str
     outputs: list[dict[str, Any]]
@@ -57,9 +57,7 @@ class EvalCheck:
             name = name or "output"
             self._worst[name] = torch.maximum(worst, self._worst.get(name, worst))
 
-    def testify(
-        self, metrics: Mapping[str, Metric], values: Mapping[str, Any], rank: int, hostname: str
-    ) -> EvalTestimony:
+    def report(self, metrics: Mapping[str, Metric], values: Mapping[str, Any], rank: int, hostname: str) -> EvalReport:
         outputs = [{"output": name, "value": kind} for name, kind in nonfinite([*self._worst.items()])]
         views = {}
         for name, metric in metrics.items():
@@ -67,7 +65,7 @@ class EvalCheck:
                 own_state = [*tensors_in(_state_of(metric))]
                 saw_samples = any(bool(tensor.any()) for _, tensor in own_state) and _was_updated(metric)
                 views[name] = MetricView(bad[0][1], saw_samples, bool(nonfinite(own_state)))
-        return EvalTestimony(rank, hostname, outputs[:MAX_DETAILS], views)
+        return EvalReport(rank, hostname, outputs[:MAX_DETAILS], views)
 
 
 def _state_of(metric: Metric) -> list[Any]:
@@ -78,13 +76,13 @@ def _was_updated(metric: Metric) -> bool:
     return any(part.update_called for part in metric.modules() if isinstance(part, Metric))
 
 
-def empty_metrics(heard: list[EvalTestimony]) -> list[str]:
+def empty_metrics(heard: list[EvalReport]) -> list[str]:
     """Metrics that are not finite only because no rank gave them a sample."""
     views = [(name, view) for said in heard for name, view in said.metrics.items()]
     return sorted({name for name, _ in views} - {name for name, view in views if view.saw_samples})
 
 
-def account_of(label: str, heard: list[EvalTestimony]) -> Incident | None:
+def account_of(label: str, heard: list[EvalReport]) -> Incident | None:
     empty = empty_metrics(heard)
     located, unlocated = [], {}
     for said in heard:

@@ -15,9 +15,9 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.eval_check import EvalCheck, account_of, empty_metrics
 from composer_lossguard.step.policy import Policy
-from composer_lossguard.step.rank_report import Testimony
+from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.tokens import TokenCheck
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in
@@ -33,7 +33,7 @@ class GuardedEvaluation:
             transforms_microbatches(x.dataloader) for x in state.evaluators if x.label == state.dataloader_label
         )
         self._tokens = TokenCheck(model, options.tokens, is_transformed, is_compiled(state.model))
-        self._bad_tokens = Offences()
+        self._bad_tokens = Violations()
         self._is_watched = False
         is_on = options.eval.action != "ignore"
         self._check = EvalCheck(options.tokens.ignore_index, self._tokens.vocabulary.shifts_labels) if is_on else None
@@ -45,7 +45,7 @@ class GuardedEvaluation:
         if not self._is_watched:
             return method(batch, *args, **kwargs)
         found, columns = (
-            Offences(),
+            Violations(),
             dict(batch) if isinstance(batch, dict) else batch,
         )  # a model may take the labels out
         with self._tokens.watching(lambda: columns, range(row_count(batch)), found):
@@ -53,7 +53,7 @@ class GuardedEvaluation:
         self._keep(found)
         return result
 
-    def _keep(self, found: Offences) -> None:
+    def _keep(self, found: Violations) -> None:
         self._bad_tokens.count += found.count
         self._bad_tokens.describers += found.describers[: MAX_DETAILS - len(self._bad_tokens.describers)]
 
@@ -80,11 +80,11 @@ class GuardedEvaluation:
         count = int(self._bad_tokens.count)
         # On a GPU it is not known in time which batches to keep for their details.
         details = self._bad_tokens.details() or ([{"key": "a batch", "count": count}] if count else [])
-        own = Testimony(
+        own = RankReport(
             ranks.rank, ranks.hostname, tokens=[{**x, "evaluator": label} for x in details], token_count=count
         )
         metrics = state.eval_metrics.get(label, {}), state.eval_metric_values
-        heard = ranks.gather((own, self._check and self._check.testify(*metrics, ranks.rank, ranks.hostname)))
+        heard = ranks.gather((own, self._check and self._check.report(*metrics, ranks.rank, ranks.hostname)))
         if any(said.tokens for said, _ in heard):
             found = accounts.of_tokens([said for said, _ in heard])
             self._record(

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from composer_lossguard.reporting.causes import Action, Cause, Word
+from composer_lossguard.reporting.causes import Action, Cause, StoredEnum
 from composer_lossguard.step.spikes import Spike
 
 
@@ -91,7 +91,7 @@ class Comparison:
     earlier_on_old: float | None = None
 
 
-class Blame(Word):
+class Blame(StoredEnum):
     DATA = "data"
     WEIGHTS = "weights"
     UNKNOWN = "unknown"

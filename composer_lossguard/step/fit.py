@@ -37,7 +37,7 @@ from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.telling import Telling
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.undo import StepUndo
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import checksum, has_rows
 from composer_lossguard.utils.patching import Patches
 
@@ -58,7 +58,7 @@ class Fit:
         self.ranks, self.policy, self.reporter = ranks, policy, reporter
         state, options = trainer.state, policy.options
         self.train_state = train_state = TrainState.of(state)
-        self.feed = host.Feed(trainer)
+        self.feed = host.BatchFeed(trainer)
         self.savers = find_savers(state, trainer.logger)
 
         self.repair = MicrobatchRepair(
@@ -85,7 +85,7 @@ class Fit:
             ranks,
             self.feed.prepare,
             self.repair.total_of,
-            lambda batch: self.tokens.watching(lambda: batch, [], Offences()),
+            lambda batch: self.tokens.watching(lambda: batch, [], Violations()),
         )
         self.telling = Telling(self)
         judge = Judge(train_state, ranks, self.gradients, notices, self.telling.name_rows)
@@ -138,7 +138,7 @@ class Fit:
         bad_rows = (
             unwanted_rows(original, self._quarantined, rows.repetition, self.samples.padding)
             if is_sifted
-            else Offences()
+            else Violations()
         )
         self.step = step = Step(
             self.batch_number, original, state.batch, {Cause.BAD_TOKEN: bad_tokens, Cause.BAD_ROW: bad_rows}
@@ -153,7 +153,7 @@ class Fit:
                 and has_rows(step.batch)
                 and step.leave_out(cause, step.suspects[cause])
             ):
-                step.suspects[cause] = Offences()
+                step.suspects[cause] = Violations()
 
     def _run_step(self, run: Callable[[bool], dict[str, Tensor]], is_scaled: bool) -> dict[str, Tensor]:
         step, batch = self.step, self._state.batch

@@ -12,8 +12,8 @@ from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.evidence import Inquiry
 from composer_lossguard.step.microbatch_plan import row_by_row
-from composer_lossguard.step.rank_report import Testimony
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import copy_to_host, has_rows, row_count, take_rows
 
 if TYPE_CHECKING:
@@ -105,13 +105,15 @@ class Inquiries:
                     **{k: x for k, x in origin.items() if k not in ("rows", "microbatch")},
                 }
             )
-        step.suspects[Cause.BAD_ROW] = Offences(len(details), [lambda: details])
+        step.suspects[Cause.BAD_ROW] = Violations(len(details), [lambda: details])
         return replace(findings, evidence=replace(findings.evidence, found_rows=int(self._ranks.total(len(details)))))
 
     def _leave_out_rows(self, step: Step, findings: Findings) -> Findings:
         if has_rows(step.batch):
             step.leave_out(Cause.BAD_TOKEN, step.attempt.lookups)
-            step.suspects = {cause: Offences() if step.leave_out(cause, x) else x for cause, x in step.suspects.items()}
+            step.suspects = {
+                cause: Violations() if step.leave_out(cause, x) else x for cause, x in step.suspects.items()
+            }
         kept = [row for row in range(row_count(step.batch)) if row not in step.dropped]
         can_lend = self._ranks.gather(has_rows(step.batch) if kept else None)
         if None in can_lend and True in can_lend:  # a weight of 0 does not make a NaN harmless
@@ -127,7 +129,7 @@ class Inquiries:
 
     def _check_moments(self, step: Step, findings: Findings) -> Findings:
         ranks = self._ranks
-        heard = ranks.gather(Testimony(ranks.rank, ranks.hostname, gradients=self._fit.gradients.too_large()))
+        heard = ranks.gather(RankReport(ranks.rank, ranks.hostname, gradients=self._fit.gradients.too_large()))
         if not any(said.gradients for said in heard):
             return findings
         # Without the scale, so that under fp16 it is not taken for an overflow that the scaler would see.

@@ -17,7 +17,7 @@ from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.evidence import Evidence
 from composer_lossguard.step.gradients import GradientCheck, Inspection
-from composer_lossguard.step.rank_report import Testimony
+from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.verdict import Counts, Verdict, agree
 from composer_lossguard.utils.batches import has_rows, row_count
 
@@ -52,11 +52,11 @@ class Judge:
         verdict = agree(self._ranks, seen, attempt.logged_losses)
         attempt.clipping_norm = measured.clipping_norm
         attempt.own_norm = math.sqrt(verdict.own_gradient_square * self._ranks.count)
-        heard = self._ranks.gather(self._testify(step, attempt, verdict)) if verdict.needs_testimony else []
+        heard = self._ranks.gather(self._report(step, attempt, verdict)) if verdict.needs_reports else []
         self._notices.say_once([said.notices for said in heard])
         return self._conclude(verdict, heard)
 
-    def _testify(self, step: Step, attempt: Attempt, verdict: Verdict) -> Testimony:
+    def _report(self, step: Step, attempt: Attempt, verdict: Verdict) -> RankReport:
         losses = attempt.losses.details() if verdict.sums.bad_losses else []
         gradients = Inspection([]) if math.isfinite(verdict.sums.gradient_square) else self._gradients.inspect()
         bad_tokens, bad_rows = [step.suspects[Cause.BAD_TOKEN], attempt.lookups], step.suspects[Cause.BAD_ROW]
@@ -64,7 +64,7 @@ class Judge:
         origin = attempt.tracer.origin(losses[0]["microbatch"] if losses else None) if attempt.tracer else {}
         if origin.get("rows") and (rows := attempt.plan.rows_of(origin["microbatch"])[origin["rows"][0] :]):
             origin = {**self._name_rows(step, [{"row": rows[0]}])[0], **origin}
-        return Testimony(
+        return RankReport(
             rank=self._ranks.rank,
             hostname=self._ranks.hostname,
             losses=losses,
@@ -72,7 +72,7 @@ class Judge:
             bad_gradient_in_replica=gradients.in_replica,
             gradient_square=gradients.square,
             tokens=self._name_rows(step, tokens),
-            token_count=max(len(tokens), sum(int(offences.count) for offences in bad_tokens)),
+            token_count=max(len(tokens), sum(int(violations.count) for violations in bad_tokens)),
             rows=self._name_rows(step, [*step.left_out.get(Cause.BAD_ROW, []), *bad_rows.details()]),
             dropped_for=frozenset(step.left_out),
             found_rows=len({row for x in bad_tokens for row in x.rows()} - step.dropped) if has_rows(step.batch) else 0,
@@ -83,7 +83,7 @@ class Judge:
             origin=origin,
         )
 
-    def _conclude(self, verdict: Verdict, heard: list[Testimony]) -> Findings:
+    def _conclude(self, verdict: Verdict, heard: list[RankReport]) -> Findings:
         sums, bad_gradients = verdict.sums, any(said.gradients for said in heard)
         square = sums.gradient_square
         if not math.isfinite(square) and not bad_gradients:
@@ -113,7 +113,7 @@ class Judge:
         return Findings(evidence, heard, incidents, int(sums.content))
 
 
-_ACCOUNTS: dict[Cause, Callable[[Sequence[Testimony]], Incident]] = {
+_ACCOUNTS: dict[Cause, Callable[[Sequence[RankReport]], Incident]] = {
     Cause.INVALID_LOSS: accounts.of_invalid_loss,
     Cause.BAD_TOKEN: accounts.of_tokens,
     Cause.BAD_ROW: accounts.of_rows,

@@ -16,7 +16,7 @@ from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_
 from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.step.labels import is_supervised, void_unsupervised
-from composer_lossguard.step.loss_terms import TOTAL, Loss, Surroundings, TermRepair
+from composer_lossguard.step.loss_terms import TOTAL, Loss, RepairContext, TermRepair
 from composer_lossguard.utils.graph import attach
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in
@@ -45,7 +45,7 @@ class MicrobatchRepair:
         self._shifted = transformers.shifts_labels(model)
         self._zloss = RouterZLoss(model, options, patches, announce)
         self._aux_loss = AuxLoss(model, options, patches, announce)
-        surroundings = Surroundings(
+        context = RepairContext(
             device=self._device,
             announce=announce,
             anchors=self._anchors,
@@ -53,9 +53,9 @@ class MicrobatchRepair:
             needs_every_gradient=isinstance(state.model, DistributedDataParallel),
             balancing_loss_is_off=foundry.balancing_loss_is_off(model),
         )
-        self._repairer = TermRepair(options, surroundings)
+        self._repairer = TermRepair(options, context)
         self._quiet_repairer = TermRepair(
-            options, replace(surroundings, announce=lambda kind, text: None, needs_every_gradient=False)
+            options, replace(context, announce=lambda kind, text: None, needs_every_gradient=False)
         )
         self._loss_call = patches.enter_context(Patches())
         self._loss_before_logging: Any = None

@@ -52,7 +52,7 @@ class Loss:
 
 
 @dataclass
-class Surroundings:
+class RepairContext:
     """What a repair needs to know about the run."""
 
     device: torch.device
@@ -69,9 +69,9 @@ class Surroundings:
 class TermRepair:
     """Repairs one loss at a time. It raises LossError for what it cannot, or may not, repair."""
 
-    def __init__(self, options: LossOptions, surroundings: Surroundings) -> None:
+    def __init__(self, options: LossOptions, context: RepairContext) -> None:
         self._options = options
-        self._run = surroundings
+        self._run = context
 
     def read(self, raw: Any) -> Loss:
         """Make every term a floating-point tensor."""

@@ -8,7 +8,7 @@ from composer_lossguard.monitors.signs import Alarm, Sign
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom
-from composer_lossguard.step.rank_report import Testimony, collect
+from composer_lossguard.step.rank_report import RankReport, collect
 from composer_lossguard.utils.text import listed, named_ranks
 
 _REMEDIES = {
@@ -40,8 +40,8 @@ def _began(origin: Detail) -> str:
     return f"; it began in the {origin['pass']} pass of {origin['module']!r}{operation}{fed}{rows}"
 
 
-def of_loss(heard: Sequence[Testimony]) -> Incident:
-    def with_origin(said: Testimony) -> list[Detail]:
+def of_loss(heard: Sequence[RankReport]) -> Incident:
+    def with_origin(said: RankReport) -> list[Detail]:
         origin = said.origin if said.origin.get("pass") == "forward" else {}
         return [{**x, **origin} if x["microbatch"] == origin.get("microbatch") else x for x in said.losses]
 
@@ -58,7 +58,7 @@ def _parameters(details: list[Detail]) -> str:
     return ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
 
 
-def of_gradients(heard: Sequence[Testimony]) -> Incident:
+def of_gradients(heard: Sequence[RankReport]) -> Incident:
     holders, details = collect(heard, lambda said: said.gradients)
     first = details[0]
     text = f"the gradient of {_parameters(details)} is {first['value']}" + (
@@ -79,7 +79,7 @@ def of_gradients(heard: Sequence[Testimony]) -> Incident:
     return Incident(Cause.NONFINITE_GRAD, f"{text} after averaging, which hides the rank where it began", [], details)
 
 
-def of_tokens(heard: Sequence[Testimony]) -> Incident:
+def of_tokens(heard: Sequence[RankReport]) -> Incident:
     ranks, details = collect(heard, lambda said: said.tokens)
     first = details[0]
     where = f"{first['key']} on rank {first['rank']}"
@@ -101,7 +101,7 @@ def of_tokens(heard: Sequence[Testimony]) -> Incident:
     return Incident(Cause.BAD_TOKEN, text + (f"; {first['hint']}" if "hint" in first else ""), ranks, details)
 
 
-def of_state(heard: Sequence[Testimony]) -> Incident:
+def of_state(heard: Sequence[RankReport]) -> Incident:
     ranks, details = collect(heard, lambda said: said.state)
     first = details[0]
     more = ", as are other tensors" if len(heard[first["rank"]].state) > 1 else ""
@@ -109,7 +109,7 @@ def of_state(heard: Sequence[Testimony]) -> Incident:
     return Incident(Cause.NONFINITE_STATE, text, ranks, details)
 
 
-def of_invalid_loss(heard: Sequence[Testimony]) -> Incident:
+def of_invalid_loss(heard: Sequence[RankReport]) -> Incident:
     ranks, details = collect(heard, lambda said: said.errors)
     if ranks:
         where = f"rank {ranks[0]}, microbatch {details[0]['microbatch']}"
@@ -126,7 +126,7 @@ def of_invalid_loss(heard: Sequence[Testimony]) -> Incident:
     )
 
 
-def of_scale_collapse(heard: Sequence[Testimony], minimum: float) -> Incident:
+def of_scale_collapse(heard: Sequence[RankReport], minimum: float) -> Incident:
     if any(said.losses for said in heard):
         fault, blame = of_loss(heard), "the forward pass is at fault"
     else:
@@ -135,7 +135,7 @@ def of_scale_collapse(heard: Sequence[Testimony], minimum: float) -> Incident:
     return Incident(Cause.SCALE_COLLAPSE, f"{scale}; {blame}: {fault.text}", fault.ranks, fault.details)
 
 
-def of_rows(heard: Sequence[Testimony]) -> Incident:
+def of_rows(heard: Sequence[RankReport]) -> Incident:
     ranks, details = collect(heard, lambda said: said.rows)
     first = details[0]
     more = f", and so are more on {named_ranks(ranks)}" if details[1:] else ""

@@ -8,7 +8,7 @@ from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
 
 
 @dataclass
-class Testimony:
+class RankReport:
     """Its lists are cut to MAX_DETAILS, so that gathering from many ranks stays cheap."""
 
     rank: int
@@ -35,7 +35,7 @@ class Testimony:
             del details[MAX_DETAILS:]
 
 
-def collect(heard: Sequence[Testimony], pick: Callable[[Testimony], list[Detail]]) -> tuple[list[int], list[Detail]]:
+def collect(heard: Sequence[RankReport], pick: Callable[[RankReport], list[Detail]]) -> tuple[list[int], list[Detail]]:
     """The ranks that have something to say, and their details, taking from each in turn."""
     speakers = [said for said in heard if pick(said)]
     details = [

@@ -11,7 +11,7 @@ from composer_lossguard.hosts.composer import device_of, out_of_memory_handshake
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import find_savers
 from composer_lossguard.hosts.stores import find_stores
-from composer_lossguard.reporting.reporter import IncidentReporter, Outlets, Tally
+from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, Outlets
 from composer_lossguard.utils.text import say
 
 
@@ -20,7 +20,7 @@ def ranks_of(state: State) -> Ranks:
 
 
 def open_reporter(
-    state: State, logger: Logger, ranks: Ranks, folder: str, tally: Tally, **more: Any
+    state: State, logger: Logger, ranks: Ranks, folder: str, tally: IncidentCounts, **more: Any
 ) -> IncidentReporter:
     name = format_name_with_dist(folder, str(state.run_name))
     path, outlets = Path(name).expanduser().absolute(), Outlets(logger.log_metrics, **more)

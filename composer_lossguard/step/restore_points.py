@@ -8,7 +8,7 @@ _CHECKPOINTS_REMEMBERED = 8
 
 
 @dataclass(eq=False)
-class Fallback:
+class RestorePoint:
     """A snapshot, or with `path` a checkpoint."""
 
     step: int
@@ -27,14 +27,14 @@ class Fallback:
         return f"the checkpoint {self.path}" if self.path else f"the state from before batch {self.batch}"
 
 
-class Fallbacks:
+class RestorePoints:
     """Both lists run from old to new. Only the checkpoints outlive the process."""
 
     VERSION = 1
 
     def __init__(self) -> None:
-        self.snapshots: list[Fallback] = []
-        self.checkpoints: list[Fallback] = []
+        self.snapshots: list[RestorePoint] = []
+        self.checkpoints: list[RestorePoint] = []
 
     def prove(self) -> None:
         for fallback in (*self.snapshots, *self.checkpoints):
@@ -54,21 +54,21 @@ class Fallbacks:
             self.snapshots.remove(spare.pop(0))
         return len(self.snapshots) < capacity
 
-    def add_checkpoint(self, new: Fallback) -> None:
+    def add_checkpoint(self, new: RestorePoint) -> None:
         others = [old for old in self.checkpoints if old.path != new.path]
         kept = {*self.pinned, *others[-_CHECKPOINTS_REMEMBERED:]}
         self.checkpoints = [old for old in others if old in kept] + [new]
 
-    def last_good_checkpoint(self, settled: bool = False) -> Fallback | None:
+    def last_good_checkpoint(self, settled: bool = False) -> RestorePoint | None:
         proven = [checkpoint for checkpoint in self.checkpoints if checkpoint.is_proven]
         return next(reversed([x for x in proven if x.is_settled or not settled] or proven[:1]), None)
 
     @property
-    def pinned(self) -> set[Fallback]:
+    def pinned(self) -> set[RestorePoint]:
         """The checkpoints that rotation must spare."""
         return {found for settled in (False, True) if (found := self.last_good_checkpoint(settled))}
 
-    def choose(self, began: int, proven: bool, settled: bool, before: int | None = None) -> Fallback | None:
+    def choose(self, began: int, proven: bool, settled: bool, before: int | None = None) -> RestorePoint | None:
         """The newest that predates the trouble, a snapshot if one will do. `before` asks for an older one."""
         checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.can_be_loaded]
         usable = [x for x in (*checkpoints, *self.snapshots) if x.step <= began and (x.is_proven or not proven)]
@@ -82,12 +82,12 @@ class Fallbacks:
     def forget_checkpoints(self, paths: Container[str | None]) -> None:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.path not in paths]
 
-    def give_up(self, fallback: Fallback) -> None:
+    def give_up(self, fallback: RestorePoint) -> None:
         """It cannot be restored, or does not help."""
         fallback.can_be_loaded = False
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot is not fallback]
 
-    def forget_after(self, restored: Fallback, last_sound_step: int) -> None:
+    def forget_after(self, restored: RestorePoint, last_sound_step: int) -> None:
         self.snapshots = [x for x in self.snapshots if x.step <= restored.step]
         self.checkpoints = [x for x in self.checkpoints if x is restored or (x.is_proven and x.step <= last_sound_step)]
 
@@ -95,4 +95,4 @@ class Fallbacks:
         return {"checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.checkpoints = [Fallback(**fields) for fields in state.get("checkpoints", [])]
+        self.checkpoints = [RestorePoint(**fields) for fields in state.get("checkpoints", [])]

@@ -11,20 +11,20 @@ from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.hosts.transformers import logits_of
 from composer_lossguard.reporting.incidents import Detail
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import has_rows, row_count, take_rows, token_ids
 
 _POSITIONS_AT_ONCE = 256
 
 
-def unwanted_rows(batch: Any, quarantined: Container[str], repetition: bool, padding: int | None) -> Offences:
+def unwanted_rows(batch: Any, quarantined: Container[str], repetition: bool, padding: int | None) -> Violations:
     details: list[Detail] = []
     for row in range(row_count(batch) if token_ids(batch) is not None else 0):
         if quarantined and (listed := [x for x in row_fingerprints(batch, row, padding) if x in quarantined]):
             details.append({"row": row, "problem": "it is in quarantine", "fingerprint": listed[0]})
         elif repetition and (repeat := longest_repeat(real_tokens(batch, row), padding)):
             details.append({"row": row, "problem": f"it {repeat}", "position": repeat.position})
-    return Offences(len(details), [lambda: details])
+    return Violations(len(details), [lambda: details])
 
 
 def row_losses(model: Any, microbatch: Any, outputs: Any, ignore_index: int, shifted: bool) -> list[float]:

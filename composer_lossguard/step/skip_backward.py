@@ -10,24 +10,24 @@ from composer_lossguard.step.loss_terms import Loss
 from composer_lossguard.step.verdict import all_equal
 
 
-class BackwardSparer:
+class BackwardSkipper:
     """For one attempt."""
 
     def __init__(self, wrapper: nn.Module, ranks: Ranks, microbatch_count: int) -> None:
         self._wrapper, self._ranks, self._count = wrapper, ranks, microbatch_count
         self._counts_agree = True
-        self.is_sparing = False
+        self.is_skipping = False
 
     def before_backward(self, loss: Loss, total: Tensor) -> Loss:
         # Every rank has a first microbatch. Past that, a collective is safe only if all have equally many.
-        if self._counts_agree and not self.is_sparing:
+        if self._counts_agree and not self.is_skipping:
             sums = self._ranks.sum({"bad": ~total.isfinite(), "count": self._count, "squares": self._count**2})
             self._counts_agree = all_equal(sums["count"], sums["squares"], self._ranks.count)
-            self.is_sparing = self._counts_agree and sums["bad"] > 0
-        return Loss({name: _cut(term) for name, term in loss.terms.items()}, loss.form) if self.is_sparing else loss
+            self.is_skipping = self._counts_agree and sums["bad"] > 0
+        return Loss({name: _cut(term) for name, term in loss.terms.items()}, loss.form) if self.is_skipping else loss
 
     def after_backward(self) -> None:
-        if self.is_sparing:
+        if self.is_skipping:
             if isinstance(self._wrapper, DistributedDataParallel):
                 forget_forward(self._wrapper)
             fsdp.forget_forward(self._wrapper)

@@ -39,7 +39,7 @@ class Verdict:
     own_gradient_square: float
 
     @property
-    def needs_testimony(self) -> bool:
+    def needs_reports(self) -> bool:
         sums = self.sums
         found_something = sums.bad_losses or sums.bad_tokens or sums.bad_rows or sums.dropped_rows or sums.messages
         return bool(found_something) or not self.keys_agree or not math.isfinite(sums.gradient_square)

@@ -9,7 +9,7 @@ from composer_lossguard.reporting.incidents import Detail
 
 
 @dataclass
-class Offences:
+class Violations:
     count: int | Tensor = 0
     """For a batch on a GPU it is a tensor that nobody has read yet."""
     describers: list[Callable[[], list[Detail]]] = field(default_factory=list)

@@ -7,7 +7,7 @@ import pytest
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step import messages as accounts
 from composer_lossguard.step.evidence import Decision
-from composer_lossguard.step.rank_report import Testimony as Said
+from composer_lossguard.step.rank_report import RankReport as Said
 from composer_lossguard.step.spikes import Spike
 from composer_lossguard.step.verdict import all_equal
 from tests.support.ranks import on_ranks

@@ -10,7 +10,7 @@ from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.step.tokens.known import KnownInputs
 from composer_lossguard.step.tokens.lookups import Lookups
 from composer_lossguard.step.tokens.vocabulary import is_known, read_vocabulary
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 
 
 class TokenCheck:
@@ -29,8 +29,10 @@ class TokenCheck:
         else:
             self.lookups = Lookups(model, self.vocabulary)
 
-    def defuse(self, batch: Any) -> tuple[Any, Offences]:
-        return self._known.defuse(batch) if self._known else (batch, Offences())
+    def defuse(self, batch: Any) -> tuple[Any, Violations]:
+        return self._known.defuse(batch) if self._known else (batch, Violations())
 
-    def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Offences) -> AbstractContextManager[None]:
+    def watching(
+        self, batch: Callable[[], Any], rows: Sequence[int], found: Violations
+    ) -> AbstractContextManager[None]:
         return self.lookups.watching(batch, rows, found) if self.lookups else nullcontext()

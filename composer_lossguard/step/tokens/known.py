@@ -10,7 +10,7 @@ from torch import Tensor
 from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.step.tokens.details import describe_bad_ids
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import with_values
 from composer_lossguard.utils.tensors import is_plain
 
@@ -23,9 +23,9 @@ class KnownInputs:
         self._vocabulary = vocabulary
         self._options = options
 
-    def defuse(self, batch: Any) -> tuple[Any, Offences]:
+    def defuse(self, batch: Any) -> tuple[Any, Violations]:
         """The batch with stand-ins for its bad values. The dataset's own tensors are never written to."""
-        findings = Offences()
+        findings = Violations()
         # Nothing in a tuple says that it holds tokens, so it takes an explicit vocab_size.
         is_pair = type(batch) in (tuple, list) and len(batch) == 2 and self._options.vocab_size is not None
         named = dict(zip(("input_ids", "labels"), batch, strict=True)) if is_pair else batch
@@ -63,7 +63,7 @@ class KnownInputs:
         return {key: (limit, new, allowed) for key, (limit, new, allowed) in rules.items() if limit and key in tensors}
 
     def _defuse_ids(
-        self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: Offences
+        self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: Violations
     ) -> Tensor:
         dtype, words = ids.dtype, self._vocabulary
         # Only a Hugging Face model is sure to index with the tensor as it is. Others may convert it themselves.
@@ -89,7 +89,7 @@ class KnownInputs:
         findings.add(int(bad.sum()) if wide.is_cpu else mask.sum(), describe)
         return wide.masked_fill(mask, stand_in).to(usable.dtype)
 
-    def _cut_to_length(self, tensors: dict[str, Tensor], findings: Offences) -> None:
+    def _cut_to_length(self, tensors: dict[str, Tensor], findings: Violations) -> None:
         words = self._vocabulary
         if words.longest is None or ("position_ids" in tensors and words.positions is not None):
             return

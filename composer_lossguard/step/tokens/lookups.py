@@ -15,7 +15,7 @@ from composer_lossguard.hosts.torch import is_in_backward
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.step.tokens.details import describe_bad_ids
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
-from composer_lossguard.step.violations import Offences
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain, tensors_in
 
@@ -71,7 +71,7 @@ class Lookups:
                 self._passed.setdefault(key, _Passed()).add(column.numpy(), self.ceiling)
 
     @contextmanager
-    def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Offences) -> Iterator[None]:
+    def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Violations) -> Iterator[None]:
         """Bad indices get stand-ins. `rows` are those of the rank's batch that `batch()` holds."""
 
         def mend(indices: Any, limit: int, ignored: int | None) -> Any:
