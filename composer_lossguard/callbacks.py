@@ -45,7 +45,7 @@ class LossGuard(Callback):
         self._on_incident = on_incident
 
     @property
-    def reporter(self) -> "Recorder":
+    def reporter(self) -> "IncidentReporter":
         """For `moe_monitor`, which writes to the same log."""
         return self._guard.reporter
 

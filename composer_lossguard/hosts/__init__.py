@@ -1,1 +1,1 @@
-"""Every use of a private name of a host library. tests/test_host.py pins each one."""
+"""Every use of a private name of a host library. tests/hosts/test_hosts.py pins each one."""

@@ -69,7 +69,7 @@ class TrainState:
     autocast: Callable[[], AbstractContextManager[Any]]
 
     @classmethod
-    def of(cls, state: State) -> "Learner":
+    def of(cls, state: State) -> "TrainState":
         model = composer_model(state)
         fsdp.drop_gathered_weights(model)  # after an evaluation, FSDP2's root shows other parameters than its own
         inner = [optimizer.base_optimizer for optimizer in state.optimizers if isinstance(optimizer, SAMOptimizer)]

@@ -61,7 +61,7 @@ def test_private_names_are_used_only_under_host():
     uses = [
         f"{path.relative_to(package)}: {ast.unparse(node)}"
         for path in package.rglob("*.py")
-        if path.parent.name != "host"
+        if path.parent.name != "hosts"
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
         if ast.unparse(node.value) != "self"
