@@ -145,7 +145,7 @@ def main() -> None:
     )
     for name in parser.parse_args().setups:
         with tempfile.TemporaryDirectory() as folder:
-            (base, *others), outside = on_ranks(2, partial(time_steps, SETUPS[name], folder), timeout=3600)[0]
+            (base, *others), outside = on_ranks(2, partial(time_steps, SETUPS[name], folder))[0]
         step = statistics.fmean(base)
         cells = [name, f"{step * 1000:.0f} ms", *(ratio_with_interval(arm, base) for arm in others)]
         own = [seconds - statistics.fmean(outside[:2]) for seconds in outside[2:]]

@@ -46,11 +46,11 @@ def main() -> int:
     for seed in range(SCENARIOS):
         ranks = 2 + seed % 2  # the order of a sum shows only with three summands
         scenario = draw(1000 + seed, ranks=ranks, steps=60, faults=FAULTS_EACH)
-        if any(found := on_ranks(ranks, partial(differences, scenario), timeout=300)):
+        if any(found := on_ranks(ranks, partial(differences, scenario))):
             failures += 1
             print(f"seed {1000 + seed} differs in {found}: {scenario}")
     print(f"{SCENARIOS * FAULTS_EACH} faults in {SCENARIOS} runs: no hang, {failures} runs differ from their oracle")
-    for rank, sizes in enumerate(on_ranks(2, resident_megabytes, timeout=1800)):
+    for rank, sizes in enumerate(on_ranks(2, resident_megabytes)):
         print(f"rank {rank}, resident MB at every {EVERY}th step: " + " ".join(f"{size:.1f}" for size in sizes))
         failures += sizes[-1] - sizes[1] > ALLOWED_GROWTH_MB
     return int(failures > 0)

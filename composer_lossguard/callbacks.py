@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from composer_lossguard.fault_injector import FaultPlanter
     from composer_lossguard.guard import Guard
     from composer_lossguard.moe.monitor import Monitor
+    from composer_lossguard.reporting.reporter import IncidentReporter
 
 
 def _require_one_repairer(state: State) -> None:

@@ -1,9 +1,12 @@
+import threading
+import time
 import weakref
 
+import pytest
 import torch
 
 from composer_lossguard.hosts.ranks import Ranks
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RanksFailed, on_ranks
 
 
 def test_the_last_sum_is_not_left_for_gloo_to_free():
@@ -14,3 +17,15 @@ def test_the_last_sum_is_not_left_for_gloo_to_free():
         return last().tolist()
 
     assert on_ranks(2, summed) == [[2, 2], [2, 2]]
+
+
+def test_the_time_limit_catches_a_hang_and_not_slow_work():
+    def work():
+        until = time.process_time() + 5
+        while time.process_time() < until:
+            pass
+        return "done"
+
+    assert on_ranks(1, work, timeout=3) == ["done"]
+    with pytest.raises(RanksFailed, match="hung"):
+        on_ranks(1, threading.Event().wait, timeout=3)

@@ -118,7 +118,7 @@ def test_mlflow():
         )
         return train(40, guard={}, faults=[*FAULTS, fault("spike", 38)], loggers=[Recording(), logger]).opening
 
-    ((opening,),) = on_ranks(1, run, timeout=120)  # MLflow keeps its run in globals
+    ((opening,),) = on_ranks(1, run)  # MLflow keeps its run in globals
     (copy,) = Path("mlruns").glob("*/*/artifacts/lossguard")
     assert "MLflow" in opening and batches(copy) == [1, 5, 9, 38] and (copy / "history.csv").exists()
     scanned = json.loads(CliRunner().invoke(app, ["scan", str(copy.parents[1]), "--json"]).stdout)
@@ -130,7 +130,7 @@ def test_wandb(monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(Path.cwd()))
-    on_ranks(1, lambda: train(guard={}, faults=FAULTS, loggers=[Recording(), WandBLogger()]).error, timeout=120)
+    on_ranks(1, lambda: train(guard={}, faults=FAULTS, loggers=[Recording(), WandBLogger()]).error)
     (run,) = Path("wandb").glob("offline-run-*")
     assert batches(run / "files/lossguard") == [1, 5]
     assert b"lossguard/incidents.jsonl" in next(run.glob("*.wandb")).read_bytes(), "it is listed for `wandb sync`"

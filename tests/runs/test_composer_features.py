@@ -21,7 +21,7 @@ BAD = [fault("nan_loss", 0, 1), fault("nan_grad", 4, 0)]
 def check_on_two_ranks(run, faults=BAD):
     without = [planted["batch"] for planted in faults]
     for healthy, stock, guarded, oracle in on_ranks(
-        2, lambda: (run(guard={}), run(), run(guard={}, faults=faults), run(without=without)), timeout=200
+        2, lambda: (run(guard={}), run(), run(guard={}, faults=faults), run(without=without))
     ):
         assert_same(healthy, stock)
         assert_same(guarded, oracle)

@@ -22,7 +22,7 @@ from tests.support.training import fault, read_incidents
 
 
 def test_the_demo():
-    code, output = finish(start(["lossguard", "demo", "--out", "out"]), timeout=280)
+    code, output = finish(start(["lossguard", "demo", "--out", "out"]))
     assert code == 0, output
     acted = [
         (x["cause"], x["action"])

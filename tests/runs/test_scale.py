@@ -24,7 +24,7 @@ def test_random_faults_against_the_oracle(seed):
 def test_eight_ranks():
     faults = [fault("nan_loss", 1, 7), fault("nan_grad", 3, 2)]
     guard = {"replay": "diagnose"}
-    results = on_ranks(8, lambda: (train(5, guard=guard, faults=faults), train(5, without=[1, 3])), timeout=120)
+    results = on_ranks(8, lambda: (train(5, guard=guard, faults=faults), train(5, without=[1, 3])))
     for guarded, oracle in results:
         assert_same(guarded, oracle)
         assert [incident["ranks"] for incident in guarded.incidents] == [[7], [2]]

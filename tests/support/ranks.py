@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -14,13 +15,18 @@ from pathlib import Path
 
 import torch
 
+from tests.support.progress import Progress
+
 
 class RanksFailed(AssertionError):
     pass
 
 
 def on_ranks(count, work, timeout=60, backend="gloo"):
-    """Run `work()` on each rank and return the results in rank order."""
+    """Run `work()` on each rank, and return the results in rank order.
+
+    The ranks have hung once none has run any code for `timeout` seconds, however long they have taken so far.
+    """
     gc.freeze()  # Composer collects garbage often, which in a fork would copy every page
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -28,10 +34,12 @@ def on_ranks(count, work, timeout=60, backend="gloo"):
         ranks = [fork.Process(target=_rank, args=(i, count, work, folder, timeout, backend)) for i in range(count)]
         for process in ranks:
             process.start()
-        deadline = time.monotonic() + timeout
+        progress = Progress([process.pid for process in ranks])
         try:
             while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks):
-                if time.monotonic() > deadline:
+                if progress.seconds_idle() > timeout:
+                    for process in (process for process in ranks if process.is_alive()):
+                        os.kill(process.pid, signal.SIGUSR1)  # prints its stack
                     raise RanksFailed(f"the ranks hung for {timeout} s")
                 time.sleep(0.01)
         finally:
@@ -56,13 +64,13 @@ def _rank(rank, count, work, folder, timeout, backend):
         NCCL_SOCKET_IFNAME="lo",
     )
     try:
-        faulthandler.dump_traceback_later(timeout - 2, file=sys.__stderr__)
+        faulthandler.register(signal.SIGUSR1, file=sys.__stderr__)
         torch.set_num_threads(1)
         if backend == "nccl":
             torch.cuda.set_device(rank)
         if count > 1:
             torch.distributed.init_process_group(
-                backend, f"file://{folder}/store", timedelta(seconds=timeout), world_size=count, rank=rank
+                backend, f"file://{folder}/store", timedelta(seconds=10 * timeout), world_size=count, rank=rank
             )
         (folder / f"{rank}.result").write_bytes(pickle.dumps(work()))
         if count > 1:

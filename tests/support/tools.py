@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from composer_lossguard.cli.demo.launch import offline_environment
+from tests.support.progress import Progress
 
 ROOT = Path(__file__).parents[2]
 MEGABLOCKS_PATHS = [str(ROOT / ".cache" / "megablocks"), str(ROOT / "tests" / "megablocks_cpu")]
@@ -41,15 +43,16 @@ def start(command, **environment):
     )
 
 
-def finish(process, timeout=240):
-    """Exit code and output. On a timeout the launcher gets the signal on which it ends its ranks."""
+def finish(process, idle_limit=120):
+    """Exit code and output. After a hang the launcher gets the signal on which it ends its ranks."""
+    progress = Progress([process.pid])
+    while progress.seconds_idle() < idle_limit:
+        with suppress(subprocess.TimeoutExpired):
+            output, _ = process.communicate(timeout=2)
+            return process.returncode, output
+    process.send_signal(signal.SIGINT)
     try:
-        output, _ = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)
-        try:
-            output, _ = process.communicate(timeout=45)
-        finally:
-            process.kill()
-        pytest.fail(f"{process.args} hung:\n{output[-3000:]}")
-    return process.returncode, output
+        output, _ = process.communicate(timeout=45)
+    finally:
+        process.kill()
+    pytest.fail(f"{process.args} hung:\n{output[-3000:]}")
