@@ -1,13 +1,13 @@
-"""Which sample of the dataset a row is. Its position suggests one, and its content must confirm it."""
+"""Which sample of the dataset a row is. It is one of those served lately, and its content tells which."""
 
 import copy
+import time
 from collections.abc import Callable, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset
 
 from composer_lossguard.data.fingerprints import fingerprint, real_tokens, row_fingerprints
 from composer_lossguard.data.quarantine import describe_dataset, read_quarantine
@@ -58,16 +58,22 @@ class _Sieve:
 
 
 class Samples:
-    def __init__(self, loader: Any, epoch: int, batch_in_epoch: int) -> None:
-        """`epoch` and `batch_in_epoch` are where the fit begins."""
-        self._loader, self._began = loader, (epoch, batch_in_epoch)
+    """Names the rows of one loader. It lasts as long as the loader's workers may, which is across fits."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
         dataset = loader.dataset if isinstance(loader, DataLoader) else None
-        self._is_streaming = datasets.is_streaming(dataset)
-        self._dataset: Any = dataset if self._is_streaming or not isinstance(dataset, IterableDataset) else None
+        self._dataset: Any = (
+            dataset if datasets.is_streaming(dataset) or not isinstance(dataset, IterableDataset) else None
+        )
+        self._served = None if self._dataset is None else datasets.ServedSamples(loader)
         self._collator = foundry.inner_collator(getattr(loader, "collate_fn", None))
         self.padding = getattr(getattr(self._collator, "tokenizer", None), "pad_token_id", None)
-        self._order: tuple[int, Any] | None = None
-        self._seen: tuple[tuple[int, int], list[tuple[int, str]]] | None = None
+        self._fingerprints: dict[int, str] = {}
+
+    def record(self, patches: Patches) -> None:
+        if self._served:
+            self._served.record(self.loader, patches)
 
     @property
     def description(self) -> str | None:
@@ -77,19 +83,22 @@ class Samples:
         with RandomState():  # a dataset may draw augmentations
             return example_fingerprint(self._dataset[index], self._collator, self.padding)
 
-    def _indices(self, epoch: int, batch_in_epoch: int) -> list[int]:
-        """What the loader should have put into this rank's batch."""
-        loader, size = self._loader, self._loader.batch_size
-        if self._is_streaming:
-            if self._order is None or self._order[0] != epoch:
-                self._order = epoch, datasets.StreamingOrder(loader)
-            order = self._order[1]
-            return order.batch(batch_in_epoch - (self._began[1] if order.is_resumed and epoch == self._began[0] else 0))
-        if isinstance(loader.sampler, DistributedSampler | SequentialSampler):
-            return list(islice(loader.sampler, batch_in_epoch * size, (batch_in_epoch + 1) * size))
-        return []
+    def _served_with(self, wanted: str, deadline: float) -> int | None:
+        """A sample that was served lately and has this fingerprint. None is read after the deadline."""
+        served = self._served.latest() if self._served else []
+        known = self._fingerprints = {
+            index: self._fingerprints[index] for index in served if index in self._fingerprints
+        }
+        for index in sorted(served, key=lambda index: index not in known):
+            if index not in known:
+                if time.monotonic() > deadline:
+                    return None
+                known[index] = self._fingerprint(index)
+            if known[index] == wanted:
+                return index
+        return None
 
-    def name(self, batch: Any, detail: Detail, epoch: int, batch_in_epoch: int) -> Detail:
+    def name(self, batch: Any, detail: Detail, epoch: int, deadline: float) -> Detail:
         """The row's fingerprint, and its sample where that is certain."""
         if token_ids(batch) is None:
             return {}
@@ -98,22 +107,15 @@ class Samples:
             detail.get("position") if detail.get("key", "input_ids") in ("input_ids", "labels") else None,
         )
         whole, *packed = row_fingerprints(batch, row, self.padding, position)
-        is_packed = packed and foundry.packs(getattr(self._loader, "collate_fn", None))
+        is_packed = packed and foundry.packs(getattr(self.loader, "collate_fn", None))
         own = detail.get("fingerprint") or (
             packed[0] if is_packed and len(packed) == 1 else None if is_packed else whole
         )
         if own is None:
             return {"fingerprints": packed}
-        if self._dataset is None:
+        if (index := self._served_with(own, deadline)) is None:
             return {"fingerprint": own}
-        if self._seen is None or self._seen[0] != (epoch, batch_in_epoch):
-            self._seen = (epoch, batch_in_epoch), []  # stays empty if the dataset fails
-            self._seen[1].extend((index, self._fingerprint(index)) for index in self._indices(epoch, batch_in_epoch))
-        candidates = self._seen[1] if is_packed else self._seen[1][row : row + 1]
-        matches = {index for index, candidate in candidates if candidate == own}
-        if len(matches) != 1:
-            return {"fingerprint": own}
-        return {**datasets.locate(self._dataset, matches.pop()), "epoch": epoch, "fingerprint": own}
+        return {**datasets.locate(self._dataset, index), "epoch": epoch, "fingerprint": own}
 
     def quarantined(self, path: Path, patches: Patches) -> set[str]:
         """The fingerprints of the file's samples. Raises InputError if it does not fit this dataset."""
@@ -139,5 +141,5 @@ class Samples:
                     )
         if foundry.is_foundry(self._collator, "Seq2SeqFinetuningCollator"):
             found.add(example_fingerprint(_Sieve.STAND_IN, self._collator, self.padding))
-            patches.set(self._loader, "collate_fn", _Sieve(self._loader.collate_fn, found, self.padding))
+            patches.set(self.loader, "collate_fn", _Sieve(self.loader.collate_fn, found, self.padding))
         return found

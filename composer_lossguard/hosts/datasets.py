@@ -1,9 +1,14 @@
 """The private names of streaming's and Hugging Face's datasets. Neither is imported unless the run uses it."""
 
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, get_worker_info
+
+from composer_lossguard.utils.patching import Patches
 
 
 def is_streaming(dataset: Any) -> bool:
@@ -40,27 +45,50 @@ def locate(dataset: Any, index: int) -> dict[str, Any]:
     return {**place, "shard_file": dataset.shards[shard].raw_data.basename, "sample_in_shard": within}
 
 
-class StreamingOrder:
-    """The order in which this rank's workers serve the samples of the current epoch, worked out as they did it."""
+class ServedSamples:
+    """The indices that this rank's loader has lately asked its dataset for, in memory that its workers share.
 
-    def __init__(self, loader: Any) -> None:
-        from streaming.base.batching import generate_work
-        from streaming.base.world import World
+    The epoch's order would tell the same, but takes minutes and tens of GB to build for billions of samples.
+    """
 
-        dataset, size, workers = loader.dataset, loader.batch_size, max(1, loader.num_workers)
-        began, ranks = dataset.state_dict(0, from_beginning=False), dataset._parallel_rank_world
-        world = World(ranks.num_nodes, ranks.ranks_per_node, workers, ranks.rank * workers)
-        work = generate_work(dataset.batching_method, dataset, world, began["epoch"], began["sample_in_epoch"])
-        self.is_resumed = began["sample_in_epoch"] > 0
-        self._size = size
-        self._ids = [ids[ids >= 0] for ids in work[world.node, world.rank_of_node]]
-        self._counts = [len(ids) // size if loader.drop_last else -(-len(ids) // size) for ids in self._ids]
+    def __init__(self, loader: DataLoader) -> None:
+        workers, rows = max(1, loader.num_workers), loader.batch_size or 1
+        ahead = (loader.prefetch_factor or 0) + 2  # batches that a worker may have read, the step's own included
+        shape = (workers, ahead * rows) if is_streaming(loader.dataset) else (1, (workers * ahead) * rows)
+        self._rings = torch.full(shape, -1, dtype=torch.int64).share_memory_()
 
-    def batch(self, number: int) -> list[int]:
-        """Workers take turns, and one that has run out is passed over."""
-        turn = min(number // len(self._ids), *self._counts)
-        later = (
-            (at, worker) for at in range(turn, max(self._counts)) for worker, x in enumerate(self._counts) if at < x
-        )
-        at, worker = next(islice(later, number - turn * len(self._ids), None), (max(self._counts), 0))
-        return self._ids[worker][at * self._size : (at + 1) * self._size].tolist()
+    def record(self, loader: DataLoader, patches: Patches) -> None:
+        """Before the workers start. Streaming chooses its samples in them, and a sampler in this process."""
+        if is_streaming(loader.dataset):
+            patches.wrap(loader.dataset, "_each_sample_id", self._from_streaming)
+        elif type(loader.batch_sampler) is BatchSampler:
+            patches.set(loader.batch_sampler, "sampler", _RecordedSampler(loader.batch_sampler.sampler, self.noting))
+
+    def _from_streaming(self, each_sample_id: Callable[..., Iterable[int]], *args: Any) -> Iterator[int]:
+        return self.noting(each_sample_id(*args))
+
+    def noting(self, indices: Iterable[Any]) -> Iterator[Any]:
+        worker = get_worker_info()
+        ring = self._rings[worker.id if worker else 0].numpy()
+        for count, index in enumerate(indices):
+            ring[count % len(ring)] = index if isinstance(index, Integral) else -1
+            yield index
+
+    def latest(self) -> list[int]:
+        return [index for index in self._rings.numpy().flatten().tolist() if index >= 0]
+
+
+class _RecordedSampler:
+    """A sampler whose indices pass through `noting`."""
+
+    def __init__(self, sampler: Any, noting: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
+        self.sampler, self._noting = sampler, noting
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._noting(self.sampler)
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("sampler"), name)

@@ -98,15 +98,18 @@ def test_a_resume_in_mid_epoch(ranks, rows):
     assert sorted(x["sample"] for x in named(resumed)) == sorted(BAD)
 
 
-def test_no_sample_is_given_rather_than_a_wrong_one():
-    def work():
-        spec = built(text_loader(**two_streams()))
+def test_rows_that_a_transform_has_reordered_are_named_and_rewritten_ones_are_not():
+    streams = two_streams()
+
+    def work(dimension):
+        spec = built(text_loader(**streams))
         spec.batch_transforms = lambda batch: {
-            key: x.flip(0) if isinstance(x, torch.Tensor) else x for key, x in batch.items()
+            key: x.flip(dimension) if isinstance(x, torch.Tensor) else x for key, x in batch.items()
         }
         return train(6, guard=DROP, model=llama, train_dataloader=spec)
 
-    details = named(on_ranks(1, work)[0])
+    assert_right(named(on_ranks(1, lambda: work(0))[0]))
+    details = named(on_ranks(1, lambda: work(1))[0])
     assert details and all("sample" not in detail and "fingerprint" in detail for detail in details)
 
 
