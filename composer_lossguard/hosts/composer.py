@@ -12,6 +12,7 @@ from typing import Any
 import composer
 import torch
 from composer import DataSpec, Event, State, Trainer
+from composer.core.data_spec import default_split_batch
 from composer.trainer import trainer as trainer_module
 from composer.utils import dist
 from torch import nn
@@ -77,6 +78,26 @@ def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., A
 def hold_back(patches: Patches, trainer: Trainer, held: Event) -> None:
     """Swallow an event, for the caller to fire later."""
     patches.wrap(trainer.engine, "run_event", lambda run, event: None if event is held else run(event))
+
+
+def between_events(patches: Patches, trainer: Trainer, install: Callable[[Patches], None]) -> None:
+    """Keep what `install` puts on the model there, except while an event runs: a callback may copy or evaluate it."""
+    installed, depth = patches.enter_context(Patches()), 0
+
+    def run_event(run: Callable[..., Any], event: Event) -> Any:
+        nonlocal depth
+        installed.close()
+        depth += 1
+        try:
+            result = run(event)
+        finally:
+            depth -= 1
+        if not depth:
+            install(installed)
+        return result
+
+    patches.wrap(trainer.engine, "run_event", run_event)
+    install(installed)
 
 
 def on_failure(patches: Patches, trainer: Trainer, failed: Callable[[], None]) -> None:
@@ -146,6 +167,8 @@ class BatchFeed:
         self._spec: Any = trainer._train_data_spec
         self.loader = self._spec.dataloader
         self.is_transformed = transforms_microbatches(self._spec)
+        self.splits_by_row = self._spec.split_batch is default_split_batch
+        """False if the user's own function splits batches, as it may to keep pairs together."""
 
     def split(self, batch: Any) -> Sequence[Any]:
         return self._spec.split_batch(batch, self._state.device_train_microbatch_size)

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _runtime_utils
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.parameter import is_lazy
 
 from composer_lossguard.utils.patching import absent
 
@@ -61,7 +65,7 @@ def weight_storage(model: nn.Module) -> Iterator[tuple[Hashable, Tensor, bool]]:
             if info.in_shard:
                 values = flat.detach()[info.offset_in_shard : info.offset_in_shard + info.numel_in_shard]
                 yield (id(flat), index), values, (flat._params[index] if flat._params else flat).requires_grad
-    yield from ((id(p), p, p.requires_grad) for p in model.parameters() if id(p) not in managed)
+    yield from ((p, p, p.requires_grad) for p in model.parameters() if id(p) not in managed)
 
 
 def drop_gathered_weights(model: nn.Module) -> None:
@@ -81,6 +85,35 @@ def forget_forward(model: nn.Module) -> None:
             _runtime_utils._post_backward_final_callback(module, module)
         elif isinstance(module, FSDPModule) and (state := module._get_fsdp_state())._is_root:
             state._root_post_backward_final_callback()
+
+
+def forget_failed_pass(model: nn.Module) -> None:
+    """After an error anywhere in a forward or backward pass. This makes no collective."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state = module._get_fsdp_state()
+            state._state_ctx.iter_forward_root = None
+            if (group := state._fsdp_param_group) is not None:
+                group._all_gather_result = group.comm_ctx.all_gather_state = None
+                for parameter in group.fsdp_params:  # tidying would reduce these
+                    parameter.unsharded_accumulated_grad = None
+                    if hasattr(parameter, "_unsharded_param"):
+                        parameter._unsharded_param.grad = None
+    for _, handle in _handles(model):
+        flat = handle.flat_param
+        if flat.grad is not None and flat.grad.shape != flat._sharded_size:
+            flat.grad = None
+    forget_forward(model)
+    drop_gathered_weights(model)
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, FullyShardedDataParallel)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether FSDP owns this parameter's storage, and moves it about."""
+    return isinstance(tensor, DTensor) or getattr(tensor, "_fsdp_flattened", False) or hasattr(tensor, "_local_shard")
 
 
 def whole_shapes(model: nn.Module) -> dict[tuple[nn.Module, str], Sequence[int]]:
@@ -111,3 +144,56 @@ def shard_places(model: nn.Module) -> dict[str, tuple[int, ...]]:
                     _mesh_place(spec) if hasattr(spec, "placements") else ()
                 )
     return places
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Where this rank's share of one weight lies in the whole: a box, and a range of that box's flattened values."""
+
+    name: str
+    parameter: Tensor
+    shape: tuple[int, ...]
+    corner: tuple[int, ...]
+    box: tuple[int, ...]
+    held: range
+    offset: int
+    """Where those values begin in the parameter's local ones."""
+    shards: int
+
+    def local_positions(self, positions: Tensor) -> Tensor:
+        """For those of the whole weight's flat positions that this rank holds."""
+        in_box, flat = torch.ones_like(positions, dtype=torch.bool), torch.zeros_like(positions)
+        for index, start, size in zip(torch.unravel_index(positions, self.shape), self.corner, self.box, strict=True):
+            in_box &= (index >= start) & (index < start + size)
+            flat = flat * size + index - start
+        return flat[in_box & (flat >= self.held.start) & (flat < self.held.stop)] - self.held.start + self.offset
+
+
+def _box(shape: Sequence[int], layout: Any) -> tuple[tuple[int, ...], ...]:
+    """The whole shape, and the corner and shape of this rank's part."""
+    if not hasattr(layout, "placements"):
+        return tuple(shape), (0,) * len(shape), tuple(shape)
+    box, corner = compute_local_shape_and_global_offset(layout.shape, layout.device_mesh, layout.placements)
+    return tuple(layout.shape), tuple(corner) or (0,) * len(box), tuple(box)
+
+
+def pieces(model: nn.Module) -> Iterator[Piece]:
+    """Of every weight. Every rank gets the same names, also of weights of which it holds nothing."""
+    shards = flat_shards(model)
+    for name, parameter in model.named_parameters():
+        if id(parameter) not in shards and not is_lazy(parameter):
+            shape, corner, box = _box(parameter.shape, parameter)
+            count = mesh_shards(parameter) if isinstance(parameter, DTensor) else 1
+            yield Piece(name, parameter, shape, corner, box, range(math.prod(box)), 0, count)
+    for prefix, wrapper in model.named_modules():
+        if isinstance(wrapper, FullyShardedDataParallel) and (handle := wrapper._handle) is not None:
+            flat = handle.flat_param
+            for index, info in enumerate(flat._shard_param_infos):
+                shape, corner, box = _box(flat._shapes[index], flat._param_extensions[index])
+                start, parameter = info.intra_param_start_idx or 0, flat._params[index] if flat._params else flat
+                held, offset = (
+                    range(start, start + (info.numel_in_shard or 0)),
+                    0 if flat._params else info.offset_in_shard,
+                )
+                name = f"{prefix}.{flat._fqns[index]}".lstrip(".")
+                yield Piece(name, parameter, shape, corner, box, held, offset or 0, shards[id(parameter)])

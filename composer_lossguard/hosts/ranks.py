@@ -1,9 +1,10 @@
 """The few collectives that the guard uses. Every rank must make the same calls in the same order."""
 
 import socket
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from composer.utils import dist
@@ -11,8 +12,12 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+_POLL_SECONDS = 0.2
+
 
 class Ranks:
+    """This rank, and its way to the others."""
+
     def __init__(self, device: torch.device, handshake: Callable[[], None] = lambda: None) -> None:
         """`handshake` raises as Composer expects if another rank has run out of memory."""
         self._handshake = handshake
@@ -53,6 +58,20 @@ class Ranks:
         # If gloo's thread held the last reference, freeing it while Python exits would abort a finished run.
         self._last_summed = values
         return values
+
+    def highest(self, values: Tensor) -> list[Any]:
+        """Of each value over the ranks. It joins no handshake, so a rank that has just failed can call it."""
+        dist.all_reduce(values, reduce_operation="MAX")
+        return values.tolist()
+
+    def wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        """Wait for every rank, in short collectives that cannot time out. False if the time runs out first."""
+        deadline = time.monotonic() + seconds
+        while (sums := self.sum({"busy": not is_done(), "late": time.monotonic() > deadline}))["busy"]:
+            if sums["late"]:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def total(self, value: float | Tensor) -> float:
         return self.sum({"value": value})["value"]

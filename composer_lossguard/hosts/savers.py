@@ -1,7 +1,7 @@
 """Composer's and llm-foundry's checkpoint savers, and reading a checkpoint back in mid-run."""
 
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -91,6 +91,10 @@ class ComposerSaver(Saver):
 
         patches.wrap(saver, "_rotate_checkpoints", rotate)
 
+    def rotates(self, path: str) -> bool:
+        """Whether this checkpoint is in the saver's folder, where it deletes the old ones."""
+        return self.kept is not None and os.path.abspath(path).startswith(os.path.abspath(self.folder) + os.sep)
+
     def rotate(self) -> None:
         """Delete what was spared and is no longer pinned."""
         if 0 <= self._callback.num_checkpoints_to_keep < len(self._callback.saved_checkpoints):
@@ -100,9 +104,11 @@ class ComposerSaver(Saver):
         """The files, and the `latest` link, which the saver sends only at the end of a fit."""
         self._callback.fit_end(self._state, self._logger)
 
-    def wait_for_files(self) -> None:
-        if self.store is not None:
-            self._callback.remote_uploader.wait()
+    @property
+    def has_uploaded(self) -> bool:
+        """This rank's files. A failed upload is left for the saver to raise."""
+        checks = [check for check, _, _ in self._callback.symlink_upload_tasks]  # these look only every 30 seconds
+        return all(future.done() for future in self._callback.remote_uploader.futures if future not in checks)
 
 
 def find_savers(state: State, logger: Logger) -> list[Saver]:
@@ -120,49 +126,50 @@ def loaded_path(state: State) -> str | None:
 
 
 class CheckpointReader:
-    """Restores the model, the optimizer, the scaler and EMA. The clock, the data and the schedule go on."""
+    """Reads a checkpoint into a running Trainer. The clock, the data and the schedule go on."""
 
     def __init__(self, state: State, logger: Logger, savers: list[Saver]) -> None:
         self._state, self._logger = state, logger
-        self._remote = [saver for saver in savers if isinstance(saver, ComposerSaver) and saver.store is not None]
+        own = [saver for saver in savers if isinstance(saver, ComposerSaver)]
+        self._remote = [saver for saver in own if saver.store is not None]
+        self.can_load_in_mid_run = not state.load_monolith_rank0_only  # such a load wraps the model anew
+        self.has_full_checkpoints = bool(own or state.load_path) and not state.fsdp_sharded_state_dict_enabled
 
     def _locate(self, path: str) -> tuple[Any | None, str]:
         saver = next((saver for saver in self._remote if path.startswith(saver.uri(""))), None)
         return (saver.store, parse_uri(path)[2]) if saver else (None, path)
 
-    def can_read(self, path: str) -> bool:
-        """On this rank. A rank that failed inside `read` would leave the others waiting."""
-        return not self._state.load_monolith_rank0_only and self.exists(path)  # such a load wraps the model anew
+    def is_remote(self, path: str) -> bool:
+        return self._locate(path)[0] is not None
 
-    def exists(self, path: str) -> bool:
-        state = self._state
+    def has_uploaded(self) -> bool:
+        return all(saver.has_uploaded for saver in self._remote)
+
+    def is_missing(self, path: str) -> bool:
         store, name = self._locate(path)
-        name = os.path.join(name, ".metadata") if state.fsdp_sharded_state_dict_enabled else name
+        name = os.path.join(name, ".metadata") if self._state.fsdp_sharded_state_dict_enabled else name
         try:
-            for saver in self._remote:
-                saver.wait_for_files()
-            return store.get_object_size(name) > 0 if store else os.path.isfile(name)
-        except Exception:  # each store has errors of its own
-            return False
+            return not (store.get_object_size(name) if store else os.path.isfile(name))
+        except Exception as error:  # each store has errors of its own, which may pass
+            return isinstance(error, FileNotFoundError)
 
-    def read(self, path: str, weights_only: bool) -> None:
+    def read(self, path: str, besides_the_model: Sequence[str]) -> None:
+        """`besides_the_model` are keys of the State. Of the algorithms, only EMA and the MoE balancer go back."""
+        state, (store, name) = self._state, self._locate(path)
+        kept, loaded = {"model", "is_model_ddp", *besides_the_model}, set()
+
         def keep_only_what_goes_back(stored: dict[str, Any]) -> None:
             stored.pop("rng", None)
-            kept = (
-                ("model", "is_model_ddp")
-                if weights_only
-                else ("model", "is_model_ddp", "optimizers", "scaler", "algorithms")
-            )
             stored["state"] = {key: value for key, value in stored["state"].items() if key in kept}
-            if not weights_only and "optimizers" not in stored["state"]:  # what damaged weights taught it must go
-                for optimizer in state.optimizers:
-                    optimizer.state.clear()
+            loaded.update(stored["state"])
 
-        state, (store, name) = self._state, self._locate(path)
         with Patches() as patches:
             for algorithm in state.algorithms:
-                if type(algorithm).__name__ != "EMA":
+                if type(algorithm).__name__ not in ("EMA", "MoEBalancerAlgorithm"):
                     patches.set(algorithm, "load_state_dict", lambda stored: None)
             checkpoint.load_checkpoint(
                 name, state, self._logger, store, progress_bar=False, ignore_keys=keep_only_what_goes_back
             )
+        if besides_the_model and "optimizers" not in loaded:  # what damaged weights taught it must go
+            for optimizer in state.optimizers:
+                optimizer.state.clear()

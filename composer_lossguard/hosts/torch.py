@@ -1,19 +1,21 @@
 """torch's private names, outside FSDP."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from composer_lossguard.utils.patching import absent
 from composer_lossguard.utils.tensors import local_values
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
+_MODULE_MACHINERY = {name for name in vars(nn.Module()) if "hook" in name} | {"_compiled_call_impl"}
 
 
 def missing_names() -> list[str]:
@@ -32,8 +34,9 @@ def clean_name(name: str) -> str:
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """With no host sync."""
     if targets:
-        torch._foreach_copy_(list(targets), list(sources))
+        torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -78,16 +81,29 @@ def norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=widen))
 
 
-def all_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Full name, owner and attribute of each buffer."""
-    for prefix, module in model.named_modules():
-        for attribute in module._buffers:
-            yield clean_name(f"{prefix}.{attribute}" if prefix else attribute), module, attribute
+def saved_buffer_names(module: nn.Module) -> list[str]:
+    """The module's own buffers that a checkpoint holds."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
-def persistent_buffers(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Those that a checkpoint holds."""
-    return (slot for slot in all_buffers(model) if slot[2] not in slot[1]._non_persistent_buffers_set)
+def saved_buffers(owners: Mapping[nn.Module, str]) -> dict[str, Tensor]:
+    """By their full names, given each module's name."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for module, prefix in owners.items()
+        for name in saved_buffer_names(module)
+        if (buffer := module._buffers[name]) is not None and not is_lazy(buffer)
+    }
+
+
+def tables_of(module: nn.Module) -> tuple[Sized, ...]:
+    """Where it keeps its children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def is_module_machinery(attribute: str) -> bool:
+    """Whether this is one of a module's tables of hooks, or its compiled code."""
+    return attribute in _MODULE_MACHINERY
 
 
 def input_hooks(module: nn.Module) -> list[Any]:

@@ -1,8 +1,8 @@
 """What is being trained, taken out of Composer's State for the parts that need no more than that."""
 
-from collections.abc import Callable
+from collections.abc import Sized
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from composer import State
@@ -10,12 +10,14 @@ from composer.algorithms import EMA, SWA
 from composer.algorithms.sam.sam import SAMOptimizer
 from composer.core import get_precision_context
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
+from torch.nn.modules import module as module_hooks
 from torch.optim import LBFGS, Optimizer
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.hosts.torch import saved_buffer_names, tables_of
 from composer_lossguard.utils.patching import Patches, absent
+from composer_lossguard.utils.tensors import outside_model
 
 
 def missing_names() -> list[str]:
@@ -56,28 +58,69 @@ class Averaging:
                 patches.set(swa.swa_model, "update_parameters", lambda model: None)
 
 
-@dataclass(frozen=True)
 class TrainState:
-    model: Any
-    """The ComposerModel."""
-    wrapper: nn.Module
-    """What the Trainer calls: the model, or DDP around it."""
-    optimizers: list[Optimizer]
-    """Every optimizer that holds state. The one that the Trainer steps is first, and one inside SAM follows it."""
-    scaler: GradScaler | None
-    averaging: Averaging
-    autocast: Callable[[], AbstractContextManager[Any]]
+    """The model, the optimizers, the loss scaler and the weight averages of one `fit()`."""
 
-    @classmethod
-    def of(cls, state: State) -> "TrainState":
-        model = composer_model(state)
-        fsdp.drop_gathered_weights(model)  # after an evaluation, FSDP2's root shows other parameters than its own
+    def __init__(self, state: State, patches: Patches) -> None:
+        self._state = state
+        self.model: Any = composer_model(state)
+        self.wrapper: nn.Module = state.model
+        """What the Trainer calls: the model, or DDP around it."""
         inner = [optimizer.base_optimizer for optimizer in state.optimizers if isinstance(optimizer, SAMOptimizer)]
+        self.optimizers: list[Optimizer] = [*state.optimizers, *inner]
+        """Every optimizer that holds state. The one that the Trainer steps is first, and one inside SAM follows it."""
+        self.scaler, self.averaging = state.scaler, Averaging(state)
+        self.tensor_parallel_degree = state.tp_config.tensor_parallel_degree if state.tp_config else 1
+        self.tensor_parallel_rank = (
+            state.device_mesh.get_local_rank("tensor_parallel")
+            if self.tensor_parallel_degree > 1 and state.device_mesh
+            else 0
+        )
+        fsdp.drop_gathered_weights(self.model)  # after an evaluation, FSDP2's root shows other parameters than its own
+        self._size = 0
+        # Walking the modules costs more than a step's checks do, so it is done again only when one gains something.
+        patches.hook(module_hooks.register_module_module_registration_hook(self._forget_layout))
+        patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget_layout))
+        patches.hook(module_hooks.register_module_buffer_registration_hook(self._note_buffer))
 
-        def autocast() -> AbstractContextManager[Any]:
-            return get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False)
+    def _forget_layout(self, parent: nn.Module, *_: Any) -> None:
+        # Slicing a ModuleList, as a forward pass may, fills a module that is not the model's.
+        if parent in vars(self).get("modules", ()):
+            for name in ("modules", "buffer_owners", "_parameters", "_tables"):
+                vars(self).pop(name, None)
 
-        return cls(model, state.model, [*state.optimizers, *inner], state.scaler, Averaging(state), autocast)
+    def notice_changes(self) -> None:
+        """Once a step. No hook tells of a `del`, of `Sequential.insert` or of `add_param_group`."""
+        size = sum(map(len, self._tables)) + len(self.optimizers[0].param_groups)
+        if size != self._size:
+            self._forget_layout(self.model)
+            self._size = sum(map(len, self._tables)) + len(self.optimizers[0].param_groups)
+
+    @cached_property
+    def _tables(self) -> list[Sized]:
+        return [table for module in self.modules for table in tables_of(module)]
+
+    def _note_buffer(self, owner: nn.Module, name: str, _: Any) -> None:
+        if not hasattr(owner, name):  # this is also called when a buffer is merely assigned to
+            self._forget_layout(owner)
+
+    @cached_property
+    def modules(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.model.named_modules()}
+
+    @cached_property
+    def buffer_owners(self) -> dict[nn.Module, str]:
+        """The modules with buffers that a checkpoint holds, and their names."""
+        return {module: name for module, name in self.modules.items() if saved_buffer_names(module)}
+
+    @cached_property
+    def _parameters(self) -> list[Tensor]:
+        own = dict.fromkeys(p for module in self.modules for p in module.parameters(recurse=False))
+        return [*own, *outside_model(self.model, self.optimizers)]
+
+    def parameters(self) -> list[Tensor]:
+        """The model's, and then those that only an optimizer knows. It is the same list until one is added."""
+        return self._parameters
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -87,3 +130,6 @@ class TrainState:
     @property
     def moves_weights_between_closures(self) -> bool:
         return any(isinstance(optimizer, SAMOptimizer | LBFGS) for optimizer in self.optimizers)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return get_precision_context(self._state.precision, self._state.precision_config, fp8_autocast_enabled=False)

@@ -30,3 +30,20 @@ class Patches(ExitStack):
 def absent(*needed: tuple[Any, str]) -> list[str]:
     """Those of the (module or class, attribute) pairs that do not exist."""
     return [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+class UncopiedHook:
+    """A hook that stays on a model across events. In a copy or a pickle of the model it does nothing."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any) -> Any:
+        return self._call(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UncopiedHook, (_do_nothing,)

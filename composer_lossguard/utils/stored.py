@@ -1,13 +1,11 @@
 """A named part of what the guard keeps in a checkpoint."""
 
 import copy
-from typing import Any, ClassVar
+from typing import Any
 
 
 class Stored:
     """A dataclass of plain values with one owner. A field that a checkpoint lacks keeps its default."""
-
-    VERSION: ClassVar[int] = 1
 
     def state_dict(self) -> dict[str, Any]:
         return copy.deepcopy(vars(self))

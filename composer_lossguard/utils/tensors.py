@@ -95,3 +95,10 @@ def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.mul_(factor)
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    """Such a view cannot be written to."""
+    return is_plain(tensor) and any(
+        not step and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )

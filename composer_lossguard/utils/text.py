@@ -48,3 +48,7 @@ def encoding_of(head: bytes) -> str:
 def decode(content: bytes) -> str:
     """Without what a crash or an old editor leaves at the end."""
     return content.decode(encoding_of(content[:4096]), errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

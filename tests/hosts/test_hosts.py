@@ -85,7 +85,9 @@ def test_composer_logs_nothing_else_at_the_end_of_a_step():
 def test_persistent_buffers_are_those_of_the_state_dict():
     model = nn.Sequential(nn.BatchNorm1d(2, affine=False))
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    assert [name for name, _, _ in torch_host.persistent_buffers(model)] == list(model.state_dict())
+    assert list(torch_host.saved_buffers({module: name for name, module in model.named_modules()})) == list(
+        model.state_dict()
+    )
 
 
 def test_a_compiled_model_is_recognised():
