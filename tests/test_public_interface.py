@@ -63,7 +63,8 @@ def test_options_and_their_defaults():
         "tokens": {"action": "skip", "vocab_size": None, "unk_token_id": None, "ignore_index": -100},
         "eval": {"action": "warn"},
         "spikes": {"action": "warn", "window": 128, "threshold": 6.0},
-        "rollback": {"max_rollbacks": 0, "interval": 100, "divergence_ratio": 1.5, "lr_factor": 1.0, "snapshots": 2},
+        "rollback": {"max_rollbacks": 0, "interval": 100, "divergence_ratio": 1.5, "lr_factor": 1.0, "snapshots": 2}
+        | {"max_steps_undone": None, "keep_cut": True},
         "saved_batches": {"max_count": 8, "max_megabytes": 16, "upload": False},
     }
     assert MonitorOptions().model_dump() == {

@@ -7,7 +7,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "unattended": {
         "replay": "retry",
         "spikes": {"action": "clip"},
-        "rollback": {"max_rollbacks": 8, "interval": 50, "lr_factor": 0.25},
+        "rollback": {"max_rollbacks": 8, "interval": 50, "lr_factor": 0.25, "max_steps_undone": 2000},
         "rows": {"action": "drop"},
     },
 }

@@ -167,6 +167,13 @@ class RollbackOptions(Section):
         default=2, description="How many are kept in host memory. At 0 the run rolls back from checkpoints alone."
     )
 
+    max_steps_undone: Annotated[int | None, batches(1, or_null=True)] = Field(
+        default=None, description="No rollback goes further back than this."
+    )
+    keep_cut: Flag = Field(
+        default=True, description="Whether a resumed run keeps the learning-rate cut of its checkpoint."
+    )
+
     @classmethod
     def shorthand(cls, value: Any) -> Any:
         return {"max_rollbacks": 0} if is_off(value) else value

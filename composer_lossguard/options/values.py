@@ -68,8 +68,10 @@ def whole(minimum: int, also: str = "", words: Mapping[str, Any] | None = None) 
     return number(f"a whole number from {minimum} up{also}", lambda x: x.is_integer() and x >= minimum, words)
 
 
-def batches(minimum: int) -> BeforeValidator:
-    def parse(value: Any) -> int:
+def batches(minimum: int, or_null: bool = False) -> BeforeValidator:
+    def parse(value: Any) -> int | None:
+        if or_null and (is_off(value) or _word(value) in (*_NULL, "inf", ".inf")):
+            return None
         count = _as_float(re.sub(r"\s*(ba|batch|batches|steps?)$", "", _word(value)))
         if not (count.is_integer() and count >= minimum):
             raise ValueError(f"a count of batches from {minimum} up, such as {max(minimum, 100)}ba")
