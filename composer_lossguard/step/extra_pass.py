@@ -1,0 +1,116 @@
+"""The one way in which the guard runs the model outside a step's own pass.
+
+Probes, replays and the search for a bad row all come through `ExtraPasses.run`. They leave the model as they found
+it, and an error on any rank costs their result and nothing else.
+"""
+
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from composer_lossguard.hosts import fsdp, megablocks
+from composer_lossguard.hosts.dispatch import OperatorHooks
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import forget_forward, is_compiled
+from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.step.module_state import ModuleState
+from composer_lossguard.utils.randomness import RandomState
+
+T = TypeVar("T")
+
+
+class _AnotherRankFailed(Exception):
+    """Takes a rank out of its pass, just before a collective that another rank would never join."""
+
+
+class Lockstep:
+    """Runs work that holds collectives, such as FSDP's or those in a user's loss, so that one rank may fail in it.
+
+    Before each collective, and at the end, the ranks agree that all of them are about to do the same. A rank that
+    has failed says so in the same all-reduce, wherever the others are, and they all stop there.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._message = torch.zeros(3, dtype=torch.int64, device=ranks.device)  # a full GPU could not allocate it
+        self._has_stopped = False
+        self.errors: list[str] = []
+        """Why the latest work failed, the same on every rank."""
+
+    def run(self, work: Callable[[], T], before_write: Callable[[Tensor], None] = lambda _: None) -> T | None:
+        """The work's result, or None on every rank if it failed on any."""
+        self._ranks.meet()
+        self._has_stopped, result, error = False, None, None
+        try:
+            with OperatorHooks(self._before_collective, before_write):
+                result = work()
+        except Exception as caught:  # its traceback holds the activations, and is let go of here
+            error = None if self._has_stopped else f"{type(caught).__name__} on rank {self._ranks.rank}: {caught}"
+        if not self._has_stopped:
+            self._agree_on("the end", has_failed=error is not None)
+        self.errors = []
+        if self._has_stopped:
+            self.errors = [*filter(None, self._ranks.gather(error))] or ["the ranks made different collectives"]
+        return None if self._has_stopped else result
+
+    def _before_collective(self, name: str) -> None:
+        if not self._has_stopped:
+            self._agree_on(name, has_failed=False)
+        if self._has_stopped:
+            raise _AnotherRankFailed
+
+    def _agree_on(self, next_operation: str, has_failed: bool) -> None:
+        code = zlib.crc32(next_operation.encode())
+        self._message.copy_(torch.tensor([has_failed, code, -code]), non_blocking=True)
+        any_failed, highest, minus_lowest = self._ranks.highest(self._message)
+        self._has_stopped = bool(any_failed) or highest != -minus_lowest
+
+
+class ExtraPasses:
+    """Runs the model without a mark on its parameters, buffers, caches or random streams."""
+
+    def __init__(self, train_state: TrainState, ranks: Ranks, notices: Notices) -> None:
+        self._train_state, self._notices = train_state, notices
+        self._lockstep = Lockstep(ranks)
+
+    def run(
+        self, purpose: str, work: Callable[[], T], has_backward: bool = False, replaces_attempt: bool = False
+    ) -> T | None:
+        """The result of `work`, or None on every rank if it failed on any.
+
+        With `replaces_attempt` the step goes on from this pass. So it keeps what a skip would take back, which is
+        the modules with persistent buffers, and it keeps its place in the random streams.
+        """
+        train_state, model = self._train_state, self._train_state.model
+        fsdp.drop_gathered_weights(model)
+        modules = [x for x in train_state.modules if not (replaces_attempt and x in train_state.buffer_owners)]
+        before, randomness = ModuleState(modules), RandomState()
+
+        def run_eagerly() -> T:
+            for module in modules:
+                if module in train_state.buffer_owners:  # BatchNorm's kernel does not declare its writes
+                    for buffer in module.buffers(recurse=False):
+                        before.before_write(buffer)
+            with ExitStack() as stack:
+                if is_compiled(train_state.wrapper):  # other shapes, or no gradients, would compile for minutes
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                return work()
+
+        result = self._lockstep.run(run_eagerly, before.before_write)
+        if errors := self._lockstep.errors:
+            fsdp.forget_failed_pass(model)
+            if isinstance(train_state.wrapper, DistributedDataParallel) and has_backward:
+                forget_forward(train_state.wrapper)
+            self._notices.say_agreed(purpose, f"could not {purpose} ({errors[0]}). Training goes on without it")
+        fsdp.drop_gathered_weights(model)
+        megablocks.clear_router_logits()
+        before.restore()
+        if errors or not replaces_attempt:
+            randomness.restore()
+        return result
