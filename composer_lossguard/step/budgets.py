@@ -4,16 +4,18 @@ import math
 from dataclasses import dataclass, field
 
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.utils.stored import Stored
 
-# Losing this share of the rows over a whole tally is no longer rare bad data.
-_LOUD_SHARE, _TALLY_STEPS = 0.05, 50
+# Losing this share of the rows over so many steps is no longer rare bad data.
+_ALARMING_SHARE, _RECENT_STEPS = 0.05, 50
 
 
 @dataclass
 class Budgets(Stored):
+    """Counts of the steps and rows that were taken and lost."""
+
     steps: int = 0
     """Steps judged. Unlike Composer's clock it is never reset."""
     steps_taken: int = 0
@@ -22,10 +24,9 @@ class Budgets(Stored):
     consecutive_skips: int = 0
     budget_skips: list[int] = field(default_factory=list)
     nonfinite_streak: int = 0
-    noise_streak: int = 0
-    tallied_rows: int = 0
-    tallied_drops: int = 0
-    has_said_share: bool = False
+    recent_rows: int = 0
+    recent_drops: int = 0
+    has_reported_drops: bool = False
 
     def overdraft(self, options: GuardOptions, window: int) -> str | None:
         """Which budget one more skip would exceed."""
@@ -59,20 +60,18 @@ class Budgets(Stored):
             self.nonfinite_streak = 0
         elif cause and cause.traits.is_nonfinite:
             self.nonfinite_streak += 1
-        if evidence.is_noise or decision.action is not Action.SKIP:
-            self.noise_streak = (self.noise_streak + 1) * evidence.is_noise
-        self.tallied_rows += evidence.rows
-        self.tallied_drops += evidence.dropped_rows
+        self.recent_rows += evidence.rows
+        self.recent_drops += evidence.dropped_rows
         self.steps += 1
 
     def lasting_drop_share(self) -> float | None:
         """The share of rows that were dropped, when it has just become alarming."""
-        if self.steps % _TALLY_STEPS:
+        if self.steps % _RECENT_STEPS:
             return None
-        share, said = self.tallied_drops / max(self.tallied_rows, 1), self.has_said_share
-        self.tallied_rows = self.tallied_drops = 0
-        self.has_said_share = share > _LOUD_SHARE / (2 if said else 1)
-        return share if self.has_said_share and not said else None
+        share, was_reported = self.recent_drops / max(self.recent_rows, 1), self.has_reported_drops
+        self.recent_rows = self.recent_drops = 0
+        self.has_reported_drops = share > _ALARMING_SHARE / (2 if was_reported else 1)
+        return share if self.has_reported_drops and not was_reported else None
 
     def clear(self) -> None:
         self.consecutive_skips, self.budget_skips, self.nonfinite_streak = 0, [], 0

@@ -1,11 +1,12 @@
-"""What the policy is told, and what it answers. Every value is the same on all ranks."""
+"""What the policy is told about an attempt, and what it answers. Every value is the same on all ranks."""
 
 import math
 from dataclasses import dataclass
-from enum import Enum, auto
 
-from composer_lossguard.reporting.causes import Action, Cause, StoredEnum
+from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.spikes import Spike
+
+NONFINITE = frozenset({Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD})
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,16 @@ class Evidence:
     """Bad rows that the attempt still held, and that another could leave out."""
     strains_optimizer: bool = False
     """The gradient is so large that its square might not fit the optimizer's state."""
-    is_noise: bool = False
+    has_edited_weights: bool = False
+    """Something other than the optimizer has written to the weights since the last step."""
     clipped_norm: float | None = None
     """The gradient norm after the run's own clipping."""
 
 
-class Inquiry(Enum):
-    """What the policy can ask for before it decides."""
-
-    CHECK_STATE = auto()
-    REPLAY = auto()
-    FIND_ROWS = auto()
-    LEAVE_OUT_ROWS = auto()
-    TRACE = auto()
-    CHECK_MOMENTS = auto()
-    CHECK_ORDER = auto()
-    CHECK_CLIPPING = auto()
-
-
 @dataclass(frozen=True)
 class Decision:
+    """What becomes of a step."""
+
     action: Action = Action.TAKE
     cause: Cause | None = None
     reason: str = ""
@@ -53,45 +44,18 @@ class Decision:
     usual_norm: float = math.inf
     overflow: bool = False
     """An fp16 overflow, which is the scaler's business."""
+    is_over_budget: bool = False
+    """It halts only because too many steps have been skipped."""
+    would: Action | None = None
+    """In a dry run, the action that was not taken."""
     asides: tuple[tuple[Cause, Action], ...] = ()
     """Lesser faults of the same step, and what became of them."""
 
+    @property
+    def is_taken(self) -> bool:
+        return not (self.action.abandons_step or self.overflow)
 
-class Symptom(Enum):
-    BROKEN = auto()
-    """The state is not finite."""
-    STUCK = auto()
-    """Non-finite steps have spent a skip budget."""
-    JUMP = auto()
-    RISE = auto()
-    STALL = auto()
-    """An early sign has run away, and the loss may have stopped falling."""
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    """A reason to think that the weights are damaged."""
-
-    symptom: Symptom
-    cause: Cause
-    began: int
-    """The first step under suspicion."""
-    expected: float = math.nan
-    level: float = math.nan
-    reason: str = ""
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Losses of the current and of earlier weights, on the current and on earlier data. None was not measured."""
-
-    current_on_new: float | None = None
-    earlier_on_new: float | None = None
-    current_on_old: float | None = None
-    earlier_on_old: float | None = None
-
-
-class Blame(StoredEnum):
-    DATA = "data"
-    WEIGHTS = "weights"
-    UNKNOWN = "unknown"
+    @property
+    def is_sound(self) -> bool:
+        """Whether the step's loss and gradient are finite, and can join the curves."""
+        return self.cause in (None, Cause.SPIKE) and not self.overflow

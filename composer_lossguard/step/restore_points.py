@@ -1,5 +1,6 @@
-"""The states that a run can go back to, which of them to keep, and which to choose."""
+"""The states that a run can go back to, and which of them to keep."""
 
+import math
 from collections.abc import Container
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,50 +10,60 @@ _CHECKPOINTS_REMEMBERED = 8
 
 @dataclass(eq=False)
 class RestorePoint:
-    """A snapshot, or with `path` a checkpoint."""
+    """A snapshot in host memory, or with `path` a checkpoint."""
 
     step: int
     batch: int
-    level: float
-    rate: float
-    is_settled: bool
-    """Neither the loss nor an early sign was rising."""
     steps_taken: int = 0
+    age: int = 0
+    """How many steps its weights have been through. A rollback rewinds this, and not the three above."""
+    level: float = math.nan
+    lr: float = 0.0
+    peak_lr: float = 0.0
+    is_settled: bool = True
+    """Neither the loss nor an early sign was rising."""
     is_proven: bool = False
     """An ordinary step has been taken from it."""
     path: str | None = None
     can_be_loaded: bool = True
 
     def __str__(self) -> str:
-        return f"the checkpoint {self.path}" if self.path else f"the state from before batch {self.batch}"
+        if self.path:
+            return f"the checkpoint {self.path}"
+        return f"the state from before batch {self.batch}" if self.batch else "the initial weights"
 
 
 class RestorePoints:
     """Both lists run from old to new. Only the checkpoints outlive the process."""
 
-    VERSION = 1
-
     def __init__(self) -> None:
         self.snapshots: list[RestorePoint] = []
         self.checkpoints: list[RestorePoint] = []
 
+    def usable(self, since_steps_taken: float) -> list[RestorePoint]:
+        """From the newest back. Of a snapshot and a checkpoint of the same step, the snapshot comes first."""
+        points = [x for x in (*self.snapshots, *self.checkpoints) if x.can_be_loaded]
+        return sorted((x for x in points if x.steps_taken >= since_steps_taken), key=lambda x: -x.step)
+
     def prove(self) -> None:
-        for fallback in (*self.snapshots, *self.checkpoints):
-            fallback.is_proven = True
+        for point in (*self.snapshots, *self.checkpoints):
+            point.is_proven = True
 
     def unsettle_after(self, step: int) -> None:
         """The oldest that is settled stays so, as the best there is."""
         for kind in (self.snapshots, self.checkpoints):
-            for fallback in [fallback for fallback in kind if fallback.is_settled][1:]:
-                fallback.is_settled = fallback.step <= step
+            for point in [point for point in kind if point.is_settled][1:]:
+                point.is_settled = point.step <= step
 
-    def make_room(self, capacity: int, is_settled: bool) -> bool:
-        """For another snapshot. One from an unsettled time never displaces the last settled one."""
-        anchor = [] if is_settled else [old for old in self.snapshots if old.is_settled][-1:]
-        spare = [old for old in self.snapshots if old not in anchor]
+    def add_snapshot(self, new: RestorePoint, capacity: int, since_steps_taken: float) -> bool:
+        """One from an unsettled time never displaces the last settled one, while that is within reach."""
+        settled = [old for old in self.snapshots if old.is_settled and old.steps_taken >= since_steps_taken]
+        spare = [old for old in self.snapshots if new.is_settled or old not in settled[-1:]]
         while len(self.snapshots) >= capacity and spare:
             self.snapshots.remove(spare.pop(0))
-        return len(self.snapshots) < capacity
+        if has_room := len(self.snapshots) < capacity:
+            self.snapshots.append(new)
+        return has_room
 
     def add_checkpoint(self, new: RestorePoint) -> None:
         others = [old for old in self.checkpoints if old.path != new.path]
@@ -68,28 +79,17 @@ class RestorePoints:
         """The checkpoints that rotation must spare."""
         return {found for settled in (False, True) if (found := self.last_good_checkpoint(settled))}
 
-    def choose(self, began: int, proven: bool, settled: bool, before: int | None = None) -> RestorePoint | None:
-        """The newest that predates the trouble, a snapshot if one will do. `before` asks for an older one."""
-        checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.can_be_loaded]
-        usable = [x for x in (*checkpoints, *self.snapshots) if x.step <= began and (x.is_proven or not proven)]
-        usable = [x for x in usable if x.is_proven or not x.path] or usable
-        if settled:
-            usable = [x for x in usable if x.is_settled] or sorted(usable, key=lambda x: (x.step, bool(x.path)))[:1]
-        if before is not None:
-            usable = [x for x in usable if x.step < before] or [x for x in usable if x.step == before] or usable
-        return usable[-1] if usable else next(iter(self.snapshots), None)
-
     def forget_checkpoints(self, paths: Container[str | None]) -> None:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.path not in paths]
 
-    def give_up(self, fallback: RestorePoint) -> None:
-        """It cannot be restored, or does not help."""
-        fallback.can_be_loaded = False
-        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot is not fallback]
+    def give_up(self, point: RestorePoint) -> None:
+        """It cannot be restored, or is damaged itself."""
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot is not point]
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint is not point]
 
-    def forget_after(self, restored: RestorePoint, last_sound_step: int) -> None:
+    def forget_after(self, restored: RestorePoint) -> None:
         self.snapshots = [x for x in self.snapshots if x.step <= restored.step]
-        self.checkpoints = [x for x in self.checkpoints if x is restored or (x.is_proven and x.step <= last_sound_step)]
+        self.checkpoints = [x for x in self.checkpoints if x.step <= restored.step]
 
     def state_dict(self) -> dict[str, Any]:
         return {"checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints]}

@@ -21,6 +21,8 @@ _SHARE_OF_PROGRESS = 0.4
 
 @dataclass
 class Trend(Stored):
+    """The level of a loss curve, its noise, and the best level that it has held."""
+
     start: float | None = None
     recent: list[float] = field(default_factory=list)
     level: float = math.nan
@@ -29,6 +31,8 @@ class Trend(Stored):
     """Of one value. It is taken from neighbours' differences, which a slope hardly inflates."""
     best: float = math.inf
     best_doubt: float = 0.0
+    has_fallen: bool = False
+    """Whether the level has ever been clearly below the first value."""
 
     def observe(self, value: float) -> None:
         if not math.isfinite(value):
@@ -43,6 +47,7 @@ class Trend(Stored):
         self.noise = median([abs(b - a) for a, b in pairwise(self.recent)]) / 0.954
         if len(self.recent) == MIN_STEPS:  # the first value is all there is of the weights that the curve began with
             self.best, self.best_doubt = self.recent[0], 1.0
+        self.has_fallen |= self.start - self.level > max(_SIGMAS / 2 * self.noise, 0.05 * abs(self.start))
         doubt = 1.6 / math.sqrt(count)
         if self.level + _SIGMAS * doubt * self.noise < self._bound(_SIGMAS):
             self.best, self.best_doubt = self.level, doubt
@@ -59,7 +64,7 @@ class Trend(Stored):
 
     def begin_again(self) -> None:
         """Forget the best level, for other data or other weights."""
-        self.load_state_dict({"start": self.start})
+        self.load_state_dict({"start": self.start, "has_fallen": self.has_fallen})
 
 
 def has_fallen(losses: Sequence[float], noise: float) -> bool:
