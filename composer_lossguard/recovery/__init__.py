@@ -1,1 +1,1 @@
-"""What the ranks do about a bad step."""
+"""What the preset adds: replay, dropping rows, the state machine, snapshots and the learning-rate cut."""

@@ -1,216 +1,222 @@
-"""Between steps: verifies the state, reads the early signs, runs experiments, and carries out the policy's rulings."""
+"""Connects the recovery machine to the run: feeds it each step, takes the snapshots, and carries out its rollbacks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable
+from typing import Any
 
-from composer_lossguard.hosts.savers import CheckpointReader
-from composer_lossguard.monitors.stability import Stability
-from composer_lossguard.recovery.course import Ruling
-from composer_lossguard.recovery.experiment import Experiments, Reference
-from composer_lossguard.recovery.snapshots import Rollback
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.monitors.signs import Signs
+from composer_lossguard.recovery import messages
+from composer_lossguard.recovery.comparison import Comparison
+from composer_lossguard.recovery.edits import EditDetector
+from composer_lossguard.recovery.lr_scaler import LRScaler
+from composer_lossguard.recovery.machine import RecoveryMachine, StepResult
+from composer_lossguard.recovery.probe_batches import TrainedBatch
+from composer_lossguard.recovery.probed_weights import Probes
+from composer_lossguard.recovery.snapshots import Snapshots
+from composer_lossguard.recovery.states import Blame, Outcome
+from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step import messages as accounts
+from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.checkpoints import CheckpointKeeper
-from composer_lossguard.step.evidence import Blame, Comparison, Suspicion, Symptom
-from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.restore_points import RestorePoint
-from composer_lossguard.step.state_check import Named, StateCheck
+from composer_lossguard.step.state_check import StateCheck
+from composer_lossguard.step.step import StepExtension
+from composer_lossguard.step.undo import StepUndo
+from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
-
-if TYPE_CHECKING:
-    from composer_lossguard.step.fit import Fit
+from composer_lossguard.utils.tensors import tensors_in
 
 
-@dataclass(frozen=True)
-class Outcome:
-    suspicion: Suspicion
-    seen: Comparison
-    ruling: Ruling
-    batch: int
-    done: str
+class RecoveryManager(StepExtension):
+    """For one `fit()`. It is also the `Weights` that the machine asks."""
 
-    def told_with(self, incidents: list[Incident]) -> list[Incident]:
-        """It completes the incident that raised the suspicion, which is the last, or else makes one of its own."""
-        suspicion, ruling = self.suspicion, self.ruling
-        explained = partial(accounts.with_experiment, seen=self.seen, blame=ruling.blame)
-        if suspicion.symptom is Symptom.JUMP and (ruling.blame is Blame.DATA or ruling.action is Action.TAKE):
-            return [explained(x) if x.cause is Cause.SPIKE else x for x in incidents]
-        if ruling.action is Action.TAKE:
-            return incidents
-        is_told = suspicion.symptom in (Symptom.BROKEN, Symptom.STUCK)
-        *others, own = incidents if is_told else [*incidents, accounts.of_suspicion(suspicion, ruling.blame)]
-        if ruling.target:
-            own = replace(own, details=[*own.details[:7], {"restored_batch": ruling.target.batch}, *own.details[7:]])
-        return [*others, explained(own).decided(self.batch, ruling.action, self.done)]
-
-
-class Oversight:
-    def __init__(self, fit: "Fit", reader: CheckpointReader) -> None:
-        self._fit, self._ranks, self._policy, self._course = fit, fit.ranks, fit.policy, fit.policy.course
-        self._reader = reader
-        self._state = StateCheck(fit.train_state)
-        self._stability = Stability(fit.train_state, fit.ranks, fit.policy, fit.reporter)
-        self._experiments = Experiments(fit.probe)
-        self._rollback = Rollback(fit.train_state, fit.ranks, self._course.fallbacks, fit.policy.curves, reader)
-        self.checkpoints = CheckpointKeeper(fit.savers, self._course.fallbacks)
-        self._reference: Reference | None = None
-        self._has_stepped = False
-        self._snapshot_due_at = self._gradients_covered = 0
-
-    def reserve_memory(self) -> str | None:
-        """Says what the run can roll back from."""
-        return self._rollback.reserve(self._policy.options.rollback.snapshots) if self._course.can_roll_back else None
-
-    def begin_fit(self, loaded: str | None, patches: Patches) -> None:
-        batch, fallbacks = self._fit.batch_number, self._course.fallbacks
-        if paths := [checkpoint.path for checkpoint in fallbacks.checkpoints if checkpoint.can_be_loaded]:
-            # The run has rotated since it wrote this list, or has moved to another machine.
-            gone = [path for path in paths if path and not self._reader.exists(path)] if self._ranks.rank == 0 else []
-            fallbacks.forget_checkpoints(self._ranks.broadcast(gone))
-        if loaded and batch and not any(known.batch == batch for known in fallbacks.checkpoints):
-            fallbacks.add_checkpoint(self._course.fallback(batch, loaded))
-        self.checkpoints.guard(patches, self._admit_checkpoint)
-        self.checkpoints.update_pins()
-        if damage := self.find_damage():
-            where = f" in the checkpoint {loaded}" if loaded else " before the first step"
-            self._mend(replace(damage, text=damage.text + where), batch)
-        self._take_snapshot()
+    def __init__(
+        self,
+        train_state: TrainState,
+        ranks: Ranks,
+        policy: StepPolicy,
+        machine: RecoveryMachine,
+        signs: Signs,
+        probes: Probes,
+        snapshots: Snapshots,
+        edits: EditDetector,
+        state_check: StateCheck,
+        undo: StepUndo,
+        reporter: IncidentReporter,
+        batch_now: Callable[[], int],
+    ) -> None:
+        self._train_state, self._ranks, self._policy, self._options = train_state, ranks, policy, policy.options
+        self._machine, self._signs, self._probes, self._snapshots = machine, signs, probes, snapshots
+        self._edits, self._state_check, self._undo, self._reporter = edits, state_check, undo, reporter
+        self._batch_now = batch_now
+        self._lr_scaler = LRScaler(train_state, self._options.lr_scale)
+        self._scheduled_lr, self._alarm = 0.0, signs.runaway_alarm()
+        self._step: Step | None = None
+        self._curves_at: dict[RestorePoint, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._trainable = self._trainable_now()
+        self._snapshot_due_at = self._quiet_from = 0
+        self._has_stepped = self._has_labels = self._has_new_trainable = False
+        machine.weights = self
+        machine.points.snapshots.clear()  # those of an earlier fit are gone
+        if machine.can_roll_back:
+            edits.reset()
 
     # Around a step
 
-    def before_step(self, step: Step, during: Patches) -> None:
-        steps, self._reference = self._policy.budgets.steps, None
-        # Not before a step has shown that a microbatch fits in memory.
-        if self._has_stepped and self._course.wants_reference(*self._experiments.latest_reference(steps)):
-            self._reference = self._experiments.measure_reference(steps, self._fit.feed.split(step.batch)[0])
-        self._stability.before_step(during)
+    def scale_lr(self, until: Patches) -> None:
+        self._scheduled_lr = self._lr_scaler.scheduled()
+        self._apply_cut()
+        until.callback(self._lr_scaler.release)
+
+    def _apply_cut(self) -> None:
+        self._lr_scaler.apply(self._machine.lr.factor(self._scheduled_lr))
+
+    def before_step(self, step: Step, until_it_ends: Patches) -> None:
+        self._step, steps = step, self._policy.budgets.steps
+        step.keeps_microbatch = self._machine.wants_probes and (
+            self._probes.batches.is_due(steps) or any(point.step == steps for point in self._machine.points.snapshots)
+        )
+        self.scale_lr(until_it_ends)
 
     def before_update(self) -> None:
-        if (count := self._fit.gradients.count) != self._gradients_covered:
-            self._gradients_covered = count
-            self._rollback.cover_unfrozen_weights()
+        if self._machine.lr.is_cut or self._options.lr_scale != 1:  # a callback may have set a rate inside the step
+            self._scheduled_lr = self._lr_scaler.scheduled()
+            self._apply_cut()
+        if self._machine.can_roll_back and (trainable := self._trainable_now()) != self._trainable:
+            self._trainable, self._has_new_trainable = trainable, True
+            self._snapshots.cover_thawed_weights()
 
-    def after_step(self, step: Step, incidents: list[Incident], suspicion: Suspicion | None) -> list[Incident]:
-        """The step's incidents, with what became of the suspicion."""
-        is_taken = not (step.decision.action.abandons_step or step.decision.overflow)
-        if is_taken and not self._has_stepped:
-            self._state.accept_buffers()
+    def _trainable_now(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._train_state.parameters()]
+
+    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
+        machine, evidence, decision = self._machine, step.findings.evidence, step.decision
+        lr_scale = self._options.lr_scale * machine.lr.factor(self._scheduled_lr)
+        self._reporter.step(step.number, evidence.loss, evidence.grad_norm, self._scheduled_lr * lr_scale)
+        self._remember(step)
+        steps_left = max(0, self._policy.run_length - step.number - 1)
+        if self._signs.have_run_away:
+            self._alarm = self._signs.runaway_alarm()  # a rollback rewinds the signs
+        if outcome := machine.after_step(
+            StepResult(evidence, decision, self._scheduled_lr, steps_left, self._has_labels)
+        ):
+            incidents = self._with_outcome(incidents, outcome, step.number)
+            if outcome.action is Action.ROLLBACK and decision.is_taken and not self._options.dry_run:
+                self._undo.disown_step()
+        if machine.can_roll_back:
+            self._edits.after_update()
+        self._reporter.metrics({"rollbacks": machine.memory.rollbacks, "lr_scale": lr_scale})
+        return incidents
+
+    def _remember(self, step: Step) -> None:
+        steps, batches = self._policy.budgets.steps, self._probes.batches
+        self._probes.weights_have_changed()
+        if step.decision.cause is Cause.SPIKE:
+            self._quiet_from = steps + TUNING.quiet_steps
+        if step.decision.is_taken and not self._has_stepped:
             self._has_stepped = True
-        if is_taken and not step.decision.loss_spike:
-            self._fit.inquiries.ordinary_batch = step.batch
-            if self._reference:
-                self._experiments.keep(self._reference)
-        alarms = self._stability.after_step(step.number, is_taken, self._fit.outputs)
-        if suspicion:
-            outcome = self._settle(suspicion, step.number, step.attempt.plan.microbatches)
-            incidents = outcome.told_with(incidents)
-            if outcome.ruling.action is Action.ROLLBACK and is_taken:
-                self._fit.undo.disown_taken_step()
-        self.checkpoints.update_pins()
-        return alarms + incidents
+            self._state_check.accept_buffers()
+            size = sum(tensor.nbytes for _, tensor in tensors_in(step.attempt.kept_microbatch))
+            sums = self._ranks.sum({"bytes": size, "labels": token_ids(step.batch, "labels") is not None})
+            batches.fit_to(sums["bytes"] / self._ranks.count)
+            self._has_labels = sums["labels"] > 0
+            if self._machine.can_roll_back:
+                self._snapshots.note_written_buffers(self._undo.saved_buffers)
+        if step.keeps_microbatch and step.decision.is_sound:
+            trained = TrainedBatch(steps - 1, step.attempt.kept_microbatch, step.attempt.losses.totals[0])
+            batches.add(trained, [point.step for point in self._machine.points.snapshots])
 
-    def end_batch(self) -> None:
-        is_due = (
-            self._course.can_roll_back and self._policy.budgets.steps >= self._snapshot_due_at and self._course.is_calm
+    def _with_outcome(self, incidents: list[Incident], outcome: Outcome, batch: int) -> list[Incident]:
+        machine, options = self._machine, self._options
+        if outcome.action is Action.ROLLBACK:
+            self._schedule_snapshot()
+        elif outcome.is_new_baseline:
+            self._snapshot_due_at = self._quiet_from = 0
+        new_lr = min(machine.lr.cap, machine.lr.scale * self._scheduled_lr if machine.lr.cap == math.inf else math.inf)
+        steps = self._policy.budgets.steps
+        return messages.with_outcome(
+            incidents, outcome, batch, steps, self._alarm, new_lr, options.lr_scale, options.dry_run
         )
-        rollbacks = self._course.logbook.rollbacks
-        is_sound = (is_due or self._course.buffers_bad_at is not None) and self._verify()
-        if is_due and is_sound and self._course.logbook.rollbacks == rollbacks:
-            self._take_snapshot()
 
-    def end_fit(self) -> None:
-        """A run must not exit 0 with weights that the last step ruined."""
-        self._verify(may_heal=False)
-        if not (self._course.logbook.is_diverged or self._policy.budgets.consecutive_skips):
-            self.checkpoints.release_pins()
-            if self._course.last_good_checkpoint is None:  # rotation has left only the final one
-                self._course.fallbacks.prove()
+    # Between steps
 
-    # The state
+    @property
+    def last_skipped_for(self) -> Cause | None:
+        """None if the last step was taken."""
+        return self._step.decision.cause if self._step and self._step.decision.action.abandons_step else None
 
-    def find_damage(self, buffers: Named | None = None) -> Incident | None:
-        details, ranks = self._state.details(buffers), self._ranks
-        if not ranks.total(len(details)):
-            return None
-        return accounts.of_state(ranks.gather(RankReport(ranks.rank, ranks.hostname, state=details)))
+    def describe_state(self) -> RestorePoint:
+        budgets, curves, lr = self._policy.budgets, self._policy.curves, self._machine.lr
+        place = budgets.steps, self._batch_now(), budgets.steps_taken, curves.age
+        return RestorePoint(*place, curves.trend.level, lr.current, lr.peak, self._machine.is_settled)
 
-    def _verify(self, may_heal: bool = True) -> bool:
-        """Whether the state is finite, after a rollback if it took one."""
-        damage = self.find_damage()
-        if (
-            damage
-            and may_heal
-            and all("buffer" in x["part"] for x in damage.details)
-            and self._course.waits_for_buffers()
-        ):
+    def mend(self, damage: Incident, batch: int) -> Incident:
+        """For a state that was found not to be finite between steps."""
+        outcome = self._machine.state_is_nonfinite(max(0, self._policy.run_length - self._batch_now()))
+        return self._with_outcome([damage], outcome, batch)[0]
+
+    @property
+    def wants_snapshot(self) -> bool:
+        """It is put off while steps are skipped or spiking, so that it predates any trouble."""
+        budgets, machine = self._policy.budgets, self._machine
+        if not machine.can_roll_back or (budgets.steps < self._snapshot_due_at and not self._has_new_trainable):
             return False
-        self._course.buffers_bad_at = None
-        # Between steps the clock has moved on, and the damage belongs to the step before.
-        return damage is None or self._mend(damage, max(0, self._fit.batch_number - 1))
+        is_in_trouble = budgets.consecutive_skips or budgets.nonfinite_streak or machine.is_far_up
+        return budgets.steps >= self._quiet_from and not is_in_trouble
 
-    def _mend(self, damage: Incident, batch: int) -> bool:
-        outcome = self._settle(self._course.broken(), batch, ())
-        self._fit.reporter.incident(*outcome.told_with([damage]))
-        return outcome.ruling.action is Action.ROLLBACK
-
-    def _take_snapshot(self) -> None:
-        course, batch = self._course, self._fit.batch_number
-        fallback = course.fallback(batch)
-        if course.can_roll_back and course.fallbacks.make_room(
-            self._policy.options.rollback.snapshots, fallback.is_settled
+    def take_snapshot(self) -> None:
+        """The caller has verified that the state is finite on every rank."""
+        machine, point = self._machine, self.describe_state()
+        if not machine.can_roll_back:
+            return
+        if self._has_stepped:
+            self._snapshots.note_written_buffers(self._undo.saved_buffers)
+        if machine.points.add_snapshot(
+            point, self._options.rollback.snapshots, machine.remedies.furthest_back + self._interval
         ):
-            self._rollback.take_snapshot(fallback)
-        self._snapshot_due_at = self._policy.budgets.steps + course.steps_to_snapshot(batch)
+            self._snapshots.take(point, machine.points.snapshots)
+            self._curves_at = {x: self._curves_at[x] for x in machine.points.snapshots if x is not point}
+            self._curves_at[point] = self._policy.curves.state_dict(), self._signs.state_dict()
+        if self._has_new_trainable:
+            self._has_new_trainable = False
+            self._edits.reset()
+        self._schedule_snapshot()
 
-    def _admit_checkpoint(self) -> RestorePoint | None:
-        fit, batch = self._fit, self._fit.batch_number
-        has_state = any(optimizer.state for optimizer in fit.train_state.optimizers)
-        if not self._policy.optimizer_has_stepped and not self._ranks.total(has_state):
-            # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
-            fit.reporter.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
-            return None
-        if not self._verify():
-            fit.reporter.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
-            return None
-        fit.health.before_save()
-        fit.reporter.flush()
-        return self._course.fallback(batch)
+    @property
+    def _interval(self) -> int:
+        rollback = self._options.rollback
+        return min(rollback.interval, max(1, (rollback.max_steps_undone or 2 * rollback.interval) // 2))
 
-    # Suspicions
+    def _schedule_snapshot(self) -> None:
+        self._snapshot_due_at = self._policy.budgets.steps + self._interval - self._batch_now() % self._interval
 
-    def _settle(self, suspicion: Suspicion, batch: int, microbatches: Sequence[Any]) -> Outcome:
-        """Experiment, rule and act."""
-        course, seen = self._course, self._compare(suspicion, microbatches)
-        ruling = course.rule(suspicion, seen)
-        while ruling.target and not self._restore(ruling, suspicion):
-            course.fallbacks.give_up(ruling.target)
-            ruling = course.rule(suspicion, seen)
-        if ruling.target:
-            done = course.follow_rollback(suspicion, ruling, batch)
-            self._experiments.forget()
-            self._snapshot_due_at = self._policy.budgets.steps + course.steps_to_snapshot(self._fit.batch_number)
+    # What the machine asks
+
+    def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
+        return self._probes.compare(before_step, point)
+
+    def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
+        return self._probes.has_learnt_from(first_step, last_step)
+
+    def blame_for_nan(self, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
+        assert self._step is not None
+        return self._probes.blame_for_nan(self._step, points)
+
+    def restore(self, point: RestorePoint) -> bool:
+        if not self._snapshots.restore(point) or self._state_check.damage():  # no snapshot holds the frozen weights
+            return False
+        curves = self._policy.curves
+        if point.path is None:
+            curves.load_state_dict(self._curves_at[point][0])
+            self._signs.load_state_dict(self._curves_at[point][1])
         else:
-            done = ruling.reason
-            course.follow(suspicion, ruling)
-        return Outcome(suspicion, seen, ruling, batch, done)
-
-    def _compare(self, suspicion: Suspicion, microbatches: Sequence[Any]) -> Comparison:
-        course = self._course
-        if not course.experiments or suspicion.symptom is Symptom.BROKEN:
-            return Comparison()
-        while (earlier := course.earlier_weights(suspicion)) and not self._rollback.can_restore(earlier):
-            course.fallbacks.give_up(earlier)
-        borrow = partial(self._rollback.borrowed_weights, earlier) if earlier else None
-        return self._experiments.compare(suspicion, course.old_data_from(suspicion), microbatches, borrow)
-
-    def _restore(self, ruling: Ruling, suspicion: Suspicion) -> bool:
-        """False if the target is gone, or does not mend the state: no snapshot holds the frozen weights."""
-        assert ruling.target is not None
-        if not self._rollback.can_restore(ruling.target):
-            return False
-        self._rollback.restore(ruling.target)
-        return suspicion.symptom is not Symptom.BROKEN or self.find_damage() is None
+            curves.begin_again()
+            curves.age = point.age
+            self._signs.begin_again()
+        self._probes.batches.forget_after(point.step)
+        self._edits.reset()
+        return True

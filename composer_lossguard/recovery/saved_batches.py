@@ -1,7 +1,7 @@
 """Keeps the microbatch that a fault began in, beside the log."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,21 +17,19 @@ from composer_lossguard.utils.tensors import local_values, tensors_in
 def save_offender(
     incident: Incident,
     batch: int,
-    microbatches: Callable[[], Sequence[Any]],
+    microbatches: Sequence[Any],
     limits: SavedBatchOptions,
     ranks: Ranks,
     reporter: IncidentReporter,
 ) -> None:
     """Send the first offending microbatch to rank 0, which writes it, and name the file in the details."""
     detail = next((detail for detail in incident.details if "microbatch" in detail), None)
-    if detail is None or reporter.tally.saved_batches >= limits.max_count:
+    if detail is None or reporter.counts.saved_batches >= limits.max_count:
         return
     content = None
     if detail["rank"] == ranks.rank:
         with reporter.only_warning("serialise the offending microbatch"):
-            content = _serialise(
-                microbatches()[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6
-            )
+            content = _serialise(microbatches[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6)
     content = ranks.broadcast(content, detail["rank"])
     if content is None:
         detail["not_saved"] = "the microbatch holds no tensor, or exceeds saved_batches.max_megabytes"
@@ -41,7 +39,7 @@ def save_offender(
         with reporter.only_warning(f"save the offending microbatch in {reporter.path}"):
             reporter.path.mkdir(parents=True, exist_ok=True)
             (reporter.path / detail["file"]).write_bytes(content)
-    reporter.tally.saved_batches += 1
+    reporter.counts.saved_batches += 1
 
 
 def _serialise(microbatch: Any, rows: list[int], max_bytes: float) -> bytes | None:

@@ -1,152 +1,153 @@
 """Going back to a snapshot in host memory, each rank to its own shard, or to a checkpoint."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.savers import CheckpointReader
-from composer_lossguard.hosts.torch import persistent_buffers
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.recovery import memory
-from composer_lossguard.recovery.curves import Curves
-from composer_lossguard.step.copies import (
+from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
+from composer_lossguard.recovery.host_storage import HostStorage, aligned_size
+from composer_lossguard.step.restore_points import RestorePoint
+from composer_lossguard.step.state_copy import (
     SCHEDULED,
-    BuffersCopy,
-    OptimizerCopy,
-    TableCopy,
-    WeightsCopy,
-    trained_storage,
+    Averages,
+    Buffers,
+    LossScale,
+    OptimizerState,
+    Part,
+    StateCopy,
+    Weights,
 )
-from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import local_values, tensors_in
+from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
+
+_SCALER_AND_EMA = ("scaler", "algorithms")
+_SHARD_CHECKPOINTS = "set fsdp_config.state_dict_type: sharded, since every rank loads a full checkpoint whole"
 
 
-class ModelCopy:
-    """The trained weights and the buffers."""
-
-    def __init__(self, train_state: TrainState) -> None:
-        self._buffers = BuffersCopy(persistent_buffers(train_state.model), "cpu")
-        self._buffers.save()
-        self.weights = WeightsCopy(train_state, "cpu")
-
-    def restore(self) -> None:
-        self.weights.restore()
-        self._buffers.restore()
+def _local(tables: Any) -> list[Tensor]:
+    return [local_values(tensor) for _, tensor in tensors_in(tables)]
 
 
-class Snapshot:
-    def __init__(self, train_state: TrainState, curves: dict[str, Any]) -> None:
-        self._train_state, self.curves = train_state, curves
-        with Patches() as swapped:
-            train_state.averaging.use_training_weights(swapped)
-            self.model = ModelCopy(train_state)
-            self._averages = {name: TableCopy(table, "cpu") for name, table in train_state.averaging.tables().items()}
-        self._optimizers = [OptimizerCopy(optimizer, "cpu") for optimizer in train_state.optimizers]
-        self._ema_started = [(ema, ema.ema_started) for ema in train_state.averaging.emas]
-        self._scaler = train_state.scaler.state_dict() if train_state.scaler is not None else {}
+class Snapshots:
+    """Holds the state of the restore points that are snapshots, and loads those that are checkpoints."""
 
-    def restore(self) -> None:
-        train_state = self._train_state
-        with Patches() as swapped:
-            train_state.averaging.use_training_weights(swapped)
-            self.model.restore()
-            for name, table in train_state.averaging.tables().items():
-                table.clear()
-                table.update(self._averages[name].rebuild())
-        for optimizer in self._optimizers:
-            optimizer.restore()
-        for ema, started in self._ema_started:
-            ema.ema_started = started
-        if self._scaler and train_state.scaler is not None:
-            train_state.scaler.load_state_dict(self._scaler)
+    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader) -> None:
+        more: list[Part] = []
+        self._train_state, self._ranks, self._loader = train_state, ranks, loader
+        self._weights, self._buffers = Weights(train_state), Buffers(train_state)
+        self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.optimizers]
+        self._parts: list[Part] = [self._weights, self._buffers, *self._optimizers]
+        self._parts += [Averages(train_state), LossScale(train_state), *more]
+        self._more = more
+        self._taken: dict[RestorePoint, StateCopy] = {}
+        self._spare: list[StateCopy] = []
+        self._set_aside = StateCopy(train_state, HostStorage(ranks.device))
+        self._written_by_steps: set[str] | None = None
 
-
-class Rollback:
-    """Holds what the policy's `fallbacks` describe."""
-
-    def __init__(
-        self, train_state: TrainState, ranks: Ranks, fallbacks: RestorePoints, curves: Curves, reader: CheckpointReader
-    ) -> None:
-        self._train_state, self._ranks, self._reader = train_state, ranks, reader
-        self._fallbacks, self._curves = fallbacks, curves
-        self._snapshots: dict[RestorePoint, Snapshot] = {}
-        fallbacks.snapshots.clear()  # those of an earlier fit are gone
-
-    def reserve(self, count: int) -> str:
-        """State the snapshots' size, or refuse on every rank if they do not fit on one machine."""
-        train_state = self._train_state
-        weights = [*trained_storage(train_state).values()]
+    def allocate(self, count: int) -> str:
+        """Take the memory for the snapshots, or refuse on every rank if one machine lacks it. Says what was taken."""
+        train_state, weights = self._train_state, _local([*self._weights.read().values()])
         # A new optimizer has no state yet. Adam's two moments are the usual size.
-        moments = [
-            x for optimizer in train_state.optimizers for _, x in tensors_in([*optimizer.state.values()])
-        ] or 2 * weights
-        others = [x for _, x in tensors_in(train_state.averaging.tables())] + [*train_state.model.buffers()]
-        size, weights_size = (
-            sum(local_values(x).nbytes for x in part) for part in (weights + moments + others, weights)
-        )
-        # During an experiment the current weights wait in host memory too.
-        everyone = self._ranks.gather((self._ranks.hostname, count * size + weights_size, memory.usable_bytes()))
+        moments = _local([[*x.read()["state"].values()] for x in self._optimizers]) or 2 * weights
+        others = _local([train_state.averaging.tables(), self._buffers.read()])
+        size, weights_size = (sum(x.nbytes for x in part) for part in (weights + moments + others, weights))
+        # During a comparison the current weights wait in host memory too.
+        in_use = count * size + weights_size
+        to_load = self._loader.bytes_to_load(train_state.model, size / max(weights_size, 1))
+        if problem := self._shortage(in_use + (0 if count else to_load)):
+            remedy = "set rollback.snapshots: 0 to roll back from checkpoints" if count else _SHARD_CHECKPOINTS
+            raise SetupError(f"rollback needs {problem}. Shard the model over more hosts, or {remedy}")
+        told = f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
+        if problem := self._shortage(in_use + to_load):
+            self._loader.is_usable = False
+            told += f", and not from checkpoints, which would need {problem}: {_SHARD_CHECKPOINTS}"
+        block = aligned_size(weights + moments + others)
+        self._spare = [StateCopy(train_state, HostStorage(self._ranks.device, block)) for _ in range(count)]
+        return told
+
+    def _shortage(self, own_bytes: float) -> str | None:
+        everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), memory.usable_bytes()))
         needed: Counter[str] = Counter()
         for hostname, own, _ in everyone:
             needed[hostname] += own
         for hostname, _, usable in everyone:
             if needed[hostname] > usable:
-                raise SetupError(
-                    f"rollback needs {memory.readable(needed[hostname])} of host memory on {hostname}, and "
-                    f"{memory.readable(usable)} is free after headroom. Shard the model over more hosts, or set "
-                    "rollback.snapshots: 0 to roll back from checkpoints"
+                return (
+                    f"{memory.readable(needed[hostname])} of host memory on {hostname}, where "
+                    f"{memory.readable(usable)} is free after headroom"
                 )
-        return f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
+        return None
 
-    def take_snapshot(self, fallback: RestorePoint) -> None:
-        """The caller has made room, and has verified that the state is finite on every rank."""
-        self._free()
-        self._snapshots[fallback] = Snapshot(self._train_state, self._curves.state_dict())
-        self._fallbacks.snapshots.append(fallback)
+    def take(self, point: RestorePoint, still_needed: Sequence[RestorePoint]) -> None:
+        """Into the memory of a snapshot that is no longer needed."""
+        self._spare += [self._taken.pop(old) for old in list(self._taken) if old not in still_needed]
+        self._taken[point] = self._spare.pop()
+        self._taken[point].capture(self._parts)
 
-    def _free(self) -> None:
-        self._snapshots = {fallback: self._snapshots[fallback] for fallback in self._fallbacks.snapshots}
-
-    def cover_unfrozen_weights(self) -> None:
+    def cover_thawed_weights(self) -> None:
         """Before their first update, when they still are as they were at every snapshot."""
-        for snapshot in self._snapshots.values():
-            snapshot.model.weights.add_missing()
+        for snapshot in self._taken.values():
+            snapshot.add_missing(self._weights)
 
-    def can_restore(self, target: RestorePoint) -> bool:
-        return target.path is None or not self._ranks.total(not self._reader.can_read(target.path))
+    def note_written_buffers(self, before_step: dict[str, Tensor]) -> None:
+        """Learn which buffers the steps write to. The others belong to the user's code, as a pruning mask does."""
+        now = {name: local_values(x) for name, x in self._buffers.read().items()}
+        written = {name for name in now if name not in before_step or before_step[name].shape != now[name].shape}
+        if alike := [name for name in now if name not in written]:
+            differ = [(now[name] != local_values(before_step[name])).any().to(self._ranks.device) for name in alike]
+            written |= {
+                name for name, is_written in zip(alike, torch.stack(differ).tolist(), strict=True) if is_written
+            }
+        self._written_by_steps = written | (self._written_by_steps or set())
 
-    def restore(self, target: RestorePoint) -> None:
-        if target.path is None:
-            self._snapshots[target].restore()
-            self._curves.load_state_dict(self._snapshots[target].curves)
-            return
-        scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._train_state.groups]
-        self._read(target.path, weights_only=False)
-        for group, values in zip(self._train_state.groups, scheduled, strict=True):
-            group.update(values)
-        self._curves.begin_again()
+    def restore(self, point: RestorePoint) -> bool:
+        """False if its checkpoint cannot be loaded. Like the schedule, what user code has set does not rewind."""
+        buffers = self._buffers.read()
+        trained = set(buffers) if self._written_by_steps is None else self._written_by_steps
+        left_out = trained | {name for name, _ in nonfinite([*buffers.items()])}
+        self._set_aside.capture([Buffers(self._train_state, left_out)])
+        if point.path is None:
+            self._taken[point].restore()
+        else:
+            scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._train_state.groups]
+            # The optimizer's part no longer fits if a group has been added since.
+            if not (
+                self._load(point.path, (*_SCALER_AND_EMA, "optimizers")) or self._load(point.path, _SCALER_AND_EMA)
+            ):
+                return False
+            for group, values in zip(self._train_state.groups, scheduled, strict=True):
+                group.update(values)
+        self._set_aside.restore()
+        return True
 
-    def _read(self, path: str, weights_only: bool) -> None:
+    @contextmanager
+    def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:
+        """The model holds the point's weights, if they can be had, and afterwards its own again."""
+        weights = self._weights if point.path is None else Weights(self._train_state, with_frozen=True)
+        self._set_aside.capture([weights, self._buffers, *self._more])
+        try:
+            if point.path is None:
+                self._taken[point].restore([self._weights, *self._more])
+                yield True
+            else:
+                is_loaded = self._load(point.path, ())
+                self._set_aside.restore([self._buffers])
+                yield is_loaded
+        finally:
+            self._set_aside.restore()
+
+    def _load(self, path: str, besides_the_model: Sequence[str]) -> bool:
         self._train_state.wrapper.zero_grad(set_to_none=True)  # a load needs the room
         fsdp.drop_gathered_weights(self._train_state.model)
         with Patches() as patches:
             self._train_state.averaging.loading(patches)
-            self._reader.read(path, weights_only)
-
-    @contextmanager
-    def borrowed_weights(self, target: RestorePoint) -> Iterator[None]:
-        """The model holds the target's weights, and afterwards its own again."""
-        current = ModelCopy(self._train_state)
-        try:
-            if target.path is None:
-                self._snapshots[target].model.restore()
-            else:
-                self._read(target.path, weights_only=True)
-            yield
-        finally:
-            current.restore()
+            return self._loader.load(path, besides_the_model)

@@ -17,7 +17,6 @@ from composer.optim import CosineAnnealingWarmRestartsScheduler, DecoupledAdamW
 from llmfoundry.registry import schedulers
 
 from composer_lossguard.cli.report.summary import read_run
-from composer_lossguard.recovery.lr_backoff import Rate
 from tests.support.models import SMALL, Net, edited, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
@@ -35,18 +34,22 @@ def rolling(max_rollbacks=2, **more):
     return {"rollback": {"max_rollbacks": max_rollbacks, "interval": 10, **more}}
 
 
-def corrupt(*batches):
-    """A finite error in the weights, on whichever ranks hold them."""
+def corrupt(*batches, event="batch_start"):
+    """A finite error in the weights, on whichever ranks hold them. At `after_train_batch` it is the update's."""
 
     def scale(state):
         for weight in state.model.parameters():
             weight.data.mul_(-6)
 
-    return [At("batch_start", scale, batches)]
+    return [At(event, scale, batches)]
 
 
 def experiment_of(incident):
     return next(detail for detail in incident["details"] if "blame" in detail)
+
+
+def restored(run):
+    return [x["restored_batch"] for incident in run.incidents for x in incident["details"] if "restored_batch" in x]
 
 
 def last_loss(result):
@@ -90,7 +93,7 @@ class TestDamagedWeights:
         guarded = run(guard=rolling(1), callbacks=corrupt(41, 72), **SAVING)
         assert [x[::2] for x in guarded.story if x[1] == "divergence"] == [(41, "rollback"), (72, "halt")]
         assert kept() == ["ep0-ba70-rank0.pt"]
-        for words in ("ep0-ba70-rank0.pt", "no rollback is left", "at batch 41, for divergence", "lr_factor: 0.25"):
+        for words in ("ep0-ba70-rank0.pt", "No rollback is left", "batch 41 rolled back", "lr_factor: 0.25"):
             assert words in str(guarded.error)
 
     def test_by_default_it_warns_keeps_the_good_checkpoint_and_says_so_last(self):
@@ -161,15 +164,16 @@ class TestNoise:
         ],
         ids=["uniform", "shuffled"],
     )
-    def test_it_is_skipped(self, noise):
-        constant = {"schedulers": None}
-        guarded = text_run(90, 0.01, guard=PRESET, data=self.with_stretch(noise), **constant)
-        assert_same(guarded, text_run(90, 0.01, without=range(70, 85), **constant))
-        assert "the batch is noise" in guarded.incidents[0]["message"]
+    def test_it_is_trained_on_and_then_undone(self, noise):
+        same = partial(text_run, 95, 0.01, data=self.with_stretch(noise), schedulers=None)
+        guarded = same(guard=PRESET)
+        (rollback,) = guarded.having(action="rollback")
+        assert rollback["cause"] == "spike" and rollback["details"][0]["first_batch"] == 70
+        assert sum(guarded.losses[-8:]) < sum(same().losses[-8:]) and guarded.metrics["lossguard/lr_scale"][-1] == 1
 
     def test_a_new_language_with_as_high_a_loss_is_learnt(self):
         guarded = text_run(90, 0.01, guard=PRESET, data=self.with_stretch(lambda ids, _: ids + 30))
-        assert guarded.skipped == [] and guarded.losses[70] > math.log(64) > guarded.losses[84]
+        assert not restored(guarded) and guarded.losses[70] > math.log(64) > guarded.losses[84]
 
 
 class TestTooHighARate:
@@ -204,12 +208,11 @@ class TestTooHighARate:
     def test_a_run_that_is_nearly_over_goes_back_to_its_best_weights_and_not_to_the_start(self):
         same = partial(text_run, 85, 0.003, schedulers=lambda state, ssr=1.0: 300 ** (int(state.timestamp.batch) / 85))
         guarded = same(guard=PRESET)
-        (rollback,) = guarded.having(action="rollback")
-        assert "before batch 50" in rollback["message"] and guarded.losses[-1] < guarded.losses[50] < same().losses[-1]
+        assert restored(guarded) == [50] and guarded.losses[-1] < guarded.losses[50] < same().losses[-1]
 
     def test_a_stalled_run_starts_again_only_if_it_has_the_time(self):
         first = text_run(200, 0.3, guard=PRESET).having(action="rollback")[0]
-        assert "stopped falling" in first["message"] and "before batch 0" in first["message"]
+        assert first["cause"] == "instability" and first["details"][-1]["restored_batch"] == 0
         same = partial(text_run, first["batch"] + 3, 0.3)
         assert_same(same(guard=PRESET), same())
 
@@ -240,11 +243,13 @@ class TestTooHighARate:
             settings |= {"t_scale": "50ba", "t_cooldown": "10ba"}
         used = []
         watch = At("after_train_batch", lambda state: used.append(state.optimizers[0].param_groups[0]["lr"]))
-        options = {"schedulers": schedulers.get(name)(**settings), "callbacks": [watch, *corrupt(41, 44)]}
+        options = {
+            "schedulers": schedulers.get(name)(**settings),
+            "callbacks": [watch, *corrupt(41, 44, event="after_train_batch")],
+        }
         guarded = run(guard=rolling(lr_factor=0.25), **options)
-        assert [x["batch"] for x in guarded.having(action="rollback")] == [41, 44]
-        assert "before batch 30" in guarded.having(action="rollback")[1]["message"], "it goes further back"
-        assert 0 < used[45] < used[50] < max(used[45:]) <= 0.25 * used[44] * 1.0001
+        assert restored(guarded) == [40, 30], "it goes further back"
+        assert 0 < used[46] < used[51] < max(used[46:]) <= 0.25 * used[44] * 1.0001
 
 
 class TestWarmRestarts:
@@ -257,13 +262,6 @@ class TestWarmRestarts:
         assert median(stock.losses[160:176]) > 2 * median(stock.losses[144:160])
         guarded = same(guard=PRESET)
         assert not guarded.having(action="rollback") and guarded.metrics["lossguard/lr_scale"][-1] == 1
-
-    def test_a_cut_is_not_down_to_the_end_of_the_last_decay(self):
-        rate = Rate()
-        for scheduled in (1.0, 0.4, 0.001, 1.0):
-            rate.advance(scheduled)
-        rate.cut(0.25, held=0.001, age=1000, run_length=None)
-        assert rate.cap == 0.25 and not rate.has_returned
 
 
 class TestLrScale:

@@ -182,10 +182,8 @@ def test_a_high_share_that_lasts_is_said_loudly_and_the_rest_is_summed_up():
 
 
 def test_the_halt_for_bad_tokens_offers_drop_and_replace():
-    guarded = run_text(
-        guard={"max_consecutive_skips": 0, "rollback": {"max_rollbacks": 3}}, data=edited(text, [1], bad_id(0))
-    )
-    assert guarded.story == [(1, "bad_token", "halt")], "the weights are untouched, so there is nothing to roll back"
+    guarded = run_text(guard={"max_consecutive_skips": 0}, data=edited(text, [1], bad_id(0)))
+    assert guarded.story == [(1, "bad_token", "halt")]
     assert "rows.action: drop" in str(guarded.error) and "tokens.action: replace" in str(guarded.error)
 
 

@@ -82,7 +82,7 @@ def test_when_the_rollbacks_run_out_every_rank_halts_with_the_checkpoint_intact(
     saving = {"save_folder": "checkpoints", "save_interval": "2ba", "save_num_checkpoints_to_keep": 1}
     runs = on_ranks(2, lambda: train(12, guard=rolling(1), faults=[fault("nan_weight", 6, 1, repeat=9)], **saving))
     (message,) = {str(run.error) for run in runs}
-    assert actions(runs[0]) == [(6, "rollback"), (7, "halt")] and "no rollback is left" in message
+    assert actions(runs[0]) == [(6, "rollback"), (7, "halt")] and "No rollback is left" in message
     kept = Path("checkpoints/ep0-ba4-rank0.pt")
     assert f"Last good checkpoint: {kept}" in message
     assert all(x.isfinite().all() for x in torch.load(kept, weights_only=False)["state"]["model"].values())
@@ -108,10 +108,9 @@ def test_a_weight_that_is_unfrozen_after_a_snapshot_goes_back_too():
     def unfreeze(batch):
         return [At("batch_start", lambda state: state.model.requires_grad_(True), [batch])]
 
-    guarded = train(
-        model=Adapted, guard=rolling(), callbacks=unfreeze(5), faults=[fault("nan_weight", 6, module="head")]
-    )
-    assert_same(guarded, train(model=Adapted, callbacks=unfreeze(4), without=[4, 5, 6]))
+    ruin = At("batch_end", lambda state: state.model.head.weight.data.fill_(torch.nan), [6])
+    guarded = train(model=Adapted, guard=rolling(), callbacks=[*unfreeze(5), ruin])
+    assert_same(guarded, train(model=Adapted, callbacks=unfreeze(4), without=[4, 5]))
 
 
 def test_a_ruined_frozen_weight_is_restored_from_a_checkpoint():

@@ -1,0 +1,100 @@
+"""Answers the state machine's questions about the real weights, with probes."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from composer_lossguard.data.next_token import label_offset, random_text
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.recovery.comparison import Comparison
+from composer_lossguard.recovery.probe_batches import ProbeBatches, TrainedBatch
+from composer_lossguard.recovery.replay import Replayer
+from composer_lossguard.recovery.snapshots import Snapshots
+from composer_lossguard.recovery.states import Blame
+from composer_lossguard.recovery.tuning import TUNING
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.evidence import NONFINITE
+from composer_lossguard.step.microbatch_plan import MicrobatchPlan
+from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.restore_points import RestorePoint
+from composer_lossguard.step.trend import Trend
+
+_PURPOSE = "compare the current weights with earlier ones"
+
+
+class Probes:
+    """The probing half of the machine's `Weights`. Every answer is the same on all ranks."""
+
+    def __init__(
+        self, ranks: Ranks, probe: Probe, replayer: Replayer, snapshots: Snapshots, trend: Trend, ignore_index: int
+    ) -> None:
+        self._ranks, self._probe, self._replayer, self._snapshots = ranks, probe, replayer, snapshots
+        self._trend, self._ignore_index = trend, ignore_index
+        self.batches = ProbeBatches()
+        self._current: dict[TrainedBatch, float] = {}
+
+    def weights_have_changed(self) -> None:
+        self._current.clear()
+
+    def _means(self, values: Sequence[float | Tensor]) -> list[float]:
+        sums = self._ranks.sum({str(index): value for index, value in enumerate(values)}) if values else {}
+        return [total / self._ranks.count for total in sums.values()]
+
+    def _losses(self, microbatches: Sequence[Any]) -> list[float] | None:
+        losses = self._probe.losses(_PURPOSE, microbatches) if microbatches else []
+        return None if losses is None else self._means(losses)
+
+    def _earlier_losses(self, point: RestorePoint, microbatches: Sequence[Any]) -> list[float] | None:
+        with self._snapshots.borrowed_weights(point) as is_loaded:
+            return self._losses(microbatches) if is_loaded else None
+
+    def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
+        count = TUNING.microbatches
+        old = self.batches.between(-1, before_step - 1)[-count:] or self.batches.between(-1, before_step)[:1]
+        new = [x for x in self.batches.between(before_step, math.inf) if x not in old][-count:]
+        missing = [batch for batch in old + new if batch not in self._current]
+        if not old or (measured := self._losses([batch.microbatch for batch in missing])) is None:
+            return None
+        self._current.update(zip(missing, measured, strict=True))
+        own = self.batches.between(point.step, point.step) if point else []
+        trained, current = self._means([x.loss for x in old + new + own]), [self._current[x] for x in old + new]
+        at, end = len(old), len(old + new)
+        scale = self._trend.yardstick(sum(trained[:at]) / at) or 1.0
+        seen = Comparison(scale, trained[:at], trained[at:end], current[:at], current[at:])
+        if point is None:
+            return seen
+        if (earlier := self._earlier_losses(point, [batch.microbatch for batch in old + new + own])) is None:
+            return None
+        drift = earlier[-1] - trained[-1] if own and not math.isnan(trained[-1]) else 0.0
+        return replace(seen, earlier_old=earlier[:at], earlier_new=earlier[at:end], drift=drift)
+
+    def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
+        batches = [x.microbatch for x in self.batches.between(first_step, last_step - 1)[-TUNING.microbatches :]]
+        offsets = [label_offset(batch, self._ignore_index) for batch in batches]
+        if self._ranks.total(not batches or None in offsets):
+            return None
+        pairs = zip(batches, offsets, strict=True)
+        shuffled = [random_text(batch, offset or 0, self._ignore_index, seed=0)[0] for batch, offset in pairs]
+        if (losses := self._losses(batches + shuffled)) is None:
+            return None
+        return sum(losses[: len(batches)]) < (1 - TUNING.least_learnt) * sum(losses[len(batches) :])
+
+    def blame_for_nan(self, step: Step, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
+        microbatch = step.attempt.plan.microbatches[min(step.attempt.losses.bad_microbatches(), default=0)]
+        now = self._losses([microbatch])
+        if now and not math.isfinite(now[0]):
+            for point in points:
+                if (then := self._earlier_losses(point, [microbatch])) and math.isfinite(then[0]):
+                    return Blame.WEIGHTS, point
+        # Earlier weights fail too, or only the backward pass does. Do these weights get through earlier data?
+        for earlier in self.batches.between(-1, math.inf)[-1:]:
+            on_earlier = Step(step.number, step.epoch, earlier.microbatch, earlier.microbatch, is_scaled=step.is_scaled)
+            on_earlier.closure = step.closure
+            plan = MicrobatchPlan([copy.deepcopy(earlier.microbatch)])
+            aside = self._replayer.run_aside("tell bad data from bad weights", on_earlier, plan)
+            return Blame.DATA if aside and not aside[1].evidence.faults & NONFINITE else Blame.UNKNOWN, None
+        return Blame.DATA if now and not math.isfinite(now[0]) and points else Blame.UNKNOWN, None
