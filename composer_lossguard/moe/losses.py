@@ -104,3 +104,16 @@ class AuxLoss:
         if coefficient:
             return {AUX_LOSS: aux_loss.detach()}
         return {AUX_LOSS: torch.zeros_like(aux_loss)} if self._keep_zero else {}
+
+
+class MoETerms(RouterZLoss):
+    """Both, as the loss repair takes them."""
+
+    def __init__(
+        self, model: nn.Module, options: LossOptions, patches: Patches, announce: Callable[[str, str], None]
+    ) -> None:
+        super().__init__(model, options, patches, announce)
+        self._aux_loss = AuxLoss(model, options, patches, announce)
+
+    def logged_terms(self, outputs: Any) -> dict[str, Tensor]:
+        return self._aux_loss.terms(outputs)

@@ -14,11 +14,11 @@ from composer_lossguard.step.recording import open_reporter, ranks_of
 class Monitor:
     def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
         self._options, self._state, self._logger = options, state, logger
-        self._ranks, self._tally = ranks_of(state), IncidentCounts()
+        self._ranks, self._counts = ranks_of(state), IncidentCounts()
         self._own_reporter: IncidentReporter | None = None
         self.health = RouterHealth(options, self._ranks)
         MoEMonitorAlgorithm(
-            {}, StoredState("moe_monitor", {"routers": self.health.streaks, "records": self._tally})
+            {}, StoredState("moe_monitor", {"routers": self.health.streaks, "records": self._counts})
         ).inject(state)
 
     def begin_fit(self, shared: IncidentReporter | None) -> None:
@@ -26,7 +26,7 @@ class Monitor:
         reporter = (
             shared
             or self._own_reporter
-            or open_reporter(self._state, self._logger, self._ranks, self._options.folder, self._tally)
+            or open_reporter(self._state, self._logger, self._ranks, self._options.folder, self._counts)
         )
         if shared is None:
             self._own_reporter = reporter

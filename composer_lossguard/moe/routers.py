@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from composer_lossguard.hosts import foundry, megablocks, transformers
 from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.utils.patching import UncopiedHook
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Router:
     """The module that returns scores, weights and chosen experts, if there is one."""
 
     def on_logits(self, receive: Callable[[Tensor], None]) -> RemovableHandle:
-        return self.gate.register_forward_hook(lambda module, inputs, logits: receive(logits))
+        return self.gate.register_forward_hook(UncopiedHook(lambda module, inputs, logits: receive(logits)))
 
     def on_choices(self, receive: Callable[[Tensor, Tensor], None]) -> RemovableHandle:
         """`receive` gets one row per token: its scores, and the experts that it goes to."""
@@ -35,7 +36,11 @@ class Router:
             scores = logits.detach().reshape(-1, self.experts).softmax(-1, dtype=torch.float32)
             receive(scores, scores.topk(self.top_k).indices)
 
-        return self.on_logits(from_logits) if self.chooser is None else self.chooser.register_forward_hook(from_chooser)
+        return (
+            self.on_logits(from_logits)
+            if self.chooser is None
+            else self.chooser.register_forward_hook(UncopiedHook(from_chooser))
+        )
 
 
 def find_routers(model: nn.Module) -> list[Router]:

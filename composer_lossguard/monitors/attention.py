@@ -18,6 +18,7 @@ from composer_lossguard.utils.tensors import is_plain
 
 _ROWS, _QUERIES, _KEYS = 2, 16, 512
 _MASKED = -1e4
+_UNNAMED = 64
 
 
 def _spread(length: int, count: int, device: torch.device) -> Tensor:
@@ -63,13 +64,14 @@ class AttentionWatch(TorchFunctionMode):
             if any(word in type(module).__name__.lower() for word in ("attention", "attn"))
         }
         self.has_attention = bool(self._modules)
+        self.names = list(self._modules) or [f"attention {index}" for index in range(_UNNAMED)]
+        """The same on every rank."""
         self._inside: list[str] = []
         self._is_in_mpt = False
         self.peaks: dict[str, Tensor] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self.peaks = {}
         with Patches() as patches, self:
             for name, module in self._modules.items():
                 patches.wrap(module, "forward", partial(self._enter, name))

@@ -1,4 +1,4 @@
-"""Early signs of instability: when to look at them, and when one has grown alarming."""
+"""Early signs of instability: when to look at them, and when one has grown alarming. Plain Python."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,19 +7,22 @@ from statistics import median
 from typing import NamedTuple, TypeVar
 
 from composer_lossguard.reporting.causes import StoredEnum
+from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.stored import Stored
 
 T = TypeVar("T")
 
 
 class Sign(StoredEnum):
+    """The last two have led the loss in no benchmark, so they are logged and raise no alarm."""
+
     ATTENTION_LOGIT = "attention_logit"
-    OUTPUT_LOGIT = "output_logit"
     WEIGHT_SIZE = "weight_size"
     UPDATE_RATIO = "update_ratio"
+    OUTPUT_LOGIT = "output_logit"
     GRAD_OVER_EPS = "grad_over_eps"
 
-    def worst(self, by_layer: Mapping[str, float]) -> str:
+    def telling_layer(self, by_layer: Mapping[str, float]) -> str:
         if self is Sign.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
             return sorted(by_layer, key=by_layer.__getitem__)[(len(by_layer) - 1) // 2]
         return (min if self is Sign.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
@@ -27,96 +30,139 @@ class Sign(StoredEnum):
 
 Readings = Mapping[Sign, Mapping[str, float]]
 
+_WORDS = {
+    Sign.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate, or set qk_ln or clip_qkv."),
+    Sign.WEIGHT_SIZE: ("the typical size of a weight", "Lower the learning rate, or add weight decay."),
+    Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "Lower the learning rate, or warm it up."),
+}
+
 
 @dataclass(frozen=True)
 class Alarm:
+    """A sign that has moved far from where the run began."""
+
     sign: Sign
     layer: str
     value: float
     first: float
 
+    @property
+    def remedy(self) -> str:
+        is_shrinking = self.sign is Sign.WEIGHT_SIZE and self.value < self.first
+        return "The weights are shrinking away: lower optimizer.weight_decay." if is_shrinking else _WORDS[self.sign][1]
+
+    def __str__(self) -> str:
+        where = f" in {self.layer!r}" if self.layer else ""
+        change = "is" if self.value == self.first else f"went from {self.first:.3g} to"
+        return f"{_WORDS[self.sign][0]}{where} {change} {self.value:.3g}"
+
+    def detail(self) -> Detail:
+        return {
+            "sign": self.sign.value,
+            "layer": self.layer,
+            "value": self.value,
+            "first": self.first,
+            "remedy": self.remedy,
+        }
+
 
 class Growth(NamedTuple):
-    """Multiples of where the run began, or of `floor` if that is more: a fresh model's figures may be near 0."""
+    """Multiples of where the run began, or of the sign's unit if that is more: a fresh model's figures are near 0."""
 
-    floor: float
-    rising: float = 1.5
-    alarming: float = 10.0
-    runaway: float = 16.0
-    pace: float = 2.0
+    rising: float
+    alarming: float
+    runaway: float
+    pace: float
     """The factor by which a runaway has grown of late."""
 
 
 _GROWTH = {
-    Sign.ATTENTION_LOGIT: Growth(30.0),
-    Sign.OUTPUT_LOGIT: Growth(15.0),
+    Sign.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=16.0, pace=2.0),
     # What QK norm cannot hide. Healthy weights wander, and so grow no faster than the root of their age.
-    Sign.WEIGHT_SIZE: Growth(0.1, rising=1.2, alarming=4.0, runaway=4.0, pace=1.5),
+    Sign.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=3.2, pace=1.5),
 }
-# Growth is measured over this latest share of the run.
-_LATELY = 1 / 3
-_HUGE_UPDATE = 2.0
-_LEAST_WATCH = 100
+# A softmax is saturated at about this logit, at any width.
+_LOGIT_UNIT = 30.0
+# Growth is measured over this latest share of the run, and must be at least this to count at all.
+_LATELY, _LEAST_PACE = 1 / 3, 1.5
+_HUGE_UPDATE, _SHRUNK_TO = 2.0, 0.25
+_LEAST_WATCH, _LEAST_GAP = 100, 5
 _KEPT = 24
 
 
-def thinned(items: list[T], age_of: Callable[[T], int]) -> list[T]:
+def thinned(items: list[T], age_of: Callable[[T], int], count: int = _KEPT) -> list[T]:
     """A bounded history, whose gaps grow with their distance from the newest item."""
-    if len(items) <= _KEPT:
-        return items
-    ages = list(map(age_of, items))
-    spare = min(range(1, len(items) - 1), key=lambda at: (ages[at + 1] - ages[at - 1]) / (ages[-1] - ages[at] + 1))
-    return items[:spare] + items[spare + 1 :]
+    items, ages = list(items), list(map(age_of, items))
+    while len(items) > count:
+        spare = min(range(1, len(ages) - 1), key=lambda at: (ages[at + 1] - ages[at - 1]) / (ages[-1] - ages[at] + 1))
+        del items[spare], ages[spare]
+    return items
 
 
 @dataclass
 class Signs(Stored):
+    """The history of each sign. It goes back with the weights in a rollback."""
+
     history: dict[str, list[list[float]]] = field(default_factory=dict)
-    """For each sign, pairs of the weights' age and the worst layer's value."""
-    said: list[str] = field(default_factory=list)
+    """For each sign, pairs of the weights' age and the value."""
+    layers: dict[str, str] = field(default_factory=dict)
+    weight_unit: float = math.inf
+    """The size of a weight at which a layer keeps the size of its input: 1 over the root of the model's width."""
+    reported: list[str] = field(default_factory=list)
     look_at: int = 0
+    are_rising: bool = False
     ran_away_at: int | None = None
     runaways: list[str] = field(default_factory=list)
 
-    def observe(self, age: int, readings: Readings, interval: int, is_converged: bool) -> list[Alarm]:
+    @property
+    def have_run_away(self) -> bool:
+        return self.ran_away_at is not None
+
+    def observe(self, age: int, readings: Readings, interval: int) -> list[Alarm]:
         """Remember the readings, and return the alarms that are new."""
         alarms = []
-        for sign, by_layer in readings.items():
-            layer = sign.worst(by_layer)
-            past = thinned([*self.history.get(sign.value, []), [age, by_layer[layer]]], lambda pair: int(pair[0]))
-            self.history[sign.value] = past
-            if sign is Sign.UPDATE_RATIO:  # one layer that starts near zero is no instability
-                is_alarming = median(by_layer.values()) > _HUGE_UPDATE
-            elif sign is Sign.GRAD_OVER_EPS:
-                is_alarming = not is_converged and max(value for _, value in past[-3:]) < 1 < past[0][1] / 100
-            else:
-                is_alarming = self._has_grown(sign, _GROWTH[sign].alarming)
-            is_racing = sign in _GROWTH and self._has_grown(sign, _GROWTH[sign].runaway, _GROWTH[sign].pace)
-            if is_racing or (is_alarming and sign is Sign.UPDATE_RATIO):
-                self.ran_away_at, self.runaways = age, sorted({*self.runaways, sign.value})
-            if is_alarming and sign.value not in self.said:
-                self.said.append(sign.value)
-                alarms.append(Alarm(sign, layer, by_layer[layer], past[0][1]))
+        for sign in [sign for sign in _WORDS if readings.get(sign)]:
+            by_layer, name = readings[sign], sign.value
+            layer = self.layers[name] = sign.telling_layer(by_layer)
+            self.history[name] = thinned(
+                [*self.history.get(name, []), [age, by_layer[layer]]], lambda pair: int(pair[0])
+            )
+            if growth := _GROWTH.get(sign):
+                has_shrunk = sign is Sign.WEIGHT_SIZE and by_layer[layer] < _SHRUNK_TO * self.history[name][0][1]
+                is_alarming = has_shrunk or self._has_grown(sign, growth.alarming)
+                has_run_away = self._has_grown(sign, growth.runaway, growth.pace)
+            else:  # one layer that starts near zero is no instability
+                is_alarming = has_run_away = median(by_layer.values()) > _HUGE_UPDATE
+            if has_run_away:
+                self.ran_away_at, self.runaways = age, sorted({*self.runaways, name})
+            if is_alarming and name not in self.reported:
+                self.reported.append(name)
+                alarms.append(self._alarm(sign))
         # Weights that go on to do well for twice as long again have come through.
         if self.ran_away_at is not None and age > 3 * self.ran_away_at + _LEAST_WATCH:
             self.ran_away_at, self.runaways = None, []
-        gap = min(interval, max(5, age // 4))
-        self.look_at = age + (min(gap, max(5, interval // 5)) if self.are_rising else gap)
+        self.are_rising = self.have_run_away or any(self._has_grown(sign, x.rising) for sign, x in _GROWTH.items())
+        gap = min(interval, max(_LEAST_GAP, age // 4))
+        self.look_at = age + (min(gap, max(_LEAST_GAP, interval // 5)) if self.are_rising else gap)
         return alarms
 
-    def _has_grown(self, sign: Sign, times: float, lately: float = 1.5) -> bool:
+    def runaway_alarm(self) -> Alarm:
+        return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Sign.UPDATE_RATIO))
+
+    def begin_again(self) -> None:
+        """For weights whose history was not kept."""
+        self.load_state_dict({"history": {sign: past[:1] for sign, past in self.history.items()}})
+
+    def _alarm(self, sign: Sign) -> Alarm:
+        past = self.history.get(sign.value) or [[0, math.nan]]
+        return Alarm(sign, self.layers.get(sign.value, ""), past[-1][1], past[0][1])
+
+    def _has_grown(self, sign: Sign, times: float, lately: float = _LEAST_PACE) -> bool:
         """Whether it is that many times its start, and has grown by the factor `lately` of late."""
         past = self.history.get(sign.value)
         if not past:
             return False
         age, value = past[-1]
         before = next((value for at, value in reversed(past) if at <= (1 - _LATELY) * age), math.inf)
-        return value > times * max(past[0][1], _GROWTH[sign].floor) and value > lately * before
-
-    @property
-    def are_rising(self) -> bool:
-        return self.have_run_away or any(self._has_grown(sign, growth.rising) for sign, growth in _GROWTH.items())
-
-    @property
-    def have_run_away(self) -> bool:
-        return self.ran_away_at is not None
+        unit = self.weight_unit if sign is Sign.WEIGHT_SIZE else _LOGIT_UNIT
+        return value > times * max(past[0][1], unit) and value > lately * before

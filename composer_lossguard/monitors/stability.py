@@ -1,52 +1,83 @@
-"""Looks at the early signs when the policy wants it, and logs them."""
+"""`instability`: looks at the early signs when it is time, logs them, and reports those that have grown alarming."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from composer import Trainer
+
+from composer_lossguard.hosts.composer import between_events
 from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.monitors.signs import Sign
-from composer_lossguard.monitors.stability_metrics import SignCheck
-from composer_lossguard.reporting.causes import Action
+from composer_lossguard.monitors.signs import Readings, Sign, Signs
+from composer_lossguard.monitors.stability_metrics import StabilityMetrics
+from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step import messages as accounts
-from composer_lossguard.step.policy import Policy
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.curves import Curves
+from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.patching import Patches
 
 
-class Stability:
-    def __init__(self, train_state: TrainState, ranks: Ranks, policy: Policy, reporter: IncidentReporter) -> None:
-        self._ranks, self._policy, self._reporter = ranks, policy, reporter
-        self._check = SignCheck(train_state)
-        self._is_looking = self._has_looked = False
+class Stability(StepExtension):
+    """It is a part of the step, unlike the other monitors, because it reads the weights before and after it."""
 
-    def before_step(self, during: Patches) -> None:
-        self._is_looking = self._policy.wants_signs
+    def __init__(
+        self,
+        trainer: Trainer,
+        train_state: TrainState,
+        ranks: Ranks,
+        curves: Curves,
+        signs: Signs,
+        interval: int,
+        reporter: IncidentReporter,
+    ) -> None:
+        self._trainer, self._model, self._curves, self._signs = trainer, train_state.model, curves, signs
+        self._interval, self._reporter = interval, reporter
+        self._metrics = StabilityMetrics(train_state, ranks)
+        self._can_watch = not is_compiled(train_state.wrapper)
+        self._is_looking = self._has_looked = self._wants_forward = False
+
+    def before_step(self, step: Step, until_it_ends: Patches) -> None:
+        self._is_looking = self._curves.age >= self._signs.look_at
         if self._is_looking:
-            self._check.before_step(during)
+            self._metrics.before_step()
+            self._wants_forward = self._can_watch
+            between_events(until_it_ends, self._trainer, self._watch_first_forward)
 
-    def after_step(self, batch: int, is_taken: bool, outputs: Any) -> list[Incident]:
-        if not (self._is_looking and is_taken):
-            return []
-        readings: dict[Sign, dict[str, float]] = {}
-        for own in self._ranks.gather(self._check.after_step(outputs)):
-            for sign, by_layer in own.items():
-                worse = min if sign is Sign.GRAD_OVER_EPS else max
-                for layer, value in by_layer.items():
-                    if math.isfinite(value):
-                        merged = readings.setdefault(sign, {})
-                        merged[layer] = worse(value, merged.get(layer, value))
+    def _watch_first_forward(self, patches: Patches) -> None:
+        def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._wants_forward = False
+            with self._metrics.attention.watching():
+                return original(*args, **kwargs)
+
+        if self._wants_forward:
+            patches.wrap(self._model, "forward", forward)
+
+    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
+        if not (self._is_looking and step.decision.is_taken):
+            return incidents
+        readings = self._metrics.after_step(getattr(self._trainer.state, "outputs", None))
+        self._log(step.number, readings)
+        # A small net without attention may rightly grow its weights from 0 to any size.
+        self._signs.weight_unit = (
+            self._metrics.sample.width**-0.5 if self._metrics.attention.has_attention else math.inf
+        )
+        alarms = self._signs.observe(self._curves.age, readings, self._interval)
+        found = partial(Incident, Cause.INSTABILITY, batch=step.number)
+        return [*(found(str(alarm), details=[alarm.detail()], advice=alarm.remedy) for alarm in alarms), *incidents]
+
+    def _log(self, batch: int, readings: Readings) -> None:
         for sign, by_layer in readings.items():
             # The layer comes first, because MLflow's file store cannot hold one name beneath another.
-            figures = {
-                f"stability/{layer or 'model'}/{sign}": value for layer, value in by_layer.items() if len(by_layer) > 1
-            }
-            self._reporter.metrics({f"stability/{sign}": by_layer[sign.worst(by_layer)], **figures})
+            each = {f"stability/{layer or 'model'}/{sign}": x for layer, x in by_layer.items() if len(by_layer) > 1}
+            self._reporter.metrics({f"stability/{sign}": by_layer[sign.telling_layer(by_layer)], **each})
             self._reporter.measure(batch, sign.value, by_layer)
-        if not self._has_looked and self._check.has_attention and Sign.ATTENTION_LOGIT not in readings:
+        if not self._has_looked and self._metrics.attention.has_attention and Sign.ATTENTION_LOGIT not in readings:
             self._reporter.note(
                 "this model hides its attention logits, as a compiled one does. The other early signs are watched"
             )
         self._has_looked = True
-        return [accounts.of_alarm(alarm).decided(batch, Action.WARN) for alarm in self._policy.read_signs(readings)]

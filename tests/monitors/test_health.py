@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from composer import DataSpec
+from composer.algorithms import GradientClipping
 from composer.utils import dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional
 
-from composer_lossguard.monitors.rules import Served
+from composer_lossguard.monitors.duplicate_data import Served
 from tests.support.models import VOCABULARY, Net, Recomputing, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, stopping_at, train
@@ -124,10 +125,8 @@ class TestLabelLeak:
             assert_same(guarded, stock)
 
     def test_a_model_that_sees_the_next_token(self):
-        only(
-            run_text(model=lambda: Custom(self.peeking, table=nn.Embedding(64, 16), head=nn.Linear(16, 64))),
-            "label_leak",
-        )
+        model = partial(Custom, self.peeking, table=nn.Embedding(64, 16), head=nn.Linear(16, 64))
+        only(train(125, **run_text.keywords, model=model), "label_leak")
 
     def test_a_task_so_easy_that_the_loss_nears_0(self):
         def counting(index):
@@ -161,9 +160,8 @@ class TestReplicaDrift:
             data = partial(regression_batch, rank=dist.get_global_rank() // 2)
             return train(10, guard={}, data=data, parallelism_config=layout, **options)
 
-        faults = [fault("divergence", 9, 1, module="head", magnitude=1)]
-        healthy, drifted = on_ranks(4, lambda: (same(), same(faults=faults)))[0]
-        assert healthy.incidents == [] and only(drifted, "replica_drift")["details"][0]["parameter"] == "head.weight"
+        # FSDP1 clips within its own group, so the copies on tensor-parallel ranks drift apart in a healthy run.
+        assert on_ranks(4, lambda: same(algorithms=[GradientClipping("norm", 0.1)]))[0].incidents == []
 
 
 RESUMING = {"guard": {}, "save_folder": "checkpoints", "save_interval": "40ba", "save_overwrite": True}

@@ -88,7 +88,7 @@ def test_the_first_update_of_adam_is_its_rate_in_every_layer(layout):
 
 
 def test_one_large_table_is_not_the_size_of_the_weights():
-    assert Sign.WEIGHT_SIZE.worst({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
+    assert Sign.WEIGHT_SIZE.telling_layer({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
 
 
 def test_a_compiled_model_says_once_that_it_hides_a_sign():
@@ -105,20 +105,21 @@ def test_a_compiled_model_says_once_that_it_hides_a_sign():
         (Sign.ATTENTION_LOGIT, lambda age: 0.1 * age**2, True),
         (Sign.ATTENTION_LOGIT, lambda age: min(0.5 * age, 170), False),
         (Sign.ATTENTION_LOGIT, lambda age: 5000 + age, False),
-        (Sign.OUTPUT_LOGIT, lambda age: 5 + age, True),
+        (Sign.OUTPUT_LOGIT, lambda age: 5 + age, False),
+        (Sign.WEIGHT_SIZE, lambda age: 0.02 * 0.99**age, True),
         (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.003 * age, True),
         (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.03 * age**0.5, False),
         (Sign.WEIGHT_SIZE, lambda age: 1e-6 + 0.0003 * age, False),
         (Sign.WEIGHT_SIZE, lambda age: 1 + 0.002 * age, False),
-        (Sign.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, True),
+        (Sign.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, False),
         (Sign.GRAD_OVER_EPS, lambda age: 0.5, False),
         (Sign.UPDATE_RATIO, lambda age: 15 / (age + 1), True),
         (Sign.UPDATE_RATIO, lambda age: 0.5, False),
     ],
 )
 def test_growth_is_judged_and_not_a_level_alone(sign, curve, alarms):
-    signs, said = Signs(), []
+    signs, said = Signs(weight_unit=64**-0.5), []
     for age in range(1000):
         if age >= signs.look_at:
-            said += signs.observe(age, {sign: {"layer": curve(age)}}, interval=50, is_converged=False)
-    assert len(said) == alarms and len(signs.history[sign.value]) <= 24
+            said += signs.observe(age, {sign: {"layer": curve(age)}}, interval=50)
+    assert len(said) == alarms and len(signs.history.get(sign.value, [])) <= 24

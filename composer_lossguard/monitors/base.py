@@ -1,0 +1,92 @@
+"""What a monitor is, and what it is given."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, ClassVar
+
+from composer_lossguard.hosts.composer import BatchFeed
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.tokens.vocabulary import Vocabulary
+from composer_lossguard.step.trend import Trend
+from composer_lossguard.utils.stored import Stored
+
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
+
+
+@dataclass(frozen=True)
+class MonitoredRun:
+    """What stays the same through one `fit()`."""
+
+    train_state: TrainState
+    ranks: Ranks
+    feed: BatchFeed
+    probe: Probe
+    vocabulary: Vocabulary
+    trend: Trend
+    options: GuardOptions
+    is_resumed: bool
+
+    @property
+    def window(self) -> int:
+        """Steps after which something that has not happened yet is taken to be missing."""
+        return min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * self.options.health.interval))
+
+    def ignores(self, name: str) -> bool:
+        """A pattern of `health.ignore` matches a name, or any run of its dotted parts."""
+        return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in self.options.health.ignore)
+
+
+@dataclass(frozen=True)
+class TakenStep:
+    """A step that has just been taken. The first four fields are this rank's own, and the rest are agreed."""
+
+    batch: Any
+    last_microbatch: Any
+    outputs: Any
+    """Of that microbatch."""
+    own_checksum: int
+    checksum: int
+    """Of all ranks' rows, or 0 if they could not be read cheaply."""
+    number: int
+    epoch: int
+    batch_in_epoch: int
+    steps_left: float
+    count: int
+    """Steps taken in this fit, this one included."""
+    is_due: bool
+    """Whether it is time for the checks that cost a collective or a pass over the weights."""
+    terms: Mapping[str, float]
+    trained_terms: Mapping[str, float]
+    """The rounding step of each term that carries a gradient on this rank."""
+    lr: float
+    is_warming_up: bool
+
+
+class Monitor:
+    """One fault that makes no NaN and no spike: its measurement, rule, message and advice. It only observes.
+
+    Every rank makes the same calls, and must yield the same incidents. An incident is reported once for each
+    `reason` in its first detail.
+    """
+
+    cause: ClassVar[Cause]
+    Memory: ClassVar[type[Stored]] = Stored
+    """What it keeps in checkpoints, under the name of its file."""
+
+    def __init__(self, run: MonitoredRun, memory: Any) -> None:
+        self.run, self.memory = run, memory
+
+    def at_start(self) -> Iterable[Incident]:
+        return ()
+
+    def after_step(self, step: TakenStep) -> Iterable[Incident]:
+        return ()
+
+    def before_save(self) -> None:
+        pass
