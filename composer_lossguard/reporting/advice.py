@@ -27,6 +27,8 @@ class Facts:
     tried: list[str] = field(default_factory=list)
     lowered_rate: float | None = None
     """The peak that a rollback has capped the schedule at."""
+    is_lr_cleared: bool = False
+    """A lower learning rate was tried, and did not help."""
 
     @classmethod
     def from_json(cls, stored: Any) -> "Facts":
@@ -44,6 +46,11 @@ class Facts:
 
 def _explanation(cause: Cause, facts: Facts) -> str | None:
     """Where the facts leave no doubt, general advice would only mislead."""
+    if cause in (Cause.DIVERGENCE, Cause.INSTABILITY) and facts.is_lr_cleared:
+        return (
+            "A lower learning rate did not slow the damage, so the rate is not the cause. Look at what else writes "
+            "to the weights: the optimizer's own state or master weights, weight decay, and callbacks."
+        )
     if cause not in _NUMERIC:
         return None
     if facts.bad_buffers:

@@ -78,8 +78,8 @@ _RECOVER = Tip("To have the run go back and lower the rate by itself, set", "pre
 _LOWER = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
 
 
-def _health(text: str) -> Traits:
-    return Traits((Tip(text), Tip("If it is intended, list it under health.ignore.")), is_health=True, alerts=True)
+# Each of a monitor's incidents carries its own advice. This is for records that were written without.
+_HEALTH = Traits((Tip("If it is intended, list it under health.ignore."),), is_health=True, alerts=True)
 
 
 TRAITS: dict[Cause, Traits] = {
@@ -149,23 +149,10 @@ TRAITS: dict[Cause, Traits] = {
     Cause.INVALID_LOSS: Traits(
         (Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient."),)
     ),
-    Cause.NOT_TRAINING: _health(
-        "Build the optimizer after the last change to the model, use non-reentrant activation checkpointing, "
-        "and keep trained weights in float32."
-    ),
-    Cause.FLAT_LOSS: _health(
-        "Look for weights that start at zero, such as those of norm layers, and for labels that do not follow from "
-        "the inputs."
-    ),
-    Cause.LABEL_LEAK: _health("Check that the attention mask is causal, and that labels are shifted exactly once."),
-    Cause.REPLICA_DRIFT: _health(
-        "Add every module before the model is wrapped, and change weights on all ranks alike. If one rank went "
-        "astray in mid-run, run hardware diagnostics on its machine."
-    ),
-    Cause.DUPLICATE_DATA: _health(
-        "Give each rank and each worker its own part of the data, and check that the loader's state is restored."
-    ),
-    Cause.BROKEN_RESUME: _health(
-        "Check load_ignore_keys, and that the model, the optimizer and the tokenizer are those of the saved run."
-    ),
+    Cause.NOT_TRAINING: _HEALTH,
+    Cause.FLAT_LOSS: _HEALTH,
+    Cause.LABEL_LEAK: _HEALTH,
+    Cause.REPLICA_DRIFT: _HEALTH,
+    Cause.DUPLICATE_DATA: _HEALTH,
+    Cause.BROKEN_RESUME: _HEALTH,
 }

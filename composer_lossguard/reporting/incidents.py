@@ -39,19 +39,32 @@ class Incident:
     action: Action = Action.WARN
     reason: str = ""
     is_urgent: bool = False
+    would: Action | None = None
+    """In a dry run, the action that the guard would have taken."""
+    advice: str = ""
+    """What follows from this incident's own evidence, in place of the cause's general advice."""
 
     @property
     def is_grave(self) -> bool:
         """Whether a person should hear of it."""
-        return self.is_urgent or self.action in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts
+        return (
+            self.is_urgent or (self.would or self.action) in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts
+        )
 
     def decided(self, batch: int, action: Action, *reasons: str) -> "Incident":
-        return replace(self, batch=batch, action=action, reason="; ".join(filter(None, [self.reason, *reasons])))
+        return replace(self, batch=batch, action=action, reason=". ".join(filter(None, [self.reason, *reasons])))
+
+    def answered(self, batch: int, chosen: str, is_dry_run: bool, otherwise: Action = Action.WARN) -> "Incident":
+        """For a finding outside the steps, given the action that its section of the options has chosen."""
+        if chosen == "raise" and not is_dry_run:
+            return self.decided(batch, Action.HALT)
+        return replace(self.decided(batch, otherwise), would=Action.HALT if chosen == "raise" else None)
 
     @property
     def message(self) -> str:
-        text = "; ".join(filter(None, [printable(self.text, 2 * MAX_TEXT), self.reason]))
-        return f"batch {self.batch} {_VERBS[self.action]}: {text}"
+        verb = f"would be {_VERBS[self.would]}" if self.would else _VERBS[self.action]
+        sentences = [printable(self.text, 2 * MAX_TEXT), self.reason, self.advice.removesuffix(".")]
+        return f"batch {self.batch} {verb}: {'. '.join(filter(None, sentences))}"
 
     def as_record(self, **more: Any) -> dict[str, Any]:
         return {
@@ -59,10 +72,12 @@ class Incident:
             "batch": self.batch,
             "cause": self.cause.value,
             "action": self.action.value,
+            **({"would": self.would.value} if self.would else {}),
             "ranks": self.ranks[:MAX_RANKS],
             **({"rank_count": len(self.ranks)} if len(self.ranks) > MAX_RANKS else {}),
             "message": self.message,
             "details": [{key: _storable(x) for key, x in detail.items()} for detail in self.details[:MAX_DETAILS]],
+            **({"advice": self.advice} if self.advice else {}),
             **more,
         }
 

@@ -23,6 +23,10 @@ class Notices:
             self._said.add(kind)
             say(text)
 
+    def say_agreed(self, kind: str, text: str) -> None:
+        """For what every rank knows."""
+        self.say_once([{kind: text}])
+
     def say_once(self, unsaid_by_rank: Sequence[dict[str, str]]) -> None:
         for rank, unsaid in enumerate(unsaid_by_rank):
             for kind, text in unsaid.items():

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from composer_lossguard.errors import TrainingHalted
 from composer_lossguard.reporting.advice import Facts, advise
 from composer_lossguard.reporting.alerts import Alerts
 from composer_lossguard.reporting.causes import Action, Cause
@@ -21,7 +20,7 @@ from composer_lossguard.utils.text import printable, say
 
 T = TypeVar("T")
 
-_RECENT_INCIDENTS = 5
+_RECENT_INCIDENTS, _RECENT_ROLLBACKS = 5, 8
 _ROWS_PER_WRITE, _SECONDS_PER_WRITE = 100, 30
 _SECONDS_PER_UPLOAD = 300
 # How long the end of a run waits for a store, and for an alert.
@@ -42,6 +41,7 @@ class IncidentCounts(Stored):
     """Names the run through all its restarts."""
     incidents: int = 0
     recent_incidents: list[str] = field(default_factory=list)
+    recent_rollbacks: list[str] = field(default_factory=list)
     saved_batches: int = 0
     transients_by_host: dict[str, int] = field(default_factory=dict)
     is_from_first_release: bool = False
@@ -71,18 +71,19 @@ class Outlets:
 
 
 class IncidentReporter:
-    """It is made after any load, when `first_batch` and `tally` say what came before."""
+    """It is made after any load, when `first_batch` and `counts` say what came before."""
 
     def __init__(
-        self, path: Path, name: str, first_batch: int, ranks: Peers, tally: IncidentCounts, outlets: Outlets
+        self, path: Path, name: str, first_batch: int, ranks: Peers, counts: IncidentCounts, outlets: Outlets
     ) -> None:
-        self.path, self.tally, self._ranks, self._outlets = path, tally, ranks, outlets
-        self.standing: Callable[[], RunSummary] = RunSummary
+        self.path, self.counts, self._ranks, self._outlets = path, counts, ranks, outlets
+        self.summarize: Callable[[], RunSummary] = RunSummary
         self.before_halt: Callable[[], None] = lambda: None
-        is_resumed = tally.run is not None or tally.is_from_first_release
+        self.after_halt: Callable[[], None] = lambda: None
+        is_resumed = counts.run is not None or counts.is_from_first_release
         self._start = ranks.broadcast(uuid.uuid4().hex[:12])
-        tally.run = tally.run or self._start
-        self._folder = Folder(path, tally.run, self._start, first_batch, tally.is_from_first_release)
+        counts.run = counts.run or self._start
+        self._folder = Folder(path, counts.run, self._start, first_batch, counts.is_from_first_release)
         self._uploads = Uploads(outlets.stores, self._folder, outlets.sends_batches)
         self._console = Console()
         self._run: dict[str, Any] = {"name": name, "ranks": ranks.count, "nodes": ranks.nodes, "batch": first_batch}
@@ -136,23 +137,23 @@ class IncidentReporter:
             self._rows[MEASUREMENTS_NAME] += [(batch, name, printable(x), f"{y:.5g}") for x, y in by_part.items()]
 
     def incident(self, incident: Incident) -> None:
-        """An incident whose action is to halt raises TrainingHalted."""
-        tally = self.tally
-        earlier = tally.recent_incidents
-        tally.incidents += 1
-        tally.recent_incidents = [*earlier, incident.message][-_RECENT_INCIDENTS:]
+        counts = self.counts
+        counts.incidents += 1
+        counts.recent_incidents = [*counts.recent_incidents[-_RECENT_INCIDENTS:], incident.message]
+        if incident.action is Action.ROLLBACK:
+            counts.recent_rollbacks = [*counts.recent_rollbacks[1 - _RECENT_ROLLBACKS :], incident.message]
         if incident.cause is Cause.TRANSIENT:
             for host in {detail["host"] for detail in incident.details if detail.get("rank") in incident.ranks}:
-                tally.transients_by_host[host] = tally.transients_by_host.get(host, 0) + 1
-        self.metrics({"incidents": tally.incidents})
+                counts.transients_by_host[host] = counts.transients_by_host.get(host, 0) + 1
+        self.metrics({"incidents": counts.incidents})
         if incident.action is Action.HALT:
-            self._halt(incident, earlier)
+            self.before_halt()
         if self._ranks.rank == 0:
             self._tell(incident)
 
     def _tell(self, incident: Incident) -> None:
         outlets, is_grave = self._outlets, incident.is_grave
-        record = incident.as_record(run=self.tally.run, start=self._start)
+        record = incident.as_record(run=self.counts.run, start=self._start)
         self._console.tell(incident)
         self._is_unsent = True
         with self.only_warning(f"write {self.path / LOG_NAME}"):
@@ -161,38 +162,37 @@ class IncidentReporter:
             with self.only_warning("call on_incident"):
                 outlets.on_incident(record)
         if is_grave and outlets.alerts:
-            standing = self.standing()
-            outlets.alerts.tell(
-                incident, advise(incident.cause, standing.facts, incident.details), self._footer(standing)
-            )
+            summary = self.summarize()
+            outlets.alerts.tell(incident, self._advice(incident, summary), self._footer(summary))
         if is_grave:
             self.flush()
         else:
             self._uploads.request()
 
-    def _footer(self, standing: RunSummary) -> list[str]:
+    def _footer(self, summary: RunSummary) -> list[str]:
         return [
-            f"Last good checkpoint: {standing.last_good_checkpoint or 'none has been saved and then trained from'}",
+            f"Last good checkpoint: {summary.last_good_checkpoint or 'none has been saved and then trained from'}",
             f"For the whole story, run: lossguard report {self.path}",
         ]
 
-    def _halt(self, incident: Incident, earlier: list[str]) -> NoReturn:
-        self.before_halt()
+    def end_with_halt(self, incident: Incident) -> str:
+        """The message to raise, once the log and the alert are out and the checkpoints have been uploaded."""
         lines = [f"lossguard stopped the run with {incident.cause}: {incident.message}"]
         if self._ranks.rank == 0:
-            self._tell(incident)
-            standing = self.standing()
-            for title, items in (("Recent incidents", earlier), ("Rollbacks tried", standing.facts.tried)):
+            summary, counts = self.summarize(), self.counts
+            others = [x for x in counts.recent_incidents[:-1] if x not in counts.recent_rollbacks]
+            for title, items in (("Recent incidents", others), ("Rollbacks tried", counts.recent_rollbacks)):
                 lines += [f"{title}:", *(f"  {item}" for item in items)] if items else []
-            checkpoint, report = self._footer(standing)
-            lines += [
-                checkpoint,
-                "What to try: " + " ".join(advise(incident.cause, standing.facts, incident.details)),
-                report,
-            ]
+            checkpoint, report = self._footer(summary)
+            lines += [checkpoint, "What to try: " + " ".join(self._advice(incident, summary)), report]
         self.end("halted")
         # This also holds the other ranks until the log is safe: the launcher ends all when one exits.
-        raise TrainingHalted(self._ranks.broadcast("\n".join(map(printable, lines))), incident.cause.value)
+        message = self._ranks.broadcast("\n".join(map(printable, lines)))
+        self.after_halt()
+        return message
+
+    def _advice(self, incident: Incident, summary: RunSummary) -> list[str]:
+        return [incident.advice] if incident.advice else advise(incident.cause, summary.facts, incident.details)
 
     def flush(self) -> None:
         if self._ranks.rank == 0:
@@ -222,7 +222,7 @@ class IncidentReporter:
         self._written_at = time.monotonic()
         rows, self._rows = self._rows, {name: [] for name in self._rows}
         with self.only_warning(f"write the history in {self.path}"):
-            self._folder.describe_run({**self._run, **asdict(self.standing())})
+            self._folder.describe_run({**self._run, **asdict(self.summarize())})
             for name in rows:
                 if rows[name]:
                     self._folder.add_rows(name, rows[name])

@@ -167,7 +167,7 @@ def test_s3(bucket):
 
     run = train(12, guard=guard, faults=faults, drive=drive, **saving)
     assert "s3://bucket/run/lossguard" in run.opening[0]
-    assert "back at the checkpoint s3://bucket/run/ep0-ba4-rank0.pt" in run.having(action="rollback")[0]["message"]
+    assert "checkpoint s3://bucket/run/ep0-ba4-rank0.pt" in run.having(action="rollback")[0]["message"]
     assert "Last good checkpoint: s3://bucket/run/ep0-ba8-rank0.pt" in str(run.error)
     assert {"run/ep0-ba8-rank0.pt", "run/latest-rank0.pt.symlink", "run/lossguard/history.csv"} <= set(bucket())
 
