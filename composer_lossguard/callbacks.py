@@ -72,16 +72,16 @@ class LossGuard(Callback):
         self._guard.fit.after_dataloader()
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        self._guard.fit.attempts.before_forward()
+        self._guard.fit.passes.before_forward()
 
     def before_loss(self, state: State, logger: Logger) -> None:
         self._guard.fit.repair.before_loss()
 
     def before_backward(self, state: State, logger: Logger) -> None:
-        self._guard.fit.attempts.before_backward()
+        self._guard.fit.passes.before_backward()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._guard.end_batch()
+        self._guard.fit.end_batch()
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._guard.end_fit()
@@ -93,14 +93,14 @@ class LossGuard(Callback):
         self._guard.evaluation.begin_batch()
 
     def eval_before_forward(self, state: State, logger: Logger) -> None:
-        self._guard.evaluation.before_forward()
+        self._guard.evaluation.before_forward(self._guard.until_next_event)
 
     def eval_after_forward(self, state: State, logger: Logger) -> None:
         megablocks.clear_router_logits()
-        self._guard.evaluation.after_forward()
+        self._guard.evaluation.after_forward(self._guard.until_next_event)
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        self._guard.evaluation.end()
+        self._guard.end_eval()
 
     def close(self, state: State, logger: Logger) -> None:
         if hasattr(self, "_guard"):

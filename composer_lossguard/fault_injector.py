@@ -20,7 +20,7 @@ from composer_lossguard.options.sections import IN_A_PASS, LASTING, Fault, Token
 from composer_lossguard.step.state_check import local_weights
 from composer_lossguard.step.tokens.vocabulary import read_vocabulary
 from composer_lossguard.utils.batches import with_values
-from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.patching import Patches, UncopiedHook
 from composer_lossguard.utils.text import say
 
 Poison = Callable[[Tensor], Tensor]
@@ -117,7 +117,8 @@ class FaultPlanter:
         ]
         for fault in self._for_the_loss:
             if fault.kind in ("nan_loss", "nan_grad") and self._takes_hooks and (module := self._target(fault)):
-                self._hooks.hook(module.register_forward_hook(partial(self._strike_output, fault), prepend=True))
+                strike = UncopiedHook(partial(self._strike_output, fault))
+                self._hooks.hook(module.register_forward_hook(strike, prepend=True))
 
     def _target(self, fault: Fault) -> nn.Module | None:
         if fault.module is not None:

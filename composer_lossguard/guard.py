@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from composer import Event, Logger, State
 
+from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
+from composer_lossguard.fit import Fit, GuardState
 from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm
 from composer_lossguard.hosts.savers import loaded_path
+from composer_lossguard.monitors.health import new_memories
+from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.notices import Notices
@@ -22,11 +26,11 @@ from composer_lossguard.reporting.opening import describe_options
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
-from composer_lossguard.step.fit import Fit
-from composer_lossguard.step.policy import Policy
+from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.recording import open_reporter, ranks_of
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
 from composer_lossguard.step.state_check import bad_unsaved_buffers
+from composer_lossguard.step.step import report_or_halt
 from composer_lossguard.utils.patching import Patches
 
 
@@ -37,6 +41,8 @@ def _rates(state: State) -> list[float]:
 
 
 class Guard:
+    """It holds the stored state and the log, and builds a `Fit` for each call of `fit()`."""
+
     fit: Fit
     evaluation: GuardedEvaluation
 
@@ -50,21 +56,33 @@ class Guard:
         require_guardable(state, options)
         self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
         self._ranks = ranks_of(state)
-        self._policy, self._tally = Policy(options), IncidentCounts()
+        self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), Signs()
+        self._machine = machine = RecoveryMachine(self._policy, signs)
+        self._kept = GuardState(self._policy, signs, machine, new_memories())
         self._notices = Notices(self._ranks.rank)
-        self._patches, self._eval_patches = Patches(), Patches()
+        self._patches, self.until_next_event = Patches(), Patches()
         self._asked_rates: list[float] = []
         self._facts = Facts(options=json.loads(json.dumps(options.model_dump(warnings=False)), parse_constant=str))
-        self._dataset: str | None = None
+        self._samples: Samples | None = None
+        self._is_first_fit = True
         handlers = {
-            Event.BATCH_START: lambda: self.fit.show_rates(),
             Event.AFTER_LOSS: lambda: self.fit.repair.after_loss(),
-            Event.AFTER_BACKWARD: lambda: self.fit.attempts.after_backward(),
-            Event.BATCH_END: lambda: self.fit.show_rates(),
+            Event.AFTER_BACKWARD: lambda: self.fit.passes.after_backward(),
+            **dict.fromkeys(
+                (Event.EVAL_BEFORE_FORWARD, Event.EVAL_AFTER_FORWARD, Event.EVAL_BATCH_END), self.until_next_event.close
+            ),
         }
-        self._algorithm = LossGuardAlgorithm(
-            handlers, StoredState("loss_guard", {**self._policy.sections, "records": self._tally})
-        )
+        sections = {
+            "budgets": self._policy.budgets,
+            "curves": self._policy.curves,
+            "signs": signs,
+            "recovery": machine.memory,
+            "lr": machine.lr,
+            "restore_points": machine.points,
+            "records": self._counts,
+        }
+        self._stored = StoredState("loss_guard", {**sections, **self._kept.monitors})  # type: ignore[dict-item]
+        self._algorithm = LossGuardAlgorithm(handlers, self._stored)
         self._algorithm.inject(state)
 
     @cached_property
@@ -78,34 +96,45 @@ class Guard:
             self._logger,
             self._ranks,
             options.folder,
-            self._tally,
+            self._counts,
             sends_batches=options.saved_batches.upload,
             alerts=alerts.Alerts(url_env, str(self._state.run_name)) if url_env else None,
             on_incident=self._on_incident,
         )
-        reporter.standing, reporter.before_halt = self._standing, self._before_halt
+        reporter.summarize, reporter.before_halt, reporter.after_halt = (
+            self._summary,
+            self._before_halt,
+            self._after_halt,
+        )
         return reporter
 
-    def _standing(self) -> RunSummary:
-        budgets, course = self._policy.budgets, self._policy.course
-        self._facts.good_steps, self._facts.tried = budgets.steps_taken, course.logbook.tried
-        self._facts.lowered_rate = course.rate.cap if math.isfinite(course.rate.cap) else None
-        checkpoint = course.last_good_checkpoint
-        lost = budgets.skipped_total, budgets.dropped_rows_total, course.logbook.undone_steps
-        return RunSummary(
-            self._facts, checkpoint.path if checkpoint else None, *lost, course.logbook.is_diverged, self._dataset
+    def _summary(self) -> RunSummary:
+        budgets, memory, lr = self._policy.budgets, self._machine.memory, self._machine.lr
+        self._facts.good_steps, self._facts.tried = budgets.steps_taken, self._counts.recent_rollbacks
+        self._facts.lowered_rate, self._facts.is_lr_cleared = (
+            lr.cap if lr.cap < math.inf else None,
+            memory.is_lr_cleared,
         )
+        checkpoint = self._machine.points.last_good_checkpoint(settled=memory.is_diverged)
+        lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
+        dataset = self._samples.description if self._samples else None
+        return RunSummary(self._facts, checkpoint.path if checkpoint else None, *lost, memory.is_diverged, dataset)
 
     def _before_halt(self) -> None:
         self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
+
+    def _after_halt(self) -> None:
         if hasattr(self, "fit"):
-            with self.reporter.only_warning("finish uploading the checkpoints"):
-                self.fit.oversight.checkpoints.finish_uploads()
+            self.fit.checkpoints.finish_uploads(self._ranks, self.reporter)
 
     def before_load(self) -> None:
         self._asked_rates = _rates(self._state)
 
     def after_load(self) -> None:
+        if self._policy.budgets.steps and not int(self._state.timestamp.batch):
+            self._stored.forget()  # a run that does not load the clock is a new one
+        if not self._options.rollback.keep_cut:
+            self._machine.lr.set_cut()
         pairs = zip(self._asked_rates, _rates(self._state), strict=False)
         for asked, loaded in [(asked, loaded) for asked, loaded in pairs if asked != loaded and loaded][:1]:
             self._notices.add(
@@ -122,25 +151,31 @@ class Guard:
         reporter, loaded = self.reporter, loaded_path(state)
         try:
             host.on_failure(self._patches, trainer, self._fit_failed)
-            self.fit = fit = Fit(trainer, self._ranks, self._policy, reporter, self._notices, self._patches)
-            self._facts.loaded, self._facts.precision, self._dataset = (
-                loaded,
-                state.precision.value,
-                fit.samples.description,
+            loader = host.BatchFeed(trainer).loader
+            if self._samples is None or self._samples.loader is not loader:
+                self._samples = Samples(loader)
+            is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0
+            self._is_first_fit = False
+            self.fit = fit = Fit(
+                trainer, self._ranks, self._kept, self._samples, reporter, self._notices, self._patches, is_resumed
             )
-            trained = [weight for weight in fit.train_state.model.parameters() if weight.requires_grad]
-            self._facts.has_float16_weights = any(weight.dtype is torch.float16 for weight in trained)
-            self._facts.eps = min(
-                (x["eps"] for x in fit.train_state.groups if isinstance(x.get("eps"), float)), default=None
+            self._note_facts(loaded)
+            rolls_back_from = (
+                fit.snapshots.allocate(self._options.rollback.snapshots) if self._machine.can_roll_back else None
             )
-            reporter.note(describe_options(self._options, fit.oversight.reserve_memory(), reporter.places))
+            reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
             self._mention_tokens()
             reporter.begin_fit()
-            fit.oversight.begin_fit(loaded, self._patches)
-            fit.health.begin_fit(is_resumed=loaded is not None)
+            fit.begin(loaded)
         except BaseException:
             self._fit_failed()
             raise
+
+    def _note_facts(self, loaded: str | None) -> None:
+        facts, train_state = self._facts, self.fit.train_state
+        facts.loaded, facts.precision = loaded, self._state.precision.value
+        facts.has_float16_weights = any(x.dtype is torch.float16 and x.requires_grad for x in train_state.parameters())
+        facts.eps = min((x["eps"] for x in train_state.groups if isinstance(x.get("eps"), float)), default=None)
 
     def _mention_tokens(self) -> None:
         tokens = self.fit.tokens
@@ -155,18 +190,12 @@ class Guard:
                 "token ids are not checked inside a compiled custom model. Set tokens.vocab_size to check them"
             )
 
-    def end_batch(self) -> None:
-        self.fit.rates.release()
-        megablocks.clear_routing_counts()
-        self.fit.oversight.end_batch()
-        self.fit.health.end_batch()
-
     def end_fit(self) -> None:
-        self.fit.oversight.end_fit()
+        self.fit.verifier.end_fit()
         self._release()
         self.reporter.end("finished")
-        if self._policy.course.logbook.is_diverged:
-            checkpoint = self._standing().last_good_checkpoint
+        if self._machine.memory.is_diverged:
+            checkpoint = self._summary().last_good_checkpoint
             self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
 
     def _fit_failed(self) -> None:
@@ -175,7 +204,7 @@ class Guard:
 
     def _release(self) -> None:
         self._patches.close()
-        self._eval_patches.close()
+        self.until_next_event.close()
         vars(self).pop("fit", None)  # it holds the snapshots
 
     def close(self) -> None:
@@ -184,5 +213,8 @@ class Guard:
             self.reporter.close()
 
     def begin_eval(self) -> None:
-        self._eval_patches.close()
-        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._policy, self.reporter, self._eval_patches)
+        self.until_next_event.close()
+        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._options, self.reporter)
+
+    def end_eval(self) -> None:
+        report_or_halt(self.reporter, self.evaluation.end())

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
-from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_attempt
+from composer_lossguard.hosts.composer import composer_model, on_failure, running_trainer, wrap_attempt
 from composer_lossguard.hosts.versions import require_sanitizer_host
+from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.step.loss_repair import MicrobatchRepair
@@ -23,6 +24,8 @@ def _raise(error: LossError) -> NoReturn:
 
 
 class Sanitizer:
+    """What `loss_sanitizer` holds for the life of one Trainer."""
+
     repair: MicrobatchRepair
 
     def __init__(self, options: LossOptions, state: State) -> None:
@@ -42,7 +45,8 @@ class Sanitizer:
         self.close()
         require_routing_counts(state)
         self._algorithm.inject(state)
-        self.repair = MicrobatchRepair(state, self._options, self._patches, self._notices.say_here, _raise)
+        moe_terms = MoETerms(composer_model(state), self._options, self._patches, self._notices.say_here)
+        self.repair = MicrobatchRepair(state, self._options, moe_terms, self._patches, self._notices.say_here, _raise)
         trainer = running_trainer(state)
         on_failure(self._patches, trainer, self.close)
         wrap_attempt(self._patches, trainer, self._run_attempt)

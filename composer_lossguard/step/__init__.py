@@ -1,1 +1,1 @@
-"""Runs the stages in order: repair, observe, agree, decide, act, record."""
+"""The guarded step: loss repair, token check, the verdict, the skip and checkpoints. Start at step.py."""

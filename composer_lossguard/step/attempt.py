@@ -1,7 +1,7 @@
 """The state of one step, and of one attempt at it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -23,22 +23,31 @@ class Findings:
     """The agreed result of an attempt."""
 
     evidence: Evidence
-    heard: Sequence[RankReport] = ()
+    reports: Sequence[RankReport] = ()
     incidents: dict[Cause, Incident] = field(default_factory=dict)
     """For each fault that was seen."""
     content: int = 0
+    """A checksum of all ranks' rows."""
+
+    def with_fault(self, incident: Incident) -> "Findings":
+        evidence = replace(self.evidence, faults=self.evidence.faults | {incident.cause})
+        return replace(self, evidence=evidence, incidents={**self.incidents, incident.cause: incident})
+
+    def with_evidence(self, **changes: Any) -> "Findings":
+        return replace(self, evidence=replace(self.evidence, **changes))
 
 
 @dataclass
 class Attempt:
-    """One run through all microbatches. An inquiry, SAM, LBFGS and running out of memory each make more."""
+    """One run through all microbatches. A replay, SAM, LBFGS and running out of memory each make more."""
 
     plan: MicrobatchPlan
     logged_losses: dict[str, Tensor]
-    traces: bool = False
+    tracer: Tracer | None = None
     is_search: bool = False
     """It only serves to find bad rows."""
-    tracer: Tracer | None = None
+    kept_microbatch: Any = None
+    """A copy of the first, if the step asks for one."""
     skipper: BackwardSkipper | None = None
     losses: LossRecord = field(default_factory=LossRecord)
     lookups: Violations = field(default_factory=Violations)
@@ -51,13 +60,18 @@ class Attempt:
 
 @dataclass
 class Step:
+    """One batch on this rank, from the loader to the decision."""
+
     number: int
     """Composer's count of batches."""
+    epoch: int
     original: Any
     """The batch as the loader gave it."""
     batch: Any
     """With stand-ins for bad ids. It is a copy if the step may be run again, because a model may write to its input."""
-    suspects: dict[Cause, Violations]
+    suspects: dict[Cause, Violations] = field(
+        default_factory=lambda: {Cause.BAD_TOKEN: Violations(), Cause.BAD_ROW: Violations()}
+    )
     """What is wrong with the rows that are still in."""
     content: int = 0
     left_out: dict[Cause, list[Detail]] = field(default_factory=dict)
@@ -67,6 +81,7 @@ class Step:
     randomness: RandomState | None = None
     is_scaled: bool = False
     """Whether an fp16 loss scaler is at work."""
+    keeps_microbatch: bool = False
     microbatches: Sequence[Any] | None = None
     """As Composer split the batch."""
     closure: Callable[[Sequence[Any], dict[str, Tensor]], Tensor] = field(init=False)
@@ -80,7 +95,3 @@ class Step:
             self.dropped |= rows
             self.left_out.setdefault(cause, []).extend(violations.details())
         return bool(rows)
-
-
-class StepAbandoned(Exception):
-    """Carries every rank from the decision past the optimizer. It never leaves the guard."""

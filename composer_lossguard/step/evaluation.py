@@ -9,12 +9,12 @@ from composer import State
 from composer_lossguard.hosts.composer import composer_model, transforms_microbatches
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step import messages as accounts
+from composer_lossguard.step import messages
 from composer_lossguard.step.eval_check import EvalCheck, account_of, empty_metrics
-from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.violations import Violations
@@ -24,30 +24,27 @@ from composer_lossguard.utils.tensors import tensors_in
 
 
 class GuardedEvaluation:
-    def __init__(
-        self, state: State, ranks: Ranks, policy: Policy, reporter: IncidentReporter, patches: Patches
-    ) -> None:
-        self._state, self._ranks, self._policy, self._reporter, self._patches = state, ranks, policy, reporter, patches
-        options, model = policy.options, composer_model(state)
+    """Keeps bad token ids from the model, and looks for non-finite outputs and metrics."""
+
+    def __init__(self, state: State, ranks: Ranks, options: GuardOptions, reporter: IncidentReporter) -> None:
+        self._state, self._ranks, self._options, self._reporter = state, ranks, options, reporter
+        self._model = composer_model(state)
         is_transformed = any(
             transforms_microbatches(x.dataloader) for x in state.evaluators if x.label == state.dataloader_label
         )
-        self._tokens = TokenCheck(model, options.tokens, is_transformed, is_compiled(state.model))
+        self._tokens = TokenCheck(self._model, options.tokens, is_transformed, is_compiled(state.model))
         self._bad_tokens = Violations()
         self._is_watched = False
         is_on = options.eval.action != "ignore"
         self._check = EvalCheck(options.tokens.ignore_index, self._tokens.vocabulary.shifts_labels) if is_on else None
-        if self._tokens.lookups:
-            for method in ("eval_forward", "update_metric"):
-                patches.wrap(model, method, self._watched)
+
+    def _watch(self, method: str, until_next_event: Patches) -> None:
+        if self._is_watched:
+            until_next_event.wrap(self._model, method, self._watched)
 
     def _watched(self, method: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._is_watched:
-            return method(batch, *args, **kwargs)
-        found, columns = (
-            Violations(),
-            dict(batch) if isinstance(batch, dict) else batch,
-        )  # a model may take the labels out
+        found = Violations()
+        columns = dict(batch) if isinstance(batch, dict) else batch  # a model may take the labels out
         with self._tokens.watching(lambda: columns, range(row_count(batch)), found):
             result = method(batch, *args, **kwargs)
         self._keep(found)
@@ -62,40 +59,38 @@ class GuardedEvaluation:
         self._keep(found)
         self._is_watched = self._tokens.lookups is not None and self._tokens.lookups.is_new(self._state.batch)
 
-    def before_forward(self) -> None:
+    def before_forward(self, until_next_event: Patches) -> None:
+        self._watch("eval_forward", until_next_event)
         if self._check:
             self._check.before_forward(self._state.batch)
 
-    def after_forward(self) -> None:
+    def after_forward(self, until_next_event: Patches) -> None:
+        self._watch("update_metric", until_next_event)
         if self._check:
             self._check.after_forward(self._state.outputs)
 
-    def end(self) -> None:
-        self._patches.close()
-        state, ranks, options, label = self._state, self._ranks, self._policy.options, str(self._state.dataloader_label)
+    def end(self) -> list[Incident]:
+        state, ranks, options, label = self._state, self._ranks, self._options, str(self._state.dataloader_label)
+        batch = int(state.timestamp.batch)
         values = {name: float(x) for name, x in tensors_in(state.eval_metric_values) if x.numel() == 1}
-        self._reporter.measure(int(state.timestamp.batch), "eval", {f"{label}/{name}": x for name, x in values.items()})
+        self._reporter.measure(batch, "eval", {f"{label}/{name}": x for name, x in values.items()})
         if not self._check and options.tokens.action == "ignore":
-            return
+            return []
         count = int(self._bad_tokens.count)
         # On a GPU it is not known in time which batches to keep for their details.
         details = self._bad_tokens.details() or ([{"key": "a batch", "count": count}] if count else [])
-        own = RankReport(
-            ranks.rank, ranks.hostname, tokens=[{**x, "evaluator": label} for x in details], token_count=count
-        )
+        tokens = [{**detail, "evaluator": label} for detail in details]
         metrics = state.eval_metrics.get(label, {}), state.eval_metric_values
-        heard = ranks.gather((own, self._check and self._check.report(*metrics, ranks.rank, ranks.hostname)))
-        if any(said.tokens for said, _ in heard):
-            found = accounts.of_tokens([said for said, _ in heard])
-            self._record(
-                replace(found, text=f"in evaluator {label!r}, {found.text}"),
-                self._policy.answer(options.tokens.action, Action.REPLACE),
-            )
-        checked = [said for _, said in heard if said]
+        own = RankReport(ranks.rank, ranks.hostname, tokens=tokens, token_count=count)
+        gathered = ranks.gather((own, self._check and self._check.report(*metrics, ranks.rank, ranks.hostname)))
+        incidents = []
+        if any(report.tokens for report, _ in gathered):
+            found = messages.of_tokens([report for report, _ in gathered])
+            found = replace(found, text=f"in evaluator {label!r}, {found.text}")
+            incidents.append(found.answered(batch, options.tokens.action, options.dry_run, Action.REPLACE))
+        checked = [report for _, report in gathered if report]
         for name in empty_metrics(checked):
             self._reporter.note(f"metric {name!r} of evaluator {label!r} is empty: it saw no samples")
         if nonfinite := account_of(label, checked):
-            self._record(nonfinite, self._policy.answer(options.eval.action))
-
-    def _record(self, incident: Incident, action: Action) -> None:
-        self._reporter.incident(incident.decided(int(self._state.timestamp.batch), action))
+            incidents.append(nonfinite.answered(batch, options.eval.action, options.dry_run))
+        return incidents

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.modules import module as module_hooks
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, norms
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
-from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
 
 
@@ -37,30 +35,17 @@ class Inspection:
 
 
 class GradientCheck:
-    def __init__(self, train_state: TrainState, rank_count: int, zero: Tensor, patches: Patches) -> None:
+    """Measures this rank's gradients."""
+
+    def __init__(self, train_state: TrainState, rank_count: int, zero: Tensor) -> None:
         """`zero` has the device and the type of the sum."""
         self._train_state, self._rank_count, self._zero = train_state, rank_count, zero
         self._flat_shards = fsdp.flat_shards(train_state.model)
-        self._outside_model = outside_model(train_state.model, train_state.optimizers)
-        # Walking the modules costs more than the norms do, so it is done again only when something was added to one.
-        self._parameters: list[Tensor] | None = None
-        self._modules: set[nn.Module] = set()
-        patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget))
-        patches.hook(module_hooks.register_module_module_registration_hook(self._forget))
+        self._has_outside = bool(outside_model(train_state.model, train_state.optimizers))
         self.largest_safe = min(map(_largest_safe, train_state.groups), default=math.inf)
         """Below this norm no gradient can overflow the optimizer's state."""
         self.count = 0
         """How many parameters had a gradient."""
-
-    def _forget(self, parent: nn.Module, *_: Any) -> None:
-        if parent in self._modules:  # slicing a ModuleList, as a forward pass may, fills one that is not the model's
-            self._parameters = None
-
-    def parameters(self) -> list[Tensor]:
-        if self._parameters is None:
-            self._modules = set(self._train_state.model.modules())
-            self._parameters = [*self._train_state.model.parameters(), *self._outside_model]
-        return self._parameters
 
     def _shards(self, parameter: Tensor) -> int:
         gradient = parameter.grad
@@ -70,8 +55,8 @@ class GradientCheck:
         """One pass over the gradients, with no host sync. A NaN or inf anywhere makes `square` non-finite."""
         groups: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
         flat_shards = self._flat_shards
-        is_shareable = not (flat_shards or self._outside_model)
-        for parameter in self.parameters():
+        is_shareable = not (flat_shards or self._has_outside)
+        for parameter in self._train_state.parameters():
             if (gradient := parameter.grad) is None:
                 continue
             shards = flat_shards.get(id(parameter), 1) if flat_shards else 1
@@ -90,7 +75,8 @@ class GradientCheck:
     def _pieces(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Name, parameter and this rank's part of each gradient."""
         named: list[tuple[str, Tensor]] = [*self._train_state.model.named_parameters()]
-        named += [(f"optimizer parameter {index}", p) for index, p in enumerate(self._outside_model)]
+        outside = outside_model(self._train_state.model, self._train_state.optimizers)
+        named += [(f"optimizer parameter {index}", p) for index, p in enumerate(outside)]
         for name, parameter in named:
             if parameter.grad is not None:
                 for piece, values in fsdp.named_pieces(name, parameter, local_values(parameter.grad)):

@@ -23,6 +23,8 @@ from composer_lossguard.utils.batches import has_rows, row_count
 
 
 class Judge:
+    """Measures an attempt on this rank, all-reduces the counts once, and gathers details only if they are bad."""
+
     def __init__(
         self,
         train_state: TrainState,
@@ -30,7 +32,10 @@ class Judge:
         gradients: GradientCheck,
         notices: Notices,
         name_rows: Callable[[Step, Sequence[Detail]], list[Detail]],
+        edited_weights: Callable[[], int | Tensor],
     ) -> None:
+        """`edited_weights` says whether something other than the optimizer has written to the weights."""
+        self._edited_weights = edited_weights
         self._scaler, self._ranks = train_state.scaler, ranks
         self._gradients, self._notices, self._name_rows = gradients, notices, name_rows
 
@@ -44,6 +49,7 @@ class Judge:
             dropped_rows=len(step.dropped),
             rows=row_count(step.batch),
             supervised=0 if attempt.has_no_tokens else _any(supervised),
+            edited_weights=self._edited_weights(),
             messages=len(attempt.errors) + len(self._notices.unsaid),
             content=step.content,
             loss=attempt.logged_losses[TOTAL_KEY].detach(),
@@ -61,6 +67,7 @@ class Judge:
         gradients = Inspection([]) if math.isfinite(verdict.sums.gradient_square) else self._gradients.inspect()
         bad_tokens, bad_rows = [step.suspects[Cause.BAD_TOKEN], attempt.lookups], step.suspects[Cause.BAD_ROW]
         tokens = [*step.left_out.get(Cause.BAD_TOKEN, []), *(detail for x in bad_tokens for detail in x.details())]
+        found_rows = {row for x in (*bad_tokens, bad_rows) for row in x.rows()}
         origin = attempt.tracer.origin(losses[0]["microbatch"] if losses else None) if attempt.tracer else {}
         if origin.get("rows") and (rows := attempt.plan.rows_of(origin["microbatch"])[origin["rows"][0] :]):
             origin = {**self._name_rows(step, [{"row": rows[0]}])[0], **origin}
@@ -75,7 +82,7 @@ class Judge:
             token_count=max(len(tokens), sum(int(violations.count) for violations in bad_tokens)),
             rows=self._name_rows(step, [*step.left_out.get(Cause.BAD_ROW, []), *bad_rows.details()]),
             dropped_for=frozenset(step.left_out),
-            found_rows=len({row for x in bad_tokens for row in x.rows()} - step.dropped) if has_rows(step.batch) else 0,
+            found_rows=len(found_rows - step.dropped) if has_rows(step.batch) else 0,
             errors=attempt.errors,
             notices=dict(self._notices.unsaid),
             loss_keys=[] if verdict.keys_agree else list(attempt.logged_losses),
@@ -107,6 +114,7 @@ class Judge:
             dropped_rows=int(sums.dropped_rows),
             dropped_for=frozenset(cause for said in heard for cause in said.dropped_for),
             found_rows=sum(said.found_rows for said in heard),
+            has_edited_weights=sums.edited_weights > 0,
             strains_optimizer=self._gradients.largest_safe <= math.sqrt(square) and not bad_gradients,
         )
         incidents = {cause: _ACCOUNTS[cause](heard) for cause in evidence.faults | evidence.dropped_for}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from composer import State
@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import foundry, megablocks, transformers
 from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_of
-from composer_lossguard.moe.losses import AuxLoss, RouterZLoss
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.step.labels import is_supervised, void_unsupervised
 from composer_lossguard.step.loss_terms import TOTAL, Loss, RepairContext, TermRepair
@@ -22,6 +21,20 @@ from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in
 
 _NO_LOSS = object()
+
+
+class ExtraTerms(Protocol):
+    """Loss terms that the model leaves out or hides, such as an MoE router's z-loss."""
+
+    def before_forward(self) -> None: ...
+
+    def after_forward(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    def add_to(self, loss: Loss) -> Loss: ...
+
+    def logged_terms(self, outputs: Any) -> dict[str, Tensor]: ...
 
 
 class MicrobatchRepair:
@@ -34,6 +47,7 @@ class MicrobatchRepair:
         self,
         state: State,
         options: LossOptions,
+        extra_terms: ExtraTerms,
         patches: Patches,
         announce: Callable[[str, str], None],
         fail: Callable[[LossError], None],
@@ -43,8 +57,7 @@ class MicrobatchRepair:
         self._device, self._is_distributed = device_of(state), dist.get_world_size() > 1
         self._model = model = composer_model(state)
         self._shifted = transformers.shifts_labels(model)
-        self._zloss = RouterZLoss(model, options, patches, announce)
-        self._aux_loss = AuxLoss(model, options, patches, announce)
+        self._extra_terms = extra_terms
         context = RepairContext(
             device=self._device,
             announce=announce,
@@ -61,8 +74,8 @@ class MicrobatchRepair:
         self._loss_before_logging: Any = None
         self._microbatch = -1
         self._last: Loss | None = None
-        self.trained_terms: list[str] = []
-        """Those of the latest loss that carry a gradient, in a type fine enough to show that they move."""
+        self.trained_terms: dict[str, float] = {}
+        """Those of the latest loss that are trained on, with the relative rounding step of each."""
         self.supervised: list[bool | Tensor] = []
 
     def begin_attempt(self, microbatches: Sequence[Any]) -> None:
@@ -78,14 +91,14 @@ class MicrobatchRepair:
     def release(self) -> None:
         """Let go of the graph. After running out of memory, Composer frees it by deleting its own references."""
         self._loss_before_logging = None
-        self._zloss.release()
+        self._extra_terms.release()
 
     def before_forward(self) -> None:
         self._microbatch += 1
-        self._zloss.before_forward()
+        self._extra_terms.before_forward()
 
     def before_loss(self) -> None:
-        self._zloss.after_forward()
+        self._extra_terms.after_forward()
         self._loss_call.close()
         self._loss_call.wrap(self._model, "loss", self._call_loss)
 
@@ -100,7 +113,7 @@ class MicrobatchRepair:
         try:
             loss = self._repairer.read(None if state.loss is _NO_LOSS else state.loss)
             void_unsupervised(loss, self.supervised[self._microbatch], state.outputs)
-            loss = self._zloss.add_to(self._repairer.weigh(loss))
+            loss = self._extra_terms.add_to(self._repairer.weigh(loss))
         except LossError as error:
             loss = self._give_up(error)
         state.loss = loss.for_composer()
@@ -112,15 +125,16 @@ class MicrobatchRepair:
         except LossError as error:
             loss = self._give_up(error)
         self._loss_before_logging = None
-        if logged := {name: x for name, x in self._aux_loss.terms(state.outputs).items() if name not in loss.terms}:
+        if logged := {
+            name: x for name, x in self._extra_terms.logged_terms(state.outputs).items() if name not in loss.terms
+        }:
             self._loss_before_logging = loss.for_composer()
             loss = loss.with_terms(logged)
         state.loss = loss.for_composer()
-        self.trained_terms = [
-            name
-            for name, x in {TOTAL: next(iter(loss.trained.values())), **loss.terms}.items()
-            if x.requires_grad and x.element_size() > 2
-        ]
+        terms = {TOTAL: next(iter(loss.trained.values())), **loss.terms}
+        self.trained_terms = {
+            name: torch.finfo(x.dtype).eps for name, x in terms.items() if x.requires_grad or name in logged
+        }
         self._last = Loss({name: term.detach() for name, term in loss.trained.items()}, loss.form)
         return loss
 

@@ -4,20 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from composer_lossguard.monitors.signs import Alarm, Sign
-from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step.evidence import Blame, Comparison, Decision, Suspicion, Symptom
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.evidence import Decision
+from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.rank_report import RankReport, collect
 from composer_lossguard.utils.text import listed, named_ranks
-
-_REMEDIES = {
-    Sign.ATTENTION_LOGIT: ("the largest attention logit", "lower the learning rate, or set qk_ln or clip_qkv"),
-    Sign.OUTPUT_LOGIT: ("the largest output logit", "add a z-loss, or lower the learning rate"),
-    Sign.WEIGHT_SIZE: ("the typical size of a weight", "lower the learning rate, or add weight decay"),
-    Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "lower the learning rate, or warm it up"),
-    Sign.GRAD_OVER_EPS: ("the size of the gradient over Adam's eps", "lower the optimizer's eps"),
-}
 
 
 def _sample(detail: Detail) -> str:
@@ -153,58 +146,42 @@ def of_transient(first_run: Incident, earlier_by_host: dict[str, int]) -> Incide
     return replace(first_run, cause=Cause.TRANSIENT, text=text)
 
 
-def of_spike(decision: Decision, own_losses: Sequence[tuple[str, float]], rows: Sequence[Detail] = ()) -> Incident:
-    """`own_losses` holds each rank's hostname and loss, and `rows` those with the highest loss."""
+def of_spike(decision: Decision) -> Incident:
     loss, norm = decision.loss_spike, decision.norm_spike
-    parts, ranks, details = [], [], []
-    if norm:
-        parts.append(f"the gradient norm is {norm.value:.4g} where {norm.expected:.4g} was expected")
-        details.append({"signal": "grad_norm", "value": norm.value, "expected": norm.expected, "score": norm.score})
-    if loss:
-        ranks = [rank for rank, (_, own) in enumerate(own_losses) if own > (loss.expected + loss.value) / 2]
-        where = f" on {named_ranks(ranks)}" if 0 < len(ranks) < len(own_losses) else ""
-        height = f"{loss.score:.3g} times the noise{where}"
-        parts.insert(0, f"the loss is {loss.value:.4g} where {loss.expected:.4g} was expected, a rise of {height}")
-        details.insert(0, {"signal": "loss", "value": loss.value, "expected": loss.expected, "score": loss.score})
-    details += rows
-    details += [{"rank": rank, "host": own_losses[rank][0], "value": own_losses[rank][1]} for rank in ranks]
-    text = ", and ".join(parts)
+    parts, details = [], []
+    for signal, subject, spike in (("loss", "the loss", loss), ("grad_norm", "the gradient norm", norm)):
+        if spike:
+            parts.append(f"{subject} is {spike.value:.4g} where {spike.expected:.4g} was expected")
+            details.append({"signal": signal, "value": spike.value, "expected": spike.expected, "score": spike.score})
+    return Incident(Cause.SPIKE, ", and ".join(parts), details=details)
+
+
+def with_spiking_rows(
+    spike: Incident, ranks: Sequence[int], own_losses: Sequence[tuple[str, float]], rows: Sequence[Detail]
+) -> Incident:
+    """`own_losses` holds each rank's hostname and loss, and `rows` those with the highest loss."""
+    text = spike.text + (f", mostly on {named_ranks(ranks)}" if 0 < len(ranks) < len(own_losses) else "")
     for top in rows[:1]:
         text += f"; row {top['row']} on rank {top['rank']}{_sample(top)} has the highest loss, {top['loss']:.4g}"
         text += f": {top['text'][:80]!r}" if "text" in top else ""
-    return Incident(Cause.SPIKE, text, ranks, details)
+    by_rank = [{"rank": rank, "host": own_losses[rank][0], "value": own_losses[rank][1]} for rank in ranks]
+    return replace(spike, text=text, ranks=list(ranks), details=[*spike.details, *rows, *by_rank])
 
 
-def of_alarm(alarm: Alarm) -> Incident:
-    subject, remedy = _REMEDIES[alarm.sign]
-    text = f"{subject} is {alarm.value:.3g} in {alarm.layer!r}, from {alarm.first:.3g} at the start; {remedy}"
-    detail = {"sign": alarm.sign.value, "layer": alarm.layer, "value": alarm.value, "first": alarm.first}
-    return Incident(Cause.INSTABILITY, text, details=[{**detail, "remedy": remedy}])
-
-
-def of_suspicion(suspicion: Suspicion, blame: Blame) -> Incident:
-    if suspicion.symptom is Symptom.STALL:
-        return Incident(Cause.INSTABILITY, "an early sign has run away, and the loss has stopped falling")
-    verb = "jumped" if suspicion.symptom is Symptom.JUMP else "risen"
-    text = f"the loss has {verb} to {suspicion.level:.4g} from {suspicion.expected:.4g}"
-    details = [{"signal": "loss", "value": suspicion.level, "expected": suspicion.expected}]
-    if blame is Blame.DATA:
-        return Incident(Cause.SPIKE, text, details=details)
-    unless = "" if blame is Blame.WEIGHTS else ", unless the data has changed"
-    return Incident(Cause.DIVERGENCE, f"{text}, so the run has diverged{unless}", details=details)
-
-
-def with_experiment(incident: Incident, seen: Comparison, blame: Blame) -> Incident:
-    """Adds who is to blame, with the numbers."""
-    numbers = {name: value for name, value in vars(seen).items() if value is not None}
-    if not numbers:
-        return incident
-    pairs = {
-        "an earlier batch": (seen.current_on_old, seen.earlier_on_old),
-        "this batch": (seen.current_on_new, seen.earlier_on_new),
-    }
-    told = [f"{a:.4g} against {b:.4g} on {data}" for data, (a, b) in pairs.items() if a is not None and b is not None]
-    verdict = {Blame.DATA: "the data changed", Blame.WEIGHTS: "the weights got worse"}.get(blame)
-    reason = f"{verdict}: current and earlier weights give a loss of {', and '.join(told)}" if verdict and told else ""
-    details = [*incident.details[:8], {"blame": blame.value, **numbers}, *incident.details[8:]]
-    return replace(incident, details=details, reason="; ".join(filter(None, [incident.reason, reason])))
+def incidents_of(step: Step, policy: StepPolicy) -> list[Incident]:
+    """The one that decided the step comes last."""
+    decision, found = step.decision, step.findings.incidents
+    reasons = {Action.REPLACE: "Stand-ins were used", Action.WARN: "Stand-ins were used"}
+    incidents = [found[x].decided(step.number, action, reasons.get(action, "")) for x, action in decision.asides]
+    if share := policy.budgets.lasting_drop_share():
+        text = f"{share:.0%} of all rows are being dropped. So many usually means data made with another tokenizer"
+        incidents.append(Incident(Cause.BAD_ROW, text, batch=step.number, is_urgent=True))
+    if decision.cause is None:
+        return incidents
+    if decision.cause is Cause.SPIKE:
+        incident = of_spike(decision)
+    elif decision.cause is Cause.SCALE_COLLAPSE:
+        incident = of_scale_collapse(step.findings.reports, policy.options.min_loss_scale)
+    else:
+        incident = found[decision.cause]
+    return [*incidents, replace(incident.decided(step.number, decision.action, decision.reason), would=decision.would)]

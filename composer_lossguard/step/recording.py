@@ -20,7 +20,7 @@ def ranks_of(state: State) -> Ranks:
 
 
 def open_reporter(
-    state: State, logger: Logger, ranks: Ranks, folder: str, tally: IncidentCounts, **more: Any
+    state: State, logger: Logger, ranks: Ranks, folder: str, counts: IncidentCounts, **more: Any
 ) -> IncidentReporter:
     name = format_name_with_dist(folder, str(state.run_name))
     path, outlets = Path(name).expanduser().absolute(), Outlets(logger.log_metrics, **more)
@@ -29,4 +29,4 @@ def open_reporter(
             outlets.stores = find_stores(state, logger, find_savers(state, logger), path, name.strip("/"))
         except Exception as error:  # it would stop rank 0 alone
             say(f"the log stays on this node, because a place to copy it to failed: {error}")
-    return IncidentReporter(path, str(state.run_name), int(state.timestamp.batch), ranks, tally, outlets)
+    return IncidentReporter(path, str(state.run_name), int(state.timestamp.batch), ranks, counts, outlets)

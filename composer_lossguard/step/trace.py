@@ -1,5 +1,6 @@
 """Hooks that find where a non-finite value first appears. They exist only during a replay."""
 
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -10,11 +11,12 @@ from torch import Tensor, nn
 from composer_lossguard.hosts.torch import clean_name
 from composer_lossguard.reporting.incidents import MAX_DETAILS
 from composer_lossguard.utils.graph import nodes
-from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.patching import Patches, UncopiedHook
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
 LOSS = "loss"
 _MARK = "lossguard"
+_COLLECTIVE = re.compile("all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor", re.IGNORECASE)
 
 
 def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
@@ -31,19 +33,28 @@ class Tracer:
     the module that made it. A node sees this rank's own gradient, before DDP or FSDP averages it.
     """
 
-    def __init__(self, model: nn.Module, patches: Patches) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._origins: dict[tuple[str, int], dict[str, Any]] = {}
+        self._imported: set[int] = set()
         self._root = type(model).__name__
         self._entered: list[tuple[str, bool]] = []
         self._mark = object()
-        self._node_hooks = patches.enter_context(Patches())
+        self._node_hooks = Patches()
         self._microbatch = -1
         self._shape: tuple[int, ...] = ()
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
-                name = clean_name(path) or self._root
-                patches.hook(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
-                patches.hook(module.register_forward_hook(partial(self._leave, name), always_call=True))
+        self._modules = [
+            (clean_name(path) or self._root, module)
+            for path, module in model.named_modules()
+            if not isinstance(module, torch.jit.ScriptModule)  # these take no hooks
+        ]
+
+    def install(self, patches: Patches) -> None:
+        for name, module in self._modules:
+            patches.hook(module.register_forward_pre_hook(UncopiedHook(partial(self._enter, name)), with_kwargs=True))
+            patches.hook(module.register_forward_hook(UncopiedHook(partial(self._leave, name)), always_call=True))
+
+    def release(self) -> None:
+        self._node_hooks.close()
 
     def begin_microbatch(self, batch: Any) -> None:
         self._node_hooks.close()
@@ -92,10 +103,12 @@ class Tracer:
             self._node_hooks.hook(node.register_hook(partial(self._after_node, name, node.name())))
 
     def _after_node(self, name: str, operation: str, produced: Any, received: Any) -> None:
-        if ("backward", self._microbatch) in self._origins:
+        if ("backward", self._microbatch) in self._origins or self._microbatch in self._imported:
             return
         bad = _first_nonfinite((received, produced))
-        if bad is not None:
+        if bad is not None and _COLLECTIVE.search(operation) and _first_nonfinite(received) is None:
+            self._imported.add(self._microbatch)  # as under expert parallelism, it is another rank's
+        elif bad is not None:
             is_parameter = operation.endswith("AccumulateGrad")
             self._found("backward", name, None if is_parameter else bad, {"operation": operation.rpartition("::")[2]})
 

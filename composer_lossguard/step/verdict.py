@@ -23,6 +23,7 @@ class Counts(Generic[Number]):
     dropped_rows: Number
     rows: Number
     supervised: Number
+    edited_weights: Number
     messages: Number
     content: Number
     """A checksum of the rows."""

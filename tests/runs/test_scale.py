@@ -5,9 +5,9 @@ import json
 import pytest
 
 from composer_lossguard.reporting.causes import Action
-from composer_lossguard.step import messages as accounts
+from composer_lossguard.step import messages
 from composer_lossguard.step.evidence import Decision
-from composer_lossguard.step.rank_report import RankReport as Said
+from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.spikes import Spike
 from composer_lossguard.step.verdict import all_equal
 from tests.support.ranks import on_ranks
@@ -33,7 +33,7 @@ def test_eight_ranks():
 def everyone_reports():
     many = range(100)
     return [
-        Said(
+        RankReport(
             rank,
             f"node-{rank // 8}",
             losses=[{"microbatch": index, "term": "total", "value": "nan"} for index in many],
@@ -48,19 +48,18 @@ def everyone_reports():
 
 
 def of_spike(gathered):
-    return accounts.of_spike(
-        Decision(loss_spike=Spike(9.0, 2.0, 70.0, None)), [(report.hostname, 9.0) for report in gathered]
-    )
+    spike = messages.of_spike(Decision(loss_spike=Spike(9.0, 2.0, 70.0, None)))
+    return messages.with_spiking_rows(spike, range(1024), [(report.hostname, 9.0) for report in gathered], [])
 
 
 @pytest.mark.parametrize(
     "account",
     [
-        accounts.of_loss,
-        accounts.of_gradients,
-        accounts.of_tokens,
-        accounts.of_state,
-        accounts.of_invalid_loss,
+        messages.of_loss,
+        messages.of_gradients,
+        messages.of_tokens,
+        messages.of_state,
+        messages.of_invalid_loss,
         of_spike,
     ],
 )

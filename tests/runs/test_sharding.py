@@ -113,7 +113,7 @@ def test_the_norm_of_dtensors_on_several_meshes():
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
         ranks = Ranks(torch.device("cpu"))
         with Patches() as patches:
-            check = GradientCheck(TrainState.of(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide), patches)
+            check = GradientCheck(TrainState(trainer.state, patches), ranks.count, torch.zeros((), dtype=ranks.wide))
             return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4

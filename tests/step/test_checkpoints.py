@@ -166,7 +166,7 @@ def test_twelve_steps_equal_three_times_four(layout, stops):
 
     for straight, resumed in on_ranks(2, runs):
         assert_same(resumed, straight)
-        for section in ("budgets", "logbook", "rate", "served"):
+        for section in ("budgets", "recovery", "lr", "duplicate_data"):
             assert resumed.extra["sections"][section] == straight.extra["sections"][section]
         assert repr(resumed.extra["sections"]["curves"]["trend"]) == repr(straight.extra["sections"]["curves"]["trend"])
         assert len({x["run"] for x in resumed.incidents}) == 1 < len({x["start"] for x in resumed.incidents})
@@ -191,13 +191,10 @@ def test_the_guard_can_be_added_and_removed(layout):
         assert_same(stages[-1], straight)
 
 
-@pytest.mark.parametrize(
-    "part", [lambda state: state, lambda state: state["sections"]["rate"]], ids=["all", "a section"]
-)
-def test_state_of_a_later_version_is_refused(part):
+def test_state_of_a_later_version_is_refused():
     train(2, guard={}, **SAVING)
     checkpoint = torch.load("checkpoints/ba2-rank0.pt", weights_only=False)
-    part(dict(checkpoint["state"]["algorithms"])["LossGuardAlgorithm"])["version"] = 9
+    dict(checkpoint["state"]["algorithms"])["LossGuardAlgorithm"]["version"] = 9
     torch.save(checkpoint, "later.pt")
     with pytest.raises(SetupError, match="version 9"):
         build(guard={}, load_path="later.pt")
@@ -212,10 +209,31 @@ def test_state_of_format_1_loads_whole():
     trainer.state.algorithms[-1].load_state_dict(stored)
     sections = guard_state(trainer)["sections"]
     trainer.close()
-    loaded = {**sections["budgets"], **sections["logbook"], **sections["records"]}
-    loaded["divergence_rollback_at"] = loaded["probation_until"]
+    loaded = {**sections["budgets"], **sections["recovery"], **sections["records"]}
+    del stored["counters"]["divergence_rollback_at"]
     assert {key: loaded[key] for key in stored["counters"]} == stored["counters"]
     assert {key: sections["curves"][key] for key in stored["curves"]} == stored["curves"]
+
+
+def test_state_of_format_2_resumes_with_its_cut_and_its_spent_rollback():
+    stored = json.loads((FORMATS / "state_v2.json").read_text())
+    same = partial(train, optimizer=partial(torch.optim.SGD, lr=2e-3), **{**SAVING, "save_interval": "60ba"})
+    same(60, guard={})
+    checkpoint = torch.load("checkpoints/ba60-rank0.pt", weights_only=False)
+    checkpoint["state"]["algorithms"] = [("LossGuardAlgorithm", stored)]
+    torch.save(checkpoint, "second.pt")
+    guard = {"preset": "unattended", "rollback": {"max_rollbacks": 1}}
+    resumed = same(70, guard=guard, load_path="second.pt", faults=[fault("nan_weight", 68)])
+    assert resumed.metrics["lossguard/lr_scale"][:6] == pytest.approx([0.25 * step / 18 for step in range(13, 19)])
+    assert resumed.metrics["lossguard/rollbacks"][0] == resumed.metrics["lossguard/skipped_total"][0] == 1
+    assert resumed.story[-1] == (68, "nonfinite_state", "halt") and "at batch 47" in str(resumed.error)
+    lifted = same(62, guard={"rollback": {"keep_cut": False}}, load_path="second.pt", save_overwrite=True)
+    assert lifted.metrics["lossguard/lr_scale"] == [1, 1]
+    without_clock = same(2, guard={}, load_path="second.pt", load_ignore_keys=["state/timestamp*"])
+    assert without_clock.metrics["lossguard/lr_scale"] == [1, 1] and without_clock.metrics["lossguard/rollbacks"] == [
+        0,
+        0,
+    ]
 
 
 def test_a_run_of_the_first_release_resumes_with_its_files():

@@ -1,4 +1,4 @@
-"""Runs Composer's forward and backward passes over a plan of microbatches, and observes them."""
+"""Runs Composer's forward and backward passes over a step's microbatches, and has them judged."""
 
 import copy
 import math
@@ -12,24 +12,23 @@ from torch import Tensor
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import has_batch_norm, is_compiled, persistent_buffers
+from composer_lossguard.hosts.torch import has_batch_norm
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.copies import BuffersCopy
 from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.microbatch_plan import MicrobatchPlan, without_rows
-from composer_lossguard.step.policy import Policy
 from composer_lossguard.step.skip_backward import BackwardSkipper
+from composer_lossguard.step.state_copy import Buffers, DeviceStorage, StateCopy
 from composer_lossguard.step.tokens import TokenCheck
-from composer_lossguard.step.trace import Tracer
-from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.step.violations import Violations
+from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.randomness import RandomState
 
 
-class Attempts:
+class Passes:
+    """One attempt at a step is a forward and a backward pass over each of its microbatches."""
+
     current: Attempt
 
     def __init__(
@@ -37,15 +36,14 @@ class Attempts:
         trainer: Trainer,
         train_state: TrainState,
         ranks: Ranks,
-        policy: Policy,
         repair: MicrobatchRepair,
         tokens: TokenCheck,
         judge: Judge,
-        undo: StepUndo,
+        skips_backward: bool,
     ) -> None:
         self._trainer, self._state, self._feed = trainer, trainer.state, host.BatchFeed(trainer)
-        self._train_state, self._ranks, self._policy = train_state, ranks, policy
-        self._repair, self._tokens, self._judge, self._undo = repair, tokens, judge, undo
+        self._train_state, self._ranks, self._skips_backward = train_state, ranks, skips_backward
+        self._repair, self._tokens, self._judge = repair, tokens, judge
         self.needs_pairs = has_batch_norm(train_state.model)
         self._counting = Patches()
         self._is_watched = False
@@ -59,41 +57,11 @@ class Attempts:
         filler = batch if step.filler is None else step.filler
         return without_rows(batch, step.dropped, self._feed.split, count, filler, self.needs_pairs)
 
-    def run_first(self, step: Step, losses: dict[str, Tensor]) -> Findings:
-        assert step.microbatches is not None
-        step.randomness = RandomState() if self._policy.may_run_again else None
-        step.attempt = Attempt(self.plan(step) if step.dropped else MicrobatchPlan(step.microbatches), losses)
-        return self._run(step, step.attempt)
-
-    def run_again(self, step: Step, traces: bool) -> Findings:
-        """From the same start, in place of the last attempt."""
-        self._rewind(step)
-        for metric in (self._state.train_metrics or {}).values():
-            metric.reset()
-        losses = step.attempt.logged_losses
-        total = torch.zeros_like(losses[host.TOTAL_KEY])
-        losses.clear()
-        losses[host.TOTAL_KEY] = total
-        step.attempt = Attempt(self.plan(step), losses, traces)
-        return self._run(step, step.attempt)
-
-    def run_aside(self, step: Step, plan: MicrobatchPlan, is_search: bool) -> tuple[Attempt, Findings]:
-        """Traced, and only to learn something. Its gradients must not be used."""
-        attempt = Attempt(plan, {host.TOTAL_KEY: torch.zeros(1, device=self._ranks.device)}, True, is_search)
-        with RandomState(), Patches() as patches:
-            self._rewind(step)
-            patches.set(self._state, "train_metrics", None)
-            return attempt, self._run(step, attempt)
-
-    def _rewind(self, step: Step) -> None:
-        self._ranks.meet()
-        if step.randomness:
-            step.randomness.restore()
-        self._undo.undo_passes()
-
-    def _run(self, step: Step, attempt: Attempt) -> Findings:
+    def run(self, step: Step, attempt: Attempt) -> Findings:
         self.current, plan, lookups = attempt, attempt.plan, self._tokens.lookups
         self._is_watched = lookups is not None and lookups.is_new(step.batch)
+        if step.keeps_microbatch:
+            attempt.kept_microbatch = copy_to_host(plan.microbatches[0])
         with Patches() as during:
             during.callback(self._repair.release)
             during.enter_context(self._counting)
@@ -101,9 +69,10 @@ class Attempts:
             host.hold_back(during, self._trainer, Event.AFTER_TRAIN_BATCH)
             if plan.copies:
                 self._feed.discount(self._counting, plan.microbatches, plan.copies)
-            if attempt.traces:
-                self._trace(attempt, during, must_match=attempt is step.attempt)
-            if self._policy.spares_backward and not attempt.is_search:
+            if attempt.tracer:
+                during.callback(attempt.tracer.release)
+                host.between_events(during, self._trainer, attempt.tracer.install)
+            if self._skips_backward and not attempt.is_search:
                 attempt.skipper = BackwardSkipper(self._train_state.wrapper, self._ranks, len(plan.microbatches))
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
@@ -115,13 +84,8 @@ class Attempts:
         self._trainer.engine.run_event(Event.AFTER_TRAIN_BATCH)
         return findings
 
-    def _trace(self, attempt: Attempt, patches: Patches, must_match: bool) -> None:
-        if is_compiled(self._train_state.wrapper):
-            # Compiled code skips new hooks, and eager code rounds differently: a retry must stay compiled.
-            if must_match and self._policy.options.replay == "retry":
-                return
-            patches.enter_context(torch.compiler.set_stance("force_eager"))
-        attempt.tracer = Tracer(self._train_state.model, patches)
+    def new_losses(self) -> dict[str, Tensor]:
+        return {host.TOTAL_KEY: torch.zeros(1, device=self._ranks.device)}
 
     def run_microbatch(self, run: Callable[..., Any], scaled: bool, batch_size: float, is_final: bool) -> Any:
         attempt, state = self.current, self._state
@@ -131,11 +95,15 @@ class Attempts:
         attempt.has_no_tokens = batch_size == 0
         with Patches() as during:
             if self._is_watched:
-                found = attempt.lookups if copies else Violations()
-                during.enter_context(self._tokens.watching(lambda: state.batch, attempt.plan.rows_of(index), found))
-            if not copies:
-                buffers = BuffersCopy(persistent_buffers(self._train_state.model), None)
-                buffers.save()
+                found, rows = attempt.lookups if copies else Violations(), attempt.plan.rows_of(index)
+                host.between_events(
+                    during,
+                    self._trainer,
+                    lambda patches: patches.enter_context(self._tokens.watching(lambda: state.batch, rows, found)),
+                )
+            if not copies:  # filler must teach BatchNorm and the metrics nothing
+                buffers = StateCopy(self._train_state, DeviceStorage())
+                buffers.capture([Buffers(self._train_state)])
                 during.callback(buffers.restore)
                 during.set(state, "train_metrics", None)
             # Composer divides by this count of samples or tokens on all ranks.
