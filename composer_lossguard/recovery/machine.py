@@ -47,12 +47,8 @@ class RecoveryMachine:
 
     def __init__(self, policy: StepPolicy, signs: Signs) -> None:
         self._options = options = policy.options
-        self._budgets, self._curves, self._trend, self._signs = (
-            policy.budgets,
-            policy.curves,
-            policy.curves.trend,
-            signs,
-        )
+        self._budgets, self._curves, self._trend = policy.budgets, policy.curves, policy.curves.trend
+        self._signs = signs
         self.memory, self.points, self.lr = RecoveryMemory(), RestorePoints(), LRBackoff()
         self.remedies = Remedies(policy, self.memory, self.points, self.lr)
         self.can_roll_back = options.rollback.max_rollbacks > 0
@@ -96,7 +92,14 @@ class RecoveryMachine:
             return self.state_is_nonfinite(step.steps_left)
         if step.decision.is_over_budget:
             return self._too_many_skips(step)
-        if not step.decision.is_sound or not (suspicion := self._symptom(step)):
+        outcome = self._investigate(step) if step.decision.is_sound else None
+        is_undecided = outcome is None or outcome.action is Action.TAKE
+        if is_undecided and self.memory.rollbacks and not step.steps_left:
+            return self._check_final_weights(step) or outcome
+        return outcome
+
+    def _investigate(self, step: StepResult) -> Outcome | None:
+        if not (suspicion := self._symptom(step)):
             return None
         was_pending = self._pending
         self._move(Trigger.SYMPTOM, suspicion)
@@ -107,6 +110,17 @@ class RecoveryMachine:
             return self._clear(found, was_pending)
         self.memory.next_test_at = self._budgets.steps + self._steps_between_tests(suspicion)
         return self._act(found, step) if self._is_urgent(found, step) else found
+
+    def _check_final_weights(self, step: StepResult) -> Outcome | None:
+        suspicion = Suspicion(Symptom.LAST_STEP, self._budgets.steps, self._trend.best, self._trend.level)
+        if self._far == math.inf or not self._is_lower_loss_better(suspicion, step):
+            return None
+        for point in self.remedies.points_before(suspicion.began)[: TUNING.points_tried]:
+            paired = self.weights.compare(suspicion.began, point)
+            if paired and paired.is_worse and not paired.has_objective_changed:
+                self._move(Trigger.SYMPTOM, suspicion)
+                return self._remedy(Outcome(suspicion, Action.TAKE, Blame.WEIGHTS, paired, point), 0, Action.WARN)
+        return None
 
     def state_is_nonfinite(self, steps_left: float) -> Outcome:
         suspicion = Suspicion(Symptom.NONFINITE_STATE, self._budgets.steps)
@@ -169,14 +183,16 @@ class RecoveryMachine:
             lookback = min(
                 TUNING.stall_share * self._curves.age, (self._options.rollback.max_steps_undone or steps) / 2
             )
-            seen = self.weights.compare(steps - math.ceil(lookback), None)
+            compared = self.weights.compare(steps - math.ceil(lookback), None)
             return replace(
-                found, blame=Blame.WEIGHTS if seen and not seen.is_better else Blame.UNKNOWN, comparison=seen
+                found,
+                blame=Blame.WEIGHTS if compared and not compared.is_better else Blame.UNKNOWN,
+                comparison=compared,
             )
-        if (seen := self.weights.compare(suspicion.began, None)) is None:
+        if (compared := self.weights.compare(suspicion.began, None)) is None:
             return found
-        if seen.damage < TUNING.least_damage:
-            return replace(found, blame=Blame.DATA, comparison=seen)
+        if compared.damage < TUNING.least_damage:
+            return replace(found, blame=Blame.DATA, comparison=compared)
         points = self.remedies.points_before(suspicion.began)[: TUNING.points_tried]
         for point in points:
             if (paired := self.weights.compare(suspicion.began, point)) and paired.is_worse:
@@ -185,9 +201,11 @@ class RecoveryMachine:
                     return Outcome(suspicion, Action.TAKE, Blame.WEIGHTS, paired, point)
                 return replace(found, blame=Blame.DATA, comparison=paired)
         is_damaged = (
-            seen.is_worse and not seen.has_objective_changed and (not points or self._has_lr_evidence(suspicion))
+            compared.is_worse
+            and not compared.has_objective_changed
+            and (not points or self._has_lr_evidence(suspicion))
         )
-        return replace(found, blame=Blame.WEIGHTS if is_damaged else Blame.DATA, comparison=seen)
+        return replace(found, blame=Blame.WEIGHTS if is_damaged else Blame.DATA, comparison=compared)
 
     def _has_lr_evidence(self, suspicion: Suspicion) -> bool:
         return self._signs.have_run_away or self.memory.lr_jumped_at >= max(0, suspicion.began - LEVEL_STEPS)
@@ -203,17 +221,17 @@ class RecoveryMachine:
 
     def _is_urgent(self, found: Outcome, step: StepResult) -> bool:
         """Whether to act now. Mild damage is given time to heal, and what a higher learning rate explains is none."""
-        symptom, seen = found.suspicion.symptom, found.comparison
-        if found.blame is not Blame.WEIGHTS or seen is None:
+        symptom, compared = found.suspicion.symptom, found.comparison
+        if found.blame is not Blame.WEIGHTS or compared is None:
             return symptom is Symptom.LOSS_RISE and self.is_far_up  # the probe failed
         if symptom in (Symptom.WEIGHTS_EDITED, Symptom.RUNAWAY_SIGN) or (
-            self._is_far(found) and seen.damage > self._far / 2
+            self._is_far(found) and compared.damage > self._far / 2
         ):
             return True
         has_lasted = self._budgets.steps - found.suspicion.began >= TUNING.patience or not step.steps_left
         point = found.restored
         is_lr_higher = point is None or (point.age > 0 and self.lr.current > TUNING.higher_lr * point.lr)
-        return self.can_roll_back and has_lasted and (seen.damage > TUNING.rise_with_lr or not is_lr_higher)
+        return self.can_roll_back and has_lasted and (compared.damage > TUNING.rise_with_lr or not is_lr_higher)
 
     def _is_lower_loss_better(self, suspicion: Suspicion, step: StepResult) -> bool:
         """A reinforcement learner's loss starts near 0, and may rise steadily as the policy improves."""
@@ -271,7 +289,8 @@ class RecoveryMachine:
             return found
         curves.accept_new_level()
         self.memory.baseline_at, self.memory.is_diverged = self._budgets.steps, False
-        if self._is_far(found) and self.can_roll_back and found.blame is Blame.DATA:
+        has_forgotten = found.comparison is not None and found.comparison.damage > self._far / 2
+        if (self._is_far(found) or has_forgotten) and self.can_roll_back and found.blame is Blame.DATA:
             self._move(Trigger.HARDER_DATA, replace(suspicion, symptom=Symptom.ODD_DATA_ENDED))
         else:
             self._move(Trigger.CLEARED)
@@ -292,18 +311,15 @@ class RecoveryMachine:
         if not points or self.weights.has_learnt_from(suspicion.began, steps - 1) is not False:
             self._move(Trigger.CLEARED)
             return found
-        seen = self.weights.compare(suspicion.began, points[0])
-        latest_is_worse = seen and seen.earlier_new and seen.current_new[-1] > seen.earlier_new[-1]
-        if seen and (latest_is_worse or not step.steps_left) and seen.on_old_data().is_worse:
-            return self._remedy(
-                Outcome(suspicion, blame=Blame.DATA, comparison=seen.on_old_data(), restored=points[0]),
-                step.steps_left,
-                Action.WARN,
-            )
-        self._move(
-            Trigger.CLEARED if latest_is_worse or seen is None else Trigger.HARDER_DATA,
-            None if latest_is_worse or seen is None else suspicion,
-        )
+        compared = self.weights.compare(suspicion.began, points[0])
+        latest_is_worse = compared and compared.earlier_new and compared.current_new[-1] > compared.earlier_new[-1]
+        if compared and (latest_is_worse or not step.steps_left) and compared.on_old_data().is_worse:
+            harm = replace(found, comparison=compared.on_old_data(), restored=points[0])
+            return self._remedy(harm, step.steps_left, Action.WARN)
+        if latest_is_worse or compared is None:
+            self._move(Trigger.CLEARED)
+        else:  # the odd data has not ended after all
+            self._move(Trigger.HARDER_DATA, suspicion)
         return found
 
     def _too_many_skips(self, step: StepResult) -> Outcome | None:

@@ -192,7 +192,10 @@ class RecoveryManager(StepExtension):
         return min(rollback.interval, max(1, (rollback.max_steps_undone or 2 * rollback.interval) // 2))
 
     def _schedule_snapshot(self) -> None:
-        self._snapshot_due_at = self._policy.budgets.steps + self._interval - self._batch_now() % self._interval
+        """On a multiple of the interval, but not so soon that all the snapshots are of one moment."""
+        half = self._interval // 2
+        wait = half + self._interval - (self._batch_now() + half) % self._interval
+        self._snapshot_due_at = self._policy.budgets.steps + wait
 
     # What the machine asks
 

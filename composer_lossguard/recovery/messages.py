@@ -24,6 +24,8 @@ def _what_happened(outcome: Outcome, batch: int, steps: int, alarm: Alarm) -> In
     if symptom is Symptom.WEIGHTS_EDITED:
         text = "something other than the optimizer changed the weights, and made them worse"
         return Incident(Cause.DIVERGENCE, text, details=[{**details[0], "outside_update": True}])
+    if symptom is Symptom.LAST_STEP:
+        return Incident(Cause.DIVERGENCE, "the final weights are worse than earlier ones", details=details)
     verb = "jumped" if symptom is Symptom.LOSS_SPIKE else "rose"
     why = "because the weights got worse" if outcome.blame is Blame.WEIGHTS else "and the data may be the cause"
     return Incident(Cause.DIVERGENCE, f"the loss {verb} {loss}, {why}", details=details)
@@ -43,9 +45,11 @@ def _what_was_done(outcome: Outcome, new_lr: float, lr_scale: float, is_dry: boo
 
 
 def _test_result(outcome: Outcome) -> list[Detail]:
-    seen, point = outcome.comparison, outcome.restored
-    tested = seen or outcome.suspicion.symptom is Symptom.TOO_MANY_SKIPS
-    details: list[Detail] = [{"blame": outcome.blame.value, **(seen.figures() if seen else {})}] if tested else []
+    compared, point = outcome.comparison, outcome.restored
+    tested = compared or outcome.suspicion.symptom is Symptom.TOO_MANY_SKIPS
+    details: list[Detail] = (
+        [{"blame": outcome.blame.value, **(compared.figures() if compared else {})}] if tested else []
+    )
     if point and outcome.action is Action.ROLLBACK:
         details.append({"restored_batch": point.batch, "steps_undone": outcome.steps_undone})
         details[-1].update({} if outcome.lowered_lr_from is None else {"lowered_lr_from": outcome.lowered_lr_from})

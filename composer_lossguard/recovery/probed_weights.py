@@ -64,13 +64,13 @@ class Probes:
         trained, current = self._means([x.loss for x in old + new + own]), [self._current[x] for x in old + new]
         at, end = len(old), len(old + new)
         scale = self._trend.yardstick(sum(trained[:at]) / at) or 1.0
-        seen = Comparison(scale, trained[:at], trained[at:end], current[:at], current[at:])
+        compared = Comparison(scale, trained[:at], trained[at:end], current[:at], current[at:])
         if point is None:
-            return seen
+            return compared
         if (earlier := self._earlier_losses(point, [batch.microbatch for batch in old + new + own])) is None:
             return None
         drift = earlier[-1] - trained[-1] if own and not math.isnan(trained[-1]) else 0.0
-        return replace(seen, earlier_old=earlier[:at], earlier_new=earlier[at:end], drift=drift)
+        return replace(compared, earlier_old=earlier[:at], earlier_new=earlier[at:end], drift=drift)
 
     def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
         batches = [x.microbatch for x in self.batches.between(first_step, last_step - 1)[-TUNING.microbatches :]]

@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from composer_lossguard.recovery.lr_backoff import LRBackoff
-from composer_lossguard.recovery.states import Outcome, RecoveryMemory, Suspicion, Symptom, Weights
+from composer_lossguard.recovery.states import Outcome, RecoveryMemory, Symptom, Weights
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 
 _GRADUAL = (Symptom.LOSS_RISE, Symptom.RUNAWAY_SIGN)
-_NOT_BY_UPDATES = (Symptom.WEIGHTS_EDITED, Symptom.ODD_DATA_ENDED)
+_NOT_BY_UPDATES = (Symptom.WEIGHTS_EDITED, Symptom.ODD_DATA_ENDED, Symptom.LAST_STEP)
 
 
 class Remedies:
@@ -46,19 +46,18 @@ class Remedies:
         by_updates = is_proven or (is_repeat and suspicion.symptom in (Symptom.LOSS_SPIKE, Symptom.TOO_MANY_SKIPS))
         if is_proven and is_repeat and memory.is_lr_cleared:
             return replace(found, restored=None, reason="Neither a rollback nor a lower learning rate has helped")
-        for point in self._targets(suspicion, found.restored, by_updates, is_repeat, steps_left):
+        for point in self._targets(found, by_updates, is_repeat, steps_left):
             undone = min(self._policy.curves.age - point.age, self._budgets.steps_taken - point.steps_taken)
             failing_lr = self._lr.current
             if self._policy.options.dry_run or weights.restore(point):
                 done = replace(found, action=Action.ROLLBACK, restored=point, steps_undone=max(0, undone))
                 return self._remember(done, failing_lr, by_updates, is_proven, is_repeat)
             self._points.give_up(point)
-        return replace(found, restored=None, reason="There is no snapshot or good checkpoint to go back to")
+        return replace(found, restored=None, reason="There is no better snapshot or checkpoint to go back to")
 
-    def _targets(
-        self, suspicion: Suspicion, good: RestorePoint | None, by_updates: bool, is_repeat: bool, steps_left: float
-    ) -> list[RestorePoint]:
+    def _targets(self, found: Outcome, by_updates: bool, is_repeat: bool, steps_left: float) -> list[RestorePoint]:
         """Best first."""
+        suspicion, good = found.suspicion, found.restored
         points = self.points_before(good.step if good else suspicion.began)
         if not by_updates or not points:
             return points
@@ -69,8 +68,8 @@ class Remedies:
             return sound + [x for x in points if x not in sound]
         # With no time to train those steps again, the run ends with about the weights that it goes back to.
         by_loss = sorted(points, key=lambda x: math.inf if math.isnan(x.level) else x.level)
-        is_stalled = suspicion.symptom is Symptom.RUNAWAY_SIGN
-        return [x for x in by_loss if x.level < suspicion.level or not is_stalled]
+        has_only_stalled = found.comparison is not None and not found.comparison.is_worse
+        return [x for x in by_loss if x.level < suspicion.level or not has_only_stalled]
 
     def _remember(
         self, done: Outcome, failing_lr: float, by_updates: bool, is_proven: bool, is_repeat: bool

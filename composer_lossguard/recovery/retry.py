@@ -119,8 +119,8 @@ class StepRetry(StepExtension):
         again = self._without_bad_rows(step, findings)
         if again is None and self._independence.answer and (incident := _nonfinite(findings)):
             report = RankReport(self._ranks.rank, self._ranks.hostname, rows=list(details))
-            _, rows = collect(self._ranks.gather(report), lambda report: report.rows)
-            return findings.with_fault(replace(incident, details=[*incident.details[:4], *rows]))
+            _, named = collect(self._ranks.gather(report), lambda report: report.rows)
+            return findings.with_fault(replace(incident, details=[*incident.details[:4], *named]))
         if again and self._policy.gravest_fault(again.evidence) in NONFINITE:
             # The fault has outlived the rows, so they are not blamed.
             return self._with_origin(

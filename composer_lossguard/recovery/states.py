@@ -58,6 +58,8 @@ class Symptom(StoredEnum):
     LOSS_RISE = "loss_rise"
     RUNAWAY_SIGN = "runaway_sign"
     ODD_DATA_ENDED = "odd_data_ended"
+    LAST_STEP = "last_step"
+    """A run that has been rolled back must not end with worse weights than it has to hand."""
 
 
 class Blame(StoredEnum):
