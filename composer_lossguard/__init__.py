@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from composer_lossguard.errors import LossError, LossGuardError, OptionError, SetupError, TrainingHalted
 
 if TYPE_CHECKING:
-    from composer_lossguard.callbacks import FaultInjector, LossGuard, LossSanitizer, MoEMonitor
+    from composer_lossguard.callbacks import FaultInjector, LossGuard, LossSanitizer, MoEBalancer, MoEMonitor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "FaultInjector",
@@ -16,6 +16,7 @@ __all__ = [
     "LossGuard",
     "LossGuardError",
     "LossSanitizer",
+    "MoEBalancer",
     "MoEMonitor",
     "OptionError",
     "SetupError",

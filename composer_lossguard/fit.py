@@ -16,6 +16,7 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, SetupError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
+from composer_lossguard.hosts.algorithms import expert_biases
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
@@ -136,7 +137,7 @@ class Fit:
         by_row = False if not feed.splits_by_row else True if is_known_by_row else None
         independence = RowIndependence(ranks, probe, by_row, vocabulary.shifts_labels, ignore_index)
         loader = CheckpointLoader(CheckpointReader(state, trainer.logger, savers), ranks, notices)
-        self.snapshots = snapshots = Snapshots(train_state, ranks, loader)
+        self.snapshots = snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
         probes = Probes(ranks, probe, replayer, snapshots, policy.curves.trend, ignore_index)
         self._recovery = recovery = RecoveryManager(
             train_state,

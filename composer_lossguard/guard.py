@@ -13,8 +13,9 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
 from composer_lossguard.fit import Fit, GuardState
 from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts.algorithms import LossGuardAlgorithm
+from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
 from composer_lossguard.hosts.savers import loaded_path
+from composer_lossguard.moe.balancer import BiasUse
 from composer_lossguard.monitors.health import new_memories
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
@@ -81,6 +82,7 @@ class Guard:
             "restore_points": machine.points,
             "records": self._counts,
         }
+        sections["moe"] = self._bias_use = BiasUse(state)
         self._stored = StoredState("loss_guard", {**sections, **self._kept.monitors})  # type: ignore[dict-item]
         self._algorithm = LossGuardAlgorithm(handlers, self._stored)
         self._algorithm.inject(state)
@@ -133,6 +135,12 @@ class Guard:
     def after_load(self) -> None:
         if self._policy.budgets.steps and not int(self._state.timestamp.batch):
             self._stored.forget()  # a run that does not load the clock is a new one
+        if self._bias_use.was_in_use and not expert_biases(self._state):
+            self._notices.add(
+                "bias_lost",
+                "the checkpoint was trained with an expert bias, and this run has none, so its routers now choose "
+                "other experts. Add moe_balancer: {} to the callbacks again",
+            )
         if not self._options.rollback.keep_cut:
             self._machine.lr.set_cut()
         pairs = zip(self._asked_rates, _rates(self._state), strict=False)
@@ -209,7 +217,7 @@ class Guard:
 
     def close(self) -> None:
         self._release()
-        if "recorder" in vars(self):
+        if "reporter" in vars(self):
             self.reporter.close()
 
     def begin_eval(self) -> None:

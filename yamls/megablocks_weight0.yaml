@@ -5,7 +5,8 @@ callbacks:
   loss_guard:
     preset: unattended
     loss: {router_zloss: model}   # llm-foundry itself never applies moe_zloss_weight
-  moe_monitor: {interval: 10ba}   # nothing balances the experts, so watch them
+  moe_balancer: {}                # keeps the experts evenly loaded, with no loss term
+  moe_monitor: {interval: 10ba}
 
 run_name: megablocks
 max_seq_len: 64

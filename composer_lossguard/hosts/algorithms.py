@@ -7,6 +7,8 @@ from composer import Algorithm, Callback, Event, Logger, State
 
 
 class Stateful(Protocol):
+    """What a checkpoint can hold."""
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
@@ -44,15 +46,27 @@ class InjectedAlgorithm(Algorithm):
 
 # Checkpoints find an algorithm's state by its class name, so these names never change.
 class LossGuardAlgorithm(InjectedAlgorithm):
-    pass
+    """Carries the state of `loss_guard`."""
 
 
 class LossSanitizerAlgorithm(InjectedAlgorithm):
-    pass
+    """Lets `loss_sanitizer` see the loss first."""
 
 
 class MoEMonitorAlgorithm(InjectedAlgorithm):
-    pass
+    """Carries the state of `moe_monitor`."""
+
+
+class MoEBalancerAlgorithm(InjectedAlgorithm):
+    """Carries the balancer's bias. Snapshots find it here, as `part`."""
+
+    def __init__(self, handlers: Mapping[Event, Callable[[], None]], stored: Stateful, part: Any) -> None:
+        super().__init__(handlers, stored)
+        self.part = part
+
+
+def expert_biases(state: State) -> list[Any]:
+    return [algorithm.part for algorithm in state.algorithms if isinstance(algorithm, MoEBalancerAlgorithm)]
 
 
 def run_last(callback: Callback, state: State) -> None:

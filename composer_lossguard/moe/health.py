@@ -1,7 +1,7 @@
 """Measures how an MoE model's routers spread their tokens, and notices when one collapses."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.moe.routers import Router, find_routers
+from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -61,12 +61,17 @@ class Load:
 
 @dataclass
 class Streaks(Stored):
+    """The monitor's part of a checkpoint."""
+
     streaks: dict[str, int] = field(default_factory=dict)
     """For each layer, how many measurements in a row were concentrated."""
 
 
 class RouterHealth:
+    """Counts the choices of every router on one step in `interval`."""
+
     _reporter: IncidentReporter
+    _model: nn.Module
 
     def __init__(self, options: MonitorOptions, ranks: Ranks) -> None:
         self._options, self._ranks = options, ranks
@@ -74,11 +79,10 @@ class RouterHealth:
         self._hooks = Patches()
         self._counts: list[Tensor] = []
         self._real_tokens: Tensor | None = None
-        self._tokenizer = None
         self.streaks = Streaks()
 
     def begin_fit(self, model: nn.Module, wrapper: nn.Module, reporter: IncidentReporter) -> None:
-        self._reporter, self._tokenizer = reporter, getattr(model, "tokenizer", None)
+        self._reporter, self._model = reporter, model
         self.close()
         self._routers = find_routers(model)
         if not self._routers:
@@ -94,7 +98,7 @@ class RouterHealth:
     def before_forward(self, microbatch: Any) -> None:
         self._hooks.close()
         if self._counts:
-            self._real_tokens = self._find_real_tokens(microbatch)
+            self._real_tokens = real_tokens(microbatch, self._model)
             for router, counts in zip(self._routers, self._counts, strict=True):
                 self._hooks.hook(router.on_choices(partial(self._count, counts)))
 
@@ -102,22 +106,8 @@ class RouterHealth:
         """Also after each forward pass, so that activation recomputation is not counted."""
         self._hooks.close()
 
-    def _find_real_tokens(self, batch: Any) -> Tensor | None:
-        if not isinstance(batch, Mapping):
-            return None
-        if isinstance(mask := batch.get("attention_mask"), Tensor):
-            return mask.flatten() != 0
-        tokenizer = self._tokenizer
-        padding = getattr(tokenizer, "pad_token_id", None)
-        if padding in (None, getattr(tokenizer, "eos_token_id", None)) or "input_ids" not in batch:
-            return None
-        return batch["input_ids"].flatten() != padding
-
     def _count(self, counts: Tensor, scores: Tensor, choices: Tensor) -> None:
-        counted = scores.isfinite().all(-1)  # a choice among NaNs says nothing about the router
-        # With another number of rows, the model has taken the padding out itself.
-        if self._real_tokens is not None and len(self._real_tokens) == len(choices):
-            counted = counted & self._real_tokens
+        counted = tokens_to_count(scores, self._real_tokens)
         counts.index_add_(0, choices.flatten(), counted[:, None].expand_as(choices).flatten().long())
 
     def end_batch(self, batch: int) -> None:
@@ -128,6 +118,7 @@ class RouterHealth:
         loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
         if loads:
             self._log(loads)
+            self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
             self._watch_for_collapse(loads, batch)
 
     def _log(self, loads: dict[str, Load]) -> None:

@@ -1,6 +1,6 @@
 """Finds the routers of an MoE model, and reads their logits and choices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,17 @@ from composer_lossguard.utils.patching import UncopiedHook
 
 @dataclass(frozen=True)
 class Router:
+    """One layer's router."""
+
     name: str
     experts: int
     top_k: int
     gate: nn.Module
     """The layer whose output is the logits."""
-    chooser: nn.Module | None
-    """The module that returns scores, weights and chosen experts, if there is one."""
+    owner: nn.Module
+    """The module that calls the gate and chooses the experts."""
+    returns_choice: bool = True
+    """Whether the owner returns scores, weights and chosen experts."""
 
     def on_logits(self, receive: Callable[[Tensor], None]) -> RemovableHandle:
         return self.gate.register_forward_hook(UncopiedHook(lambda module, inputs, logits: receive(logits)))
@@ -36,11 +40,9 @@ class Router:
             scores = logits.detach().reshape(-1, self.experts).softmax(-1, dtype=torch.float32)
             receive(scores, scores.topk(self.top_k).indices)
 
-        return (
-            self.on_logits(from_logits)
-            if self.chooser is None
-            else self.chooser.register_forward_hook(UncopiedHook(from_chooser))
-        )
+        if self.returns_choice:
+            return self.owner.register_forward_hook(UncopiedHook(from_chooser))
+        return self.on_logits(from_logits)  # the balancer answers this top-k as it does the router's
 
 
 def find_routers(model: nn.Module) -> list[Router]:
@@ -53,5 +55,24 @@ def find_routers(model: nn.Module) -> list[Router]:
         elif foundry.is_foundry(module, "LearnedRouter"):
             routers.append(Router(name, module.moe_num_experts, module.moe_top_k, module.layer, module))
         elif transformers.is_sparse_block(module):
-            routers.append(Router(name, module.num_experts, module.top_k, module.gate, None))
+            routers.append(Router(name, module.num_experts, module.top_k, module.gate, module, returns_choice=False))
     return routers
+
+
+def real_tokens(batch: Any, model: nn.Module) -> Tensor | None:
+    """Which of the microbatch's tokens are not padding, if that can be told."""
+    if not isinstance(batch, Mapping):
+        return None
+    if isinstance(mask := batch.get("attention_mask"), Tensor):
+        return mask.flatten() != 0
+    tokenizer = getattr(model, "tokenizer", None)
+    padding = getattr(tokenizer, "pad_token_id", None)
+    if padding in (None, getattr(tokenizer, "eos_token_id", None)) or "input_ids" not in batch:
+        return None
+    return batch["input_ids"].flatten() != padding
+
+
+def tokens_to_count(scores: Tensor, is_real: Tensor | None) -> Tensor:
+    counted = scores.isfinite().all(-1)  # a choice among NaNs says nothing about the router
+    # With another number of rows, the model has taken the padding out itself.
+    return counted & is_real if is_real is not None and len(is_real) == len(scores) else counted

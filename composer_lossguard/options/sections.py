@@ -257,6 +257,17 @@ class MonitorOptions(Section):
     )
 
 
+class BalancerOptions(Section):
+    """The options of `moe_balancer`."""
+
+    rate: Annotated[float, number("a share above 0, up to 1", lambda x: 0 < x <= 1)] = Field(
+        default=0.7, description="How far the bias moves towards balance in one step."
+    )
+    release: Annotated[float, number("a share from 0 to below 1", lambda x: 0 <= x < 1, {"off": 0})] = Field(
+        default=0.15, description="The last share of the run, in which the bias is given up. 0 keeps it."
+    )
+
+
 IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")
 IN_THE_STATE = ("bad_token", "nan_weight", "divergence", "replica_drift", "broken_resume")
 LASTING = ("not_training", "flat_loss", "duplicate_data")

@@ -40,8 +40,8 @@ def _local(tables: Any) -> list[Tensor]:
 class Snapshots:
     """Holds the state of the restore points that are snapshots, and loads those that are checkpoints."""
 
-    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader) -> None:
-        more: list[Part] = []
+    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader, more: Sequence[Part]) -> None:
+        """`more` is state outside the model that belongs with its weights, as the balancer's bias does."""
         self._train_state, self._ranks, self._loader = train_state, ranks, loader
         self._weights, self._buffers = Weights(train_state), Buffers(train_state)
         self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.optimizers]

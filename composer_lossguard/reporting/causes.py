@@ -144,7 +144,7 @@ TRAITS: dict[Cause, Traits] = {
         (Tip("Check this evaluator's data and metric. If training is healthy, the weights are not to blame."),)
     ),
     Cause.ROUTER_COLLAPSE: Traits(
-        (Tip("Raise the load-balancing weight, add loss.router_zloss, or lower the learning rate."),), alerts=True
+        (Tip("To balance the experts without a loss term, add moe_balancer: {} to the callbacks."),), alerts=True
     ),
     Cause.INVALID_LOSS: Traits(
         (Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient."),)
