@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from statistics import median
 from typing import Any
 
@@ -14,6 +15,7 @@ from composer_lossguard.step.trend import Trend, has_fallen
 
 _ROWS_SHOWN = 50
 _DEAD_ROWS = 3
+_ROUNDS_TO_ZERO = 0.01
 
 
 def _flag(spike: Spike, signal: str) -> dict[str, Any]:
@@ -69,12 +71,24 @@ def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
     }
 
 
+def _trailing_zeros(losses: Sequence[float]) -> int:
+    """How many end the curve after a drop. A loss that falls until it is rounded to 0 has none."""
+    count = sum(1 for _ in takewhile(lambda loss: loss == 0, reversed(losses)))
+    return count if _DEAD_ROWS <= count < len(losses) and abs(losses[-count - 1]) > _ROUNDS_TO_ZERO else 0
+
+
 def _verdict(
     curve: Curve, trend: Trend, diverged: dict[str, Any] | None, flagged: Sequence[Any], is_short: bool
 ) -> tuple[str, str]:
     peak_rate = max((rate for rate in curve.rates if math.isfinite(rate)), default=None)
     if len(curve.losses) >= _DEAD_ROWS and not any(map(math.isfinite, curve.losses[-_DEAD_ROWS:])):
         return "diverged", "The loss ends non-finite."
+    if zeros := _trailing_zeros(curve.losses):
+        step = curve.place(curve.steps[-zeros])["step"]
+        return (
+            "diverged",
+            f"The loss drops to exactly 0 at step {step}, which is how the Hugging Face Trainer logs NaN.",
+        )
     if diverged:
         at_rate = f" The learning rate peaks at {peak_rate:.3g}." if peak_rate else ""
         ending = f"The loss ends near {trend.level:.4g}, after a best of {diverged['best']:.4g}"

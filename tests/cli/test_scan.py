@@ -244,3 +244,19 @@ def test_what_composer_really_prints(duration):
     for name in ("console.log", "prefixed.log", "file.log", "twice.log"):
         values = logs.read_curve(Path(name), Wanted()).values
         assert values == pytest.approx(dict(enumerate(run.losses)), abs=1e-4, nan_ok=True)
+
+
+def verdict_of(text):
+    Path("log.csv").write_text(text)
+    return json.loads(CliRunner().invoke(app, ["scan", "log.csv", "--json"]).stdout)
+
+
+def test_lightning_metrics_need_no_flag():
+    rows = "".join(f"0,{step},,{5 - step / 50},\n" for step in range(100)) + "0,99,4.0,,3.1\n"
+    assert verdict_of("epoch,step,train_loss_epoch,train_loss_step,val_loss\n" + rows)["column"] == "train_loss_step"
+
+
+@pytest.mark.parametrize(("decay", "verdict"), [(0.99, "diverged"), (0.85, "healthy")])
+def test_a_loss_that_drops_to_zero_has_diverged_and_one_that_falls_to_it_has_not(decay, verdict):
+    rows = "".join(f"{step},{round(3 * decay**step, 4) if step < 80 else 0.0}\n" for step in range(100))
+    assert verdict_of("step,loss\n" + rows)["verdict"] == verdict

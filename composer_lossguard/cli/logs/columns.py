@@ -10,7 +10,19 @@ from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import listed
 
 # In order of preference, as `_plain` spells them.
-_LOSS_NAMES = ("loss train total", "train loss", "loss", "training loss", "loss train", "lm loss", "total loss", "trl")
+_LOSS_NAMES = (
+    "loss train total",
+    "train loss",
+    "loss",
+    "training loss",
+    "loss train",
+    "lm loss",
+    "total loss",
+    "trl",
+    "train loss step",
+    "loss step",
+    "training loss step",
+)
 _STEP_NAMES = (
     *("time batch", "trainer global step", "train global step", "global step", "globalstep", "step", "steps"),
     *("iteration", "iter", "batch", "update", "it", "s"),
