@@ -23,7 +23,7 @@ CAUSES = [
     *("nonfinite_loss", "nonfinite_grad", "empty_batch", "bad_token", "transient", "spike", "scale_collapse"),
     *("nonfinite_state", "nonfinite_eval", "router_collapse", "invalid_loss"),
     *("divergence", "instability", "bad_row", "not_training", "flat_loss", "label_leak", "replica_drift"),
-    *("duplicate_data", "broken_resume"),
+    *("duplicate_data", "broken_resume", "bad_labels", "bad_model"),
 ]
 METRICS = [
     *("skipped", "skipped_total", "grad_norm", "rollbacks", "overflow", "incidents"),
@@ -34,7 +34,7 @@ METRICS = [
 
 
 def test_classes():
-    callbacks = ["FaultInjector", "LossGuard", "LossSanitizer", "MoEMonitor"]
+    callbacks = ["FaultInjector", "LossGuard", "LossSanitizer", "MoEBalancer", "MoEMonitor"]
     errors = ["LossError", "LossGuardError", "OptionError", "SetupError", "TrainingHalted"]
     assert composer_lossguard.__all__ == sorted(callbacks + errors)
     assert all(callable(getattr(composer_lossguard, name)) for name in callbacks)

@@ -155,7 +155,8 @@ class Balancer:
         self._follow_release()
         # As tensors, so that only a logger that wants the numbers waits for the GPU.
         metrics: dict[str, Any] = {"lossguard/moe/max_bias": bias.strength * bias.values.abs().max()}
-        self._logger.log_metrics({**metrics, "lossguard/moe/max_load": max_load} if self._has_stepped else metrics)
+        metrics.update({"lossguard/moe/max_load": max_load} if self._has_stepped else {})
+        self._logger.log_metrics(metrics)
         self._has_stepped = False
 
     def _follow_release(self) -> None:

@@ -24,8 +24,13 @@ class Router:
     """The layer whose output is the logits."""
     owner: nn.Module
     """The module that calls the gate and chooses the experts."""
+    normalizes_weights: bool
     returns_choice: bool = True
     """Whether the owner returns scores, weights and chosen experts."""
+
+    @property
+    def gate_name(self) -> str:
+        return f"{self.name}.{'layer' if self.returns_choice else 'gate'}"
 
     def on_logits(self, receive: Callable[[Tensor], None]) -> RemovableHandle:
         return self.gate.register_forward_hook(UncopiedHook(lambda module, inputs, logits: receive(logits)))
@@ -50,12 +55,13 @@ def find_routers(model: nn.Module) -> list[Router]:
     module: Any
     for path, module in model.named_modules():
         name = clean_name(path)
-        if megablocks.is_router(module):
-            routers.append(Router(name, module.args.moe_num_experts, module.args.moe_top_k, module.layer, module))
-        elif foundry.is_foundry(module, "LearnedRouter"):
-            routers.append(Router(name, module.moe_num_experts, module.moe_top_k, module.layer, module))
+        if megablocks.is_router(module) or foundry.is_foundry(module, "LearnedRouter"):
+            settings = module.args if megablocks.is_router(module) else module
+            normalizes = bool(settings.moe_normalize_expert_weights)
+            routers.append(Router(name, settings.moe_num_experts, settings.moe_top_k, module.layer, module, normalizes))
         elif transformers.is_sparse_block(module):
-            routers.append(Router(name, module.num_experts, module.top_k, module.gate, module, returns_choice=False))
+            normalizes = getattr(module, "norm_topk_prob", True)  # Mixtral always does
+            routers.append(Router(name, module.num_experts, module.top_k, module.gate, module, normalizes, False))
     return routers
 
 

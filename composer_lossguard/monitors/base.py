@@ -1,13 +1,16 @@
 """What a monitor is, and what it is given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
+from torch import nn
+
 from composer_lossguard.hosts.composer import BatchFeed
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.monitors.setup_rules import Mistake
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -31,6 +34,8 @@ class MonitoredRun:
     trend: Trend
     options: GuardOptions
     is_resumed: bool
+    constant_weight_gates: Mapping[str, nn.Module]
+    """The gates of MoE routers that choose one expert and normalise its weight."""
 
     @property
     def window(self) -> int:
@@ -64,6 +69,10 @@ class TakenStep:
     terms: Mapping[str, float]
     trained_terms: Mapping[str, float]
     """The rounding step of each term that carries a gradient on this rank."""
+    detached_terms: Collection[str]
+    """The terms that are added to the total and carry no gradient on this rank."""
+    was_in_train_mode: bool
+    grad_norm: float
     lr: float
     is_warming_up: bool
 
@@ -90,3 +99,6 @@ class Monitor:
 
     def before_save(self) -> None:
         pass
+
+    def incident(self, mistake: Mistake) -> Incident:
+        return Incident(self.cause, mistake.problem, details=[{"reason": mistake.reason}], advice=mistake.advice)

@@ -1,7 +1,7 @@
 """`broken_resume`: a load that lost the optimizer's state, the weights, or the place in the schedule."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
@@ -12,6 +12,8 @@ from composer_lossguard.utils.tensors import bounds, tensors_in
 
 _STEPS_COMPARED = 5
 _HIGHER_BY, _SIGMAS = 0.25, 4
+# The learning rate has jumped if it changes by this share, and by this many times its last change before the save.
+_LR_JUMP, _LR_STEPS = 0.25, 5
 
 
 @dataclass
@@ -20,6 +22,8 @@ class LeftOff(Stored):
 
     optimized: int | None = None
     """How many parameters had optimizer state."""
+    lrs: list[float] = field(default_factory=list)
+    """The schedule's latest two values. The last is for the step after the save."""
 
 
 class BrokenResume(Monitor):
@@ -50,6 +54,11 @@ class BrokenResume(Monitor):
             )
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
+        lr = max((float(group.get("lr") or 0) for group in self.run.train_state.groups), default=0.0)
+        # Schedules may rightly have a milestone at the start of an epoch.
+        if self.run.is_resumed and step.count == 1 and step.batch_in_epoch and len(self.memory.lrs) == 2:
+            yield from self._jump_to(lr)
+        self.memory.lrs = [*self.memory.lrs[-1:], lr]
         if not self.run.is_resumed or step.count > _STEPS_COMPARED:
             return
         self._losses.append(step.terms["total"])
@@ -63,6 +72,16 @@ class BrokenResume(Monitor):
                 f"after the load, the loss is {now:.4g}, and the run left off at {self._level:.4g}",
                 details=[{"part": "loss", "now": now, "before": self._level}],
                 advice="Check load_ignore_keys, and that the model and the tokenizer are those of the saved run.",
+            )
+
+    def _jump_to(self, lr: float) -> Iterator[Incident]:
+        earlier, saved = self.memory.lrs
+        if abs(lr - saved) > max(_LR_JUMP * max(lr, saved), _LR_STEPS * abs(saved - earlier)):
+            yield Incident(
+                self.cause,
+                f"after the load, the learning rate jumped from {saved:.3g} to {lr:.3g}",
+                details=[{"part": "learning rate", "now": lr, "before": saved}],
+                advice="A schedule is stretched to max_duration, so check that it and the scheduler are as they were.",
             )
 
     def _count_optimized(self) -> int:

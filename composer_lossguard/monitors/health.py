@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from composer import State
 
+from composer_lossguard.monitors.bad_labels import BadLabels
+from composer_lossguard.monitors.bad_model import BadModel
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.broken_resume import BrokenResume
 from composer_lossguard.monitors.duplicate_data import DuplicateData
@@ -13,18 +15,23 @@ from composer_lossguard.monitors.flat_loss import FlatLoss
 from composer_lossguard.monitors.label_leak import LabelLeak
 from composer_lossguard.monitors.not_training import NotTraining
 from composer_lossguard.monitors.replica_drift import ReplicaDrift
+from composer_lossguard.monitors.schedule import Schedule
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.utils.stored import Stored
 
 MONITORS: list[type[Monitor]] = [
+    BadLabels,
+    BadModel,
     BrokenResume,
     DuplicateData,
     FlatLoss,
     LabelLeak,
     NotTraining,
     ReplicaDrift,
+    Schedule,
 ]
 
 
@@ -60,7 +67,7 @@ class Monitors:
         return self._new([incident for monitor in self._monitors for incident in monitor.at_start()], batch)
 
     def after_step(
-        self, step: Step, state: State, trained_terms: dict[str, float], lr: float, steps_left: float
+        self, step: Step, state: State, repair: MicrobatchRepair, lr: float, steps_left: float
     ) -> list[Incident]:
         if not (self._monitors and step.decision.is_taken):
             return []
@@ -79,7 +86,10 @@ class Monitors:
             count=count,
             is_due=count in (1, 10, self._run.window) or count % self._run.options.health.interval == 0,
             terms={key.removeprefix("loss/train/"): value for key, value in state.total_loss_dict.items()},
-            trained_terms=trained_terms,
+            trained_terms=repair.trained_terms,
+            detached_terms=repair.detached_terms,
+            was_in_train_mode=repair.was_in_train_mode,
+            grad_norm=step.findings.evidence.grad_norm,
             lr=lr,
             is_warming_up=is_warming_up,
         )

@@ -48,6 +48,8 @@ class Cause(StoredEnum):
     REPLICA_DRIFT = "replica_drift"
     DUPLICATE_DATA = "duplicate_data"
     BROKEN_RESUME = "broken_resume"
+    BAD_LABELS = "bad_labels"
+    BAD_MODEL = "bad_model"
 
     @property
     def traits(self) -> "Traits":
@@ -74,8 +76,8 @@ class Traits:
 
 _TRACE = Tip("To learn the module where it begins, set", "replay: diagnose")
 _DROP = Tip("To lose only the bad rows, set", "rows.action: drop")
-_RECOVER = Tip("To have the run go back and lower the rate by itself, set", "preset: unattended")
-_LOWER = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
+_RECOVER = Tip("To have the run roll back by itself, set", "preset: unattended")
+LOWER_LR = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
 
 
 # Each of a monitor's incidents carries its own advice. This is for records that were written without.
@@ -117,28 +119,24 @@ TRAITS: dict[Cause, Traits] = {
             Tip("If the model maps these values itself, set", "tokens.action: ignore"),
         )
     ),
-    Cause.BAD_ROW: Traits(
-        (Tip("Look at the samples that the records name. `lossguard report --quarantine FILE` lists them."), _DROP)
-    ),
+    Cause.BAD_ROW: Traits((Tip("To list the bad samples, run `lossguard report RUN --quarantine bad.txt`."), _DROP)),
     Cause.SPIKE: Traits(
         (
-            Tip("Look at the rows that the records name. If spikes recur on ordinary data, lengthen the warm-up."),
+            Tip("A spike that the loss comes back from needs no action."),
             Tip("To take such steps with a gradient of the usual size, set", "spikes.action: clip"),
         )
     ),
     Cause.DIVERGENCE: Traits(
-        (Tip("The usual cause is too high a learning rate."), _LOWER, _RECOVER),
+        (_RECOVER,),
         alerts=True,
     ),
     Cause.INSTABILITY: Traits(
-        (Tip("An early sign of divergence was seen. Its record names the layer and the remedy."), _LOWER, _RECOVER),
+        (_RECOVER,),
         alerts=True,
     ),
-    Cause.SCALE_COLLAPSE: Traits(
-        (Tip("Values overflow float16. Set precision: amp_bf16, check the token ids, or lower the learning rate."),)
-    ),
+    Cause.SCALE_COLLAPSE: Traits((Tip("Values overflow float16. If the GPUs allow it, set precision: amp_bf16."),)),
     Cause.NONFINITE_STATE: Traits(
-        (Tip("Resume from the last good checkpoint, with a lower learning rate or gradient clipping."), _RECOVER)
+        (Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _RECOVER)
     ),
     Cause.NONFINITE_EVAL: Traits(
         (Tip("Check this evaluator's data and metric. If training is healthy, the weights are not to blame."),)
@@ -155,4 +153,6 @@ TRAITS: dict[Cause, Traits] = {
     Cause.REPLICA_DRIFT: _HEALTH,
     Cause.DUPLICATE_DATA: _HEALTH,
     Cause.BROKEN_RESUME: _HEALTH,
+    Cause.BAD_LABELS: _HEALTH,
+    Cause.BAD_MODEL: _HEALTH,
 }

@@ -76,6 +76,10 @@ class MicrobatchRepair:
         self._last: Loss | None = None
         self.trained_terms: dict[str, float] = {}
         """Those of the latest loss that are trained on, with the relative rounding step of each."""
+        self.detached_terms: set[str] = set()
+        """Those that are added to the total, and carry no gradient."""
+        self.was_in_train_mode = True
+        self._weighted = {name for name, weight in options.weights.items() if weight}
         self.supervised: list[bool | Tensor] = []
 
     def begin_attempt(self, microbatches: Sequence[Any]) -> None:
@@ -95,6 +99,7 @@ class MicrobatchRepair:
 
     def before_forward(self) -> None:
         self._microbatch += 1
+        self.was_in_train_mode = self._model.training
         self._extra_terms.before_forward()
 
     def before_loss(self) -> None:
@@ -125,6 +130,8 @@ class MicrobatchRepair:
         except LossError as error:
             loss = self._give_up(error)
         self._loss_before_logging = None
+        summed = self._weighted or loss.trained
+        self.detached_terms = {name for name, x in loss.terms.items() if name in summed and not x.requires_grad}
         if logged := {
             name: x for name, x in self._extra_terms.logged_terms(state.outputs).items() if name not in loss.terms
         }:
