@@ -22,6 +22,7 @@ from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.moe.losses import MoETerms
+from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import MonitoredRun
 from composer_lossguard.monitors.health import Monitors
 from composer_lossguard.monitors.signs import Signs
@@ -38,6 +39,7 @@ from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.verifier import StateVerifier
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
@@ -71,6 +73,7 @@ class GuardState:
     signs: Signs
     machine: RecoveryMachine
     monitors: dict[str, Stored]
+    work: LostWork
 
 
 class Fit:
@@ -151,11 +154,13 @@ class Fit:
             state_check,
             undo,
             reporter,
-            self._batch_now,
+            kept.work,
+            partial(host.clock, state),
         )
 
         # The monitors
-        run = MonitoredRun(train_state, ranks, feed, probe, vocabulary, policy.curves.trend, options, is_resumed)
+        gates = {x.gate_name: x.gate for x in find_routers(train_state.model) if x.top_k == 1 and x.normalizes_weights}
+        run = MonitoredRun(train_state, ranks, feed, probe, vocabulary, policy.curves.trend, options, is_resumed, gates)
         self._monitors = Monitors(run, kept.monitors)
         self.verifier = StateVerifier(
             train_state,
@@ -228,9 +233,10 @@ class Fit:
 
     def end_batch(self) -> None:
         megablocks.clear_routing_counts()
+        self._recovery.count_work(self._step.current)
         self.verifier.end_batch()
         steps_left, lr = self._policy.run_length - self._batch_now(), self._machine.lr.current
-        found = self._monitors.after_step(self._step.current, self._state, self.repair.trained_terms, lr, steps_left)
+        found = self._monitors.after_step(self._step.current, self._state, self.repair, lr, steps_left)
         report_or_halt(self._reporter, found)
 
 

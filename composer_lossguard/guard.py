@@ -22,6 +22,7 @@ from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
+from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.opening import describe_options
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
@@ -59,7 +60,7 @@ class Guard:
         self._ranks = ranks_of(state)
         self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), Signs()
         self._machine = machine = RecoveryMachine(self._policy, signs)
-        self._kept = GuardState(self._policy, signs, machine, new_memories())
+        self._kept = GuardState(self._policy, signs, machine, new_memories(), LostWork())
         self._notices = Notices(self._ranks.rank)
         self._patches, self.until_next_event = Patches(), Patches()
         self._asked_rates: list[float] = []
@@ -81,6 +82,7 @@ class Guard:
             "lr": machine.lr,
             "restore_points": machine.points,
             "records": self._counts,
+            "work": self._kept.work,
         }
         sections["moe"] = self._bias_use = BiasUse(state)
         self._stored = StoredState("loss_guard", {**sections, **self._kept.monitors})  # type: ignore[dict-item]
@@ -120,7 +122,8 @@ class Guard:
         checkpoint = self._machine.points.last_good_checkpoint(settled=memory.is_diverged)
         lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
         dataset = self._samples.description if self._samples else None
-        return RunSummary(self._facts, checkpoint.path if checkpoint else None, *lost, memory.is_diverged, dataset)
+        path, clock = checkpoint.path if checkpoint else None, host.clock(self._state)
+        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._kept.work.lost, clock)
 
     def _before_halt(self) -> None:
         self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])

@@ -42,7 +42,12 @@ def locate(dataset: Any, index: int) -> dict[str, Any]:
         return {"sample": int(index if kept is None else kept[index])}
     shard, within = map(int, dataset.spanner[index])
     place = {"sample": index, "shard": shard, "stream": int(dataset.stream_per_shard[shard])}
-    return {**place, "shard_file": dataset.shards[shard].raw_data.basename, "sample_in_shard": within}
+    return {
+        **place,
+        "shard_file": dataset.shards[shard].raw_data.basename,
+        "sample_in_shard": within,
+        "shard_samples": int(dataset.shards[shard].samples),
+    }
 
 
 class ServedSamples:

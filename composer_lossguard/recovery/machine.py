@@ -109,6 +109,7 @@ class RecoveryMachine:
         if found.blame is Blame.DATA:
             return self._clear(found, was_pending)
         self.memory.next_test_at = self._budgets.steps + self._steps_between_tests(suspicion)
+        found = replace(found, has_lr_evidence=self._has_lr_evidence(suspicion) or self._signs.are_rising)
         return self._act(found, step) if self._is_urgent(found, step) else found
 
     def _check_final_weights(self, step: StepResult) -> Outcome | None:
@@ -287,10 +288,15 @@ class RecoveryMachine:
             else:
                 self._move(Trigger.CLEARED)
             return found
+        if steps_above := self._trend.steps_above(
+            (suspicion.expected + max(self._trend.recent[-1:], default=math.inf)) / 2
+        ):
+            suspicion = replace(suspicion, began=max(suspicion.began, self._budgets.steps - steps_above))
         curves.accept_new_level()
         self.memory.baseline_at, self.memory.is_diverged = self._budgets.steps, False
         has_forgotten = found.comparison is not None and found.comparison.damage > self._far / 2
         if (self._is_far(found) or has_forgotten) and self.can_roll_back and found.blame is Blame.DATA:
+            self.memory.next_test_at = self._budgets.steps + TUNING.microbatches
             self._move(Trigger.HARDER_DATA, replace(suspicion, symptom=Symptom.ODD_DATA_ENDED))
         else:
             self._move(Trigger.CLEARED)
@@ -302,11 +308,14 @@ class RecoveryMachine:
             len(recent) >= LEVEL_STEPS // 2 and loss < min(recent) - TUNING.standard_errors * self._trend.noise
         )
         is_back = loss - pending.expected < self._far / 2 * self._trend.yardstick(pending.expected)
-        return has_dropped or is_back or not step.steps_left or not self.remedies.points_before(pending.began + 1)
+        # Weights that it has harmed may do no better on good data, so the loss need not show its end.
+        is_due = self._budgets.steps >= self.memory.next_test_at or not step.steps_left
+        return has_dropped or is_back or is_due or not self.remedies.points_before(pending.began + 1)
 
     def _review_odd_data(self, suspicion: Suspicion, step: StepResult) -> Outcome:
         """It is undone only if it did harm and taught nothing. No rule here knows what noise looks like."""
         found, steps = Outcome(suspicion, blame=Blame.DATA), self._budgets.steps
+        self.memory.next_test_at = steps + max(TUNING.quiet_steps, (steps - suspicion.began) // 4)
         points = [x for x in self.remedies.points_before(steps) if x.is_settled][:1]
         if not points or self.weights.has_learnt_from(suspicion.began, steps - 1) is not False:
             self._move(Trigger.CLEARED)

@@ -19,6 +19,7 @@ from composer_lossguard.recovery.states import Blame, Outcome
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.policy import StepPolicy
@@ -47,12 +48,14 @@ class RecoveryManager(StepExtension):
         state_check: StateCheck,
         undo: StepUndo,
         reporter: IncidentReporter,
-        batch_now: Callable[[], int],
+        work: LostWork,
+        clock: Callable[[], list[float]],
     ) -> None:
         self._train_state, self._ranks, self._policy, self._options = train_state, ranks, policy, policy.options
         self._machine, self._signs, self._probes, self._snapshots = machine, signs, probes, snapshots
         self._edits, self._state_check, self._undo, self._reporter = edits, state_check, undo, reporter
-        self._batch_now = batch_now
+        self._work, self._clock, self._clock_before = work, clock, clock()
+        self._is_step_kept = False
         self._lr_scaler = LRScaler(train_state, self._options.lr_scale)
         self._scheduled_lr, self._alarm = 0.0, signs.runaway_alarm()
         self._step: Step | None = None
@@ -64,6 +67,9 @@ class RecoveryManager(StepExtension):
         machine.points.snapshots.clear()  # those of an earlier fit are gone
         if machine.can_roll_back:
             edits.reset()
+
+    def _batch_now(self) -> int:
+        return int(self._clock()[0])
 
     # Around a step
 
@@ -98,6 +104,7 @@ class RecoveryManager(StepExtension):
         lr_scale = self._options.lr_scale * machine.lr.factor(self._scheduled_lr)
         self._reporter.step(step.number, evidence.loss, evidence.grad_norm, self._scheduled_lr * lr_scale)
         self._remember(step)
+        self._is_step_kept = not decision.action.abandons_step
         steps_left = max(0, self._policy.run_length - step.number - 1)
         if self._signs.have_run_away:
             self._alarm = self._signs.runaway_alarm()  # a rollback rewinds the signs
@@ -132,7 +139,9 @@ class RecoveryManager(StepExtension):
 
     def _with_outcome(self, incidents: list[Incident], outcome: Outcome, batch: int) -> list[Incident]:
         machine, options = self._machine, self._options
-        if outcome.action is Action.ROLLBACK:
+        if outcome.action is Action.ROLLBACK and outcome.restored and not options.dry_run:
+            self._work.go_back_to(outcome.restored.work)
+            self._is_step_kept = False
             self._schedule_snapshot()
         elif outcome.is_new_baseline:
             self._snapshot_due_at = self._quiet_from = 0
@@ -144,6 +153,13 @@ class RecoveryManager(StepExtension):
 
     # Between steps
 
+    def count_work(self, step: Step) -> None:
+        """Once the clock has moved past the step."""
+        now, evidence = self._clock(), step.findings.evidence
+        work = [after - before for after, before in zip(now, self._clock_before, strict=True)]
+        self._work.count_step(work, self._is_step_kept, evidence.dropped_rows / max(evidence.rows, 1))
+        self._clock_before = now
+
     @property
     def last_skipped_for(self) -> Cause | None:
         """None if the last step was taken."""
@@ -152,7 +168,9 @@ class RecoveryManager(StepExtension):
     def describe_state(self) -> RestorePoint:
         budgets, curves, lr = self._policy.budgets, self._policy.curves, self._machine.lr
         place = budgets.steps, self._batch_now(), budgets.steps_taken, curves.age
-        return RestorePoint(*place, curves.trend.level, lr.current, lr.peak, self._machine.is_settled)
+        return RestorePoint(
+            *place, curves.trend.level, lr.current, lr.peak, self._machine.is_settled, work=self._work.kept
+        )
 
     def mend(self, damage: Incident, batch: int) -> Incident:
         """For a state that was found not to be finite between steps."""

@@ -28,6 +28,7 @@ def _what_happened(outcome: Outcome, batch: int, steps: int, alarm: Alarm) -> In
         return Incident(Cause.DIVERGENCE, "the final weights are worse than earlier ones", details=details)
     verb = "jumped" if symptom is Symptom.LOSS_SPIKE else "rose"
     why = "because the weights got worse" if outcome.blame is Blame.WEIGHTS else "and the data may be the cause"
+    details[0].update({"lr_evidence": True} if outcome.has_lr_evidence else {})
     return Incident(Cause.DIVERGENCE, f"the loss {verb} {loss}, {why}", details=details)
 
 

@@ -93,6 +93,8 @@ class Outcome:
     restored: RestorePoint | None = None
     steps_undone: int = 0
     lowered_lr_from: float | None = None
+    has_lr_evidence: bool = False
+    """The learning rate has jumped, or an early sign has run away."""
     took_cuts_back: bool = False
     is_new_baseline: bool = False
     """The weights have just passed the test, and later ones should be compared with these."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from composer_lossguard.reporting.causes import Cause, Tip
+from composer_lossguard.reporting.causes import LOWER_LR, Cause, Tip
 from composer_lossguard.reporting.incidents import Detail
 
 _NUMERIC = (Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD, Cause.NONFINITE_STATE, Cause.SCALE_COLLAPSE)
@@ -44,12 +44,17 @@ class Facts:
         return value
 
 
-def _explanation(cause: Cause, facts: Facts) -> str | None:
+def _explanation(cause: Cause, facts: Facts, details: Sequence[Detail]) -> str | None:
     """Where the facts leave no doubt, general advice would only mislead."""
     if cause in (Cause.DIVERGENCE, Cause.INSTABILITY) and facts.is_lr_cleared:
         return (
             "A lower learning rate did not slow the damage, so the rate is not the cause. Look at what else writes "
             "to the weights: the optimizer's own state or master weights, weight decay, and callbacks."
+        )
+    if cause is Cause.BAD_TOKEN and details and all("length" in detail for detail in details):
+        return (
+            f"A row has {details[0]['length']} tokens, and the model takes {details[0].get('limit')}. Set the "
+            "dataset's max_seq_len to that, or raise the model's."
         )
     if cause not in _NUMERIC:
         return None
@@ -73,14 +78,37 @@ def _explanation(cause: Cause, facts: Facts) -> str | None:
     return None
 
 
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)
+
+
+def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
+    """The learning rate is blamed only with evidence: a jump in it, a growing sign, or a cut that helped."""
+    signs = [detail for detail in details if "remedy" in detail]
+    for sign in signs[:1]:
+        where = f" in {sign['layer']!r}" if sign.get("layer") else ""
+        yield f"The early sign {sign.get('sign')}{where} reached {_short(sign.get('value'))}. {sign['remedy']}"
+    if facts.lowered_rate:
+        yield f"The guard has lowered the learning rate. For a new run, set optimizer.lr: {facts.lowered_rate:.2g}."
+    elif any("learning rate" in str(x["remedy"]) for x in signs) or any(x.get("lr_evidence") for x in details):
+        yield from (
+            [] if signs else ["The learning rate had jumped, or an early sign was growing, before the loss rose."]
+        )
+        yield from filter(None, [_worded(LOWER_LR, facts, details)])
+    elif any(detail.get("outside_update") for detail in details):
+        yield "Something wrote to the weights between two steps. Look at the callbacks, and at the hardware."
+    elif not signs:
+        yield "Nothing points at the learning rate. Look at what changed there in the data, the model or the optimizer."
+
+
 def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
-    if cause in (Cause.DIVERGENCE, Cause.INSTABILITY) and facts.lowered_rate:
-        yield f"The guard has lowered the rate. For a new run, set optimizer.lr: {facts.lowered_rate:.2g}, or less."
+    if cause in (Cause.DIVERGENCE, Cause.INSTABILITY):
+        yield from _about_the_updates(facts, details)
     if cause not in (*_NUMERIC, Cause.DIVERGENCE):
         return
     origin = next((detail for detail in details if "module" in detail), {})
     if any(detail.get("blame") == "data" for detail in details) or origin.get("nonfinite_input"):
-        yield "The fault is in the data, or in what prepares it: look at the batches that the records name."
+        yield "The weights get through other data, so the fault is in these batches or in what prepares them."
     elif origin:
         yield f"It begins in the module {origin['module']!r}. Check its numerics, or run it in float32."
     if facts.good_steps == 0:
@@ -99,7 +127,6 @@ def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
     if option == "lr_scale":
         value = f"{float(value) * (current or 1):g}"
     is_moot = {
-        "lr_scale: 0.25": facts.lowered_rate,
         "replay: diagnose": current == "retry" or any("module" in detail for detail in details),
         "spikes.action: clip": current == "skip",
         "preset: unattended": facts.option("rollback.max_rollbacks"),
@@ -108,6 +135,6 @@ def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
 
 
 def advise(cause: Cause, facts: Facts, details: Sequence[Detail]) -> list[str]:
-    if explanation := _explanation(cause, facts):
+    if explanation := _explanation(cause, facts, details):
         return [explanation]
     return [*_leads(cause, facts, details), *filter(None, (_worded(tip, facts, details) for tip in cause.traits.tips))]

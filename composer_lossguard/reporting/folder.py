@@ -113,6 +113,9 @@ class Folder:
 
     def describe_run(self, facts: Mapping[str, Any]) -> None:
         with self._lock:
+            if clock := facts.get("clock"):  # what one start reached beyond the next one's beginning was done twice
+                self._run["starts"][-1].setdefault("began", clock)
+                self._run["starts"][-1]["reached"] = clock
             self._run.update(facts, heard_at=time.time(), starts=self._run["starts"][-_STARTS_KEPT:])
             self._write(RUN_NAME, [json.dumps(self._run)])
 
@@ -140,7 +143,8 @@ class Folder:
                 if missing := [row for row in _rows(name, stored.get(name, b"")) if row not in rows]:
                     self._write(name, [_HEADERS[name], *missing, *rows])
             starts = self._run["starts"]
-            self._run["starts"] = [start for start in earlier.get("starts", []) if start not in starts] + starts
+            known_starts = {start.get("start") for start in starts}
+            self._run["starts"] = [x for x in earlier.get("starts", []) if x.get("start") not in known_starts] + starts
             self._run["from_batch"] = earlier.get("from_batch")
         self.describe_run({})
         return {}

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -59,6 +59,9 @@ class RunSummary:
     """Steps that were taken, and then rolled back."""
     is_diverged: bool = False
     dataset: str | None = None
+    lost: list[float] = field(default_factory=list)
+    """In the units of `LostWork`, as `clock` is."""
+    clock: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -177,7 +180,7 @@ class IncidentReporter:
 
     def end_with_halt(self, incident: Incident) -> str:
         """The message to raise, once the log and the alert are out and the checkpoints have been uploaded."""
-        lines = [f"lossguard stopped the run with {incident.cause}: {incident.message}"]
+        lines = [f"lossguard stopped the run with {incident.cause}: {replace(incident, advice='').message}"]
         if self._ranks.rank == 0:
             summary, counts = self.summarize(), self.counts
             others = [x for x in counts.recent_incidents[:-1] if x not in counts.recent_rollbacks]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 _CHECKPOINTS_REMEMBERED = 8
@@ -26,6 +26,8 @@ class RestorePoint:
     """An ordinary step has been taken from it."""
     path: str | None = None
     can_be_loaded: bool = True
+    work: list[float] = field(default_factory=list)
+    """`LostWork.kept`, as it was."""
 
     def __str__(self) -> str:
         if self.path:

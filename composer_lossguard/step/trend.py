@@ -6,7 +6,7 @@ It is plain Python, so that `lossguard scan` runs the very rule that training do
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean, median
 
 from composer_lossguard.utils.stored import Stored
@@ -61,6 +61,10 @@ class Trend(Stored):
 
     def has_risen(self, share: float, sigmas: float = _SIGMAS) -> bool:
         return self.level > self._bound(sigmas) and self.level - self.best > share * self.yardstick(self.best)
+
+    def steps_above(self, value: float) -> int:
+        """How many of the latest values in a row are. It dates a jump better than the level does."""
+        return sum(1 for _ in takewhile(lambda recent: recent > value, reversed(self.recent)))
 
     def begin_again(self) -> None:
         """Forget the best level, for other data or other weights."""

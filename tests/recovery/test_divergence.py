@@ -188,7 +188,7 @@ class TestTooHighARate:
         stock = last_loss(text_run(200, 1.0, **more))
         assert stock > 1.1 * self.tuned() and (stock - last_loss(guarded)) / (stock - self.tuned()) > 0.75
         assert guarded.error is None and guarded.metrics["lossguard/lr_scale"][-1] <= 0.25
-        advised = float(re.search(r"For a new run, set optimizer.lr: ([\d.]+),", advice)[1])
+        advised = float(re.search(r"optimizer.lr: (\d+\.\d+)", advice)[1])
         assert advised <= 0.25 and "lr_scale" not in advice
 
     def test_a_model_whose_qk_norm_holds_its_logits_down_is_saved_too(self):

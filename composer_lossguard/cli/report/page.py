@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.report.patterns import Episode, whole
 from composer_lossguard.cli.report.plots import Chart, Event, chart
-from composer_lossguard.cli.report.summary import Run
+from composer_lossguard.cli.report.summary import Run, is_loss
 from composer_lossguard.cli.scan import headline
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import printable
@@ -19,7 +19,8 @@ from composer_lossguard.utils.text import printable
 _EPISODES_AT_EACH_END = 20
 _RECORDS_AN_EPISODE = 5
 _RUN_UP, _AFTERMATH = 60, 20
-_SIGNS = {
+_MEASURED = {
+    "expert_load": "Load of the busiest expert, over its share",
     "attention_logit": "Largest attention logit",
     "output_logit": "Largest output logit",
     "weight_size": "Typical weight size",
@@ -100,13 +101,13 @@ def write_page(run: Run, path: Path) -> None:
         loss, *others = _curves(history, span, events)
         measured = {name: {part: x.items() for part, x in parts.items()} for name, parts in run.measurements.items()}
         evaluated = measured.get("eval", {})
-        losses = {part: x for part, x in evaluated.items() if any(word in part.lower() for word in ("loss", "entropy"))}
+        losses = {part: x for part, x in evaluated.items() if is_loss(part)}
         charts = [
             loss,
             chart("Evaluation loss" if losses else "Evaluation", losses or evaluated, span, events),
             *others,
         ]
-        charts += [chart(title, measured.get(name, {}), span, events) for name, title in _SIGNS.items()]
+        charts += [chart(title, measured.get(name, {}), span, events) for name, title in _MEASURED.items()]
     each = _EPISODES_AT_EACH_END
     hidden = max(0, len(run.episodes) - 2 * each)
     shown = run.episodes[:each] + run.episodes[-each:] if hidden else run.episodes

@@ -14,6 +14,7 @@ _NUMERIC = [cause.value for cause in Cause if cause.traits.is_nonfinite]
 # It takes this many incidents, and this share of them, to call something a pattern.
 _ENOUGH, _NEARLY_ALL = 3, 0.9
 BURST_GAP = 3
+_PLACE = ("sample", "sample_in_shard", "shard_samples")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,8 @@ class Entry:
     details: list[dict[str, Any]]
     hosts: list[str]
     """Where the fault began. Details of other ranks only say where it was seen."""
+    would: str | None = None
+    advice: str = ""
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Entry":
@@ -42,12 +45,17 @@ class Entry:
             message=str(record.get("message") or ""),
             details=details,
             hosts=list(dict.fromkeys(hosts)),
+            would=str(record["would"]) if record.get("would") else None,
+            advice=str(record.get("advice") or ""),
         )
 
     @property
     def gravity(self) -> int:
         is_grave = self.cause in _KNOWN and _KNOWN[self.cause].traits.alerts
-        return {"halt": 4, "rollback": 3}.get(self.action, 2 if is_grave else self.action != "warn")
+        return {"halt": 4, "rollback": 3}.get(self.would or self.action, 2 if is_grave else self.action != "warn")
+
+    def number(self, key: str) -> int | None:
+        return next((x for detail in self.details if (x := whole(detail.get(key))) is not None), None)
 
     def values(self, key: str) -> list[str]:
         return list(dict.fromkeys(str(detail[key]) for detail in self.details if key in detail))
@@ -130,6 +138,40 @@ def _dominant(subjects: Iterable[Sequence[object]]) -> tuple[object, str] | None
     return None
 
 
+def noisy_rows(entries: list[Entry]) -> list[dict[str, Any]]:
+    """The rows that spiked inside a stretch of data which the guard then found to be noise."""
+    spikes = [entry for entry in entries if entry.cause == "spike"]
+    spans = [range(x.number("first_batch") or 0, last + 1) for x in spikes if (last := x.number("last_batch"))]
+    inside = (entry for entry in spikes if any(entry.batch in span for span in spans))
+    return [detail for entry in inside for detail in entry.details if "sample" in detail or "fingerprint" in detail]
+
+
+def noisy_shards(entries: list[Entry]) -> dict[str, range]:
+    """Each shard that those rows are from, and its samples."""
+    places: list[list[Any]] = [[x.get("shard_file"), *map(whole, map(x.get, _PLACE))] for x in noisy_rows(entries)]
+    return {
+        str(name): range(sample - within, sample - within + size)
+        for name, sample, within, size in places
+        if None not in (name, sample, within, size)
+    }
+
+
+def _advice_on(cause: Cause, entries: list[Entry], facts: Facts) -> list[str]:
+    own = [entry for entry in entries[::-1] if entry.cause == cause]
+    if cause is Cause.SPIKE and (shards := noisy_shards(entries)):
+        return [
+            f"{listed([*shards])} holds noise. Rebuild it, or quarantine it with `lossguard report RUN --quarantine "
+            "bad.txt` and rows.quarantine: bad.txt."
+        ]
+    shards_of_rows = ([x["shard_file"]] for entry in own for x in entry.details if isinstance(x.get("shard_file"), str))
+    if cause is Cause.SPIKE and (shard := _dominant(shards_of_rows)):
+        return [f"{shard[1]} rows with the highest loss are from {shard[0]}. Check that this shard is sound."]
+    if cause.traits.is_health and any(entry.advice for entry in own):
+        return list(dict.fromkeys(entry.advice for entry in own if entry.advice))
+    signs = [entry for entry in entries[::-1] if entry.cause == "instability" and cause is Cause.DIVERGENCE]
+    return advise(cause, facts, [detail for entry in own + signs for detail in entry.details][:100])
+
+
 def advice_for(
     entries: list[Entry], likeliest: str | None, facts: Facts, ranks: int | None, nodes: int | None
 ) -> list[str]:
@@ -172,6 +214,5 @@ def advice_for(
     by_cause = []
     for cause in dict.fromkeys([likeliest, *(x for x, _ in Counter(entry.cause for entry in entries).most_common())]):
         if cause in _KNOWN:
-            details = [detail for entry in entries[::-1] if entry.cause == cause for detail in entry.details][:100]
-            by_cause.append(f"{cause}: {' '.join(advise(_KNOWN[cause], facts, details))}")
+            by_cause.append(f"{cause}: {' '.join(_advice_on(_KNOWN[cause], entries, facts))}")
     return by_cause[:1] + advice + by_cause[1:]

@@ -7,7 +7,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from composer_lossguard.cli.logs import read_curve
@@ -20,6 +22,8 @@ from composer_lossguard.cli.report.patterns import (
     advice_for,
     grouped,
     likeliest_cause,
+    noisy_rows,
+    noisy_shards,
     whole,
 )
 from composer_lossguard.cli.scan import scan
@@ -30,13 +34,33 @@ from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.console import EPISODE_GAP
 from composer_lossguard.reporting.folder import HISTORY_NAME, RUN_NAME, parse_run_file
 from composer_lossguard.reporting.incidents import parse_line
-from composer_lossguard.utils.text import decode
+from composer_lossguard.reporting.lost_work import UNITS
+from composer_lossguard.utils.text import counted, decode, listed
 
 _LOGS = "incidents*.jsonl"
 _LOSES_STEP = ("skip", "rollback", "halt")
 _MENDS = ("skip", "rollback", "drop", "retry", "clip", "replace")
+# Warnings about one step, or about a rise that the run has come back from if it is not `diverged`.
+_PASSING = ("spike", "divergence", "transient", "nonfinite_eval")
+_MENDED_BY_ROLLBACK = ("instability", "nonfinite_state")
+_DONE_TO_STEPS = {"skip": "skipped", "drop": "dropped rows from", "clip": "clipped"}
+_START_STEPS, _END_STEPS = 3, 16
 # A running guard writes at least twice a minute, apart from during an evaluation or a save.
 _SILENT_FOR = 600
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _amounts(value: Any) -> list[float]:
+    """One for each of UNITS, or none if the file holds anything else."""
+    numbers = [x for x in _list(value) if isinstance(x, int | float) and abs(x) < 1e30]
+    return numbers if len(numbers) == len(UNITS) else []
+
+
+def is_loss(metric: str) -> bool:
+    return any(word in metric.lower() for word in ("loss", "entropy"))
 
 
 def _parts(folder: Path, name: str) -> list[Path]:
@@ -118,9 +142,32 @@ class Run:
             return "unfinished"
         if "flat_loss" in self.counts["cause"]:
             return "flat"
+        if self.unmended:
+            return "warned"
         if any(actions[action] for action in (*_MENDS, "halt")):
             return "recovered"
         return "spiky" if "spike" in self.counts["cause"] else "healthy"
+
+    @cached_property
+    def unmended(self) -> list[str]:
+        """The faults that were named and are still there. A rollback mends the signs that came before it."""
+        rolled_back_at = max((x.batch for x in self.entries if x.action == "rollback"), default=-1)
+        lasting = [
+            entry.cause
+            for entry in self.entries
+            if entry.action == "warn"
+            and entry.cause not in _PASSING
+            and not (entry.cause in _MENDED_BY_ROLLBACK and entry.batch <= rolled_back_at)
+        ]
+        lasting += [x.cause for x in self.entries if x.would in ("rollback", "halt")]
+        if rolled_back_at >= 0 and self._ends_above_its_start():
+            lasting.append("divergence")
+        return list(dict.fromkeys(lasting))
+
+    def _ends_above_its_start(self) -> bool:
+        losses = [x for x in self.history.losses if math.isfinite(x)] if self.history else []
+        first, last = losses[:_START_STEPS], losses[_START_STEPS:][-_END_STEPS:]
+        return len(last) > 1 and fmean(last) - fmean(first) > 2 * stdev(last)
 
     def _has_diverged(self) -> bool:
         last = self.entries[-1] if self.entries else None
@@ -137,13 +184,61 @@ class Run:
         return Facts.from_json(self.about.get("facts"))
 
     @property
-    def lost(self) -> dict[str, int]:
+    def lost(self) -> dict[str, float | None]:
+        """To skips, dropped rows, rollbacks and restarts. An earlier release's folder knows only the steps."""
+        starts = [x for x in _list(self.about.get("starts")) if isinstance(x, dict)]
+        redone = [
+            [max(0.0, a - b) for a, b in zip(reached, began, strict=True)]
+            for earlier, later in pairwise(starts)
+            if (reached := _amounts(earlier.get("reached"))) and (began := _amounts(later.get("began")))
+        ]
+        steps = self.lost_counts["skipped_steps"] + self.lost_counts["undone_steps"]
+        if not (own := _amounts(self.about.get("lost"))):
+            return {**dict.fromkeys(UNITS), "steps": steps}
+        own[0] = max(own[0], steps)
+        totals = dict(zip(UNITS, map(sum, zip(own, *redone, strict=True)), strict=True))
+        return {unit: round(total, 3) if unit == "seconds" else round(total) for unit, total in totals.items()}
+
+    @property
+    def eval_losses(self) -> dict[str, dict[str, float]]:
+        """The first, best and last of each evaluator's loss."""
+        curves = {
+            part: [values[batch] for batch in sorted(values) if math.isfinite(values[batch])]
+            for part, values in self.measurements.get("eval", {}).items()
+            if is_loss(part)
+        }
+        return {part: {"first": x[0], "best": min(x), "last": x[-1]} for part, x in curves.items() if x}
+
+    @property
+    def would(self) -> list[str]:
+        """What the guard would have done, if this was a dry run."""
+        planned = [entry for entry in self.entries if entry.would]
+        told = [
+            f"would have rolled back at batch {x.batch}, undoing {counted(x.number('steps_undone') or 0, 'step')}"
+            for x in planned
+            if x.would == "rollback"
+        ]
+        told += [f"would have halted at batch {x.batch}" for x in planned if x.would == "halt"][:1]
+        steps = Counter(x.would for x in planned)
+        return told + [f"would have {did} {counted(steps[x], 'step')}" for x, did in _DONE_TO_STEPS.items() if steps[x]]
+
+    @property
+    def _has_ended_well(self) -> bool:
+        return self.about.get("status") == "finished" and self.verdict != "diverged"
+
+    @property
+    def resume_from(self) -> str | None:
+        """A run that has finished well needs none, and may have rotated it away."""
+        return None if self._has_ended_well else self.about.get("last_good_checkpoint")
+
+    @property
+    def lost_counts(self) -> dict[str, int]:
         """The log may be newer than run.json, and the first release's run.json has no counts."""
         skipped = len({entry.batch for entry in self.entries if entry.action == "skip"})
-        counted = {key: whole(self.about.get(key)) for key in ("skipped_steps", "undone_steps", "dropped_rows")}
-        if counted["skipped_steps"] is None:
+        counts = {key: whole(self.about.get(key)) for key in ("skipped_steps", "undone_steps", "dropped_rows")}
+        if counts["skipped_steps"] is None:
             skipped = len({entry.batch for entry in self.entries if entry.action in _LOSES_STEP})
-        return {key: max(count or 0, skipped if key == "skipped_steps" else 0) for key, count in counted.items()}
+        return {key: max(count or 0, skipped if key == "skipped_steps" else 0) for key, count in counts.items()}
 
     @cached_property
     def cause(self) -> str | None:
@@ -179,6 +274,7 @@ class Run:
             if self.about.get("status") == "failed"
             else unfinished,
             "flat": "The loss has not moved.",
+            "warned": f"The run finished with a fault that was not mended: {listed(self.unmended)}.",
             "recovered": "The run met faults, and came through them.",
             "spiky": "The run had spikes, and came back from them.",
             "healthy": "The guard only warned." if self.entries else "No incidents were recorded.",
@@ -186,12 +282,19 @@ class Run:
 
     @property
     def key_facts(self) -> dict[str, str]:
-        (steps, undone, rows), count = self.lost.values(), len(self.entries)
+        (steps, undone, rows), count, lost = self.lost_counts.values(), len(self.entries), self.lost
+        amounts = ", ".join(f"{amount:,.0f} {unit}" for unit, amount in lost.items() if amount is not None)
+        evaluated = (
+            f"{name}: {x['first']:.4g} first, {x['best']:.4g} best, {x['last']:.4g} last"
+            for name, x in self.eval_losses.items()
+        )
         facts = {
-            "Lost": f"{steps} step{'s' * (steps != 1)} skipped, {undone} undone, {rows} row{'s' * (rows != 1)} dropped",
+            "Dry run": self.would and f"The guard {'; '.join(self.would)}",
+            "Lost": f"{amounts} ({counted(steps, 'step')} skipped, {undone} undone, {counted(rows, 'row')} dropped)",
+            "Evaluation loss": "; ".join(evaluated),
             "Incidents": f"{count}, in {len(self.episodes)} episode{'s' * (len(self.episodes) > 1)}" if count else None,
             "Likeliest cause": self.advice[0] if self.cause and self.advice else self.cause,
-            "Resume from": self.about.get("last_good_checkpoint") or "no checkpoint is known to be good",
+            "Resume from": None if self._has_ended_well else self.resume_from or "no checkpoint is known to be good",
             "Last heard from": self.last_heard if self.about.get("status") in ("running", "failed") else None,
         }
         return {name: str(value) for name, value in facts.items() if value}
@@ -208,6 +311,14 @@ class Run:
                     batches[key].append(entry.batch)
                     remarks[key] = f"{entry.cause} at batch {entry.batch}"
         return {QuarantineEntry(*key, remarks[key]): seen for key, seen in batches.items()}
+
+    @property
+    def to_quarantine(self) -> list[QuarantineEntry]:
+        """The bad samples, and all that the noise came from."""
+        shards = noisy_shards(self.entries)
+        noise = [QuarantineEntry(x, None, f"noise in {name}") for name, samples in shards.items() for x in samples]
+        rows = ((whole(x.get("sample")), x.get("fingerprint")) for x in noisy_rows(self.entries))
+        return [*self.samples, *(noise or dict.fromkeys(QuarantineEntry(*row, "noise") for row in rows))]
 
     @property
     def returning_samples(self) -> list[dict[str, Any]]:
@@ -229,9 +340,12 @@ class Run:
         return {
             "verdict": self.verdict,
             "folder": self.label,
-            **self.lost,
+            **self.lost_counts,
+            "lost": self.lost,
+            "eval_loss": self.eval_losses,
+            "would": self.would,
             "likeliest_cause": self.cause,
-            "last_good_checkpoint": self.about.get("last_good_checkpoint"),
+            "last_good_checkpoint": self.resume_from,
             "last_heard": self.last_heard,
             "restarts": self.restarts,
             "incidents": len(self.entries),
