@@ -93,7 +93,10 @@ def report(
             page.write_page(run, html)
             _wrote(html)
         if quarantine is not None:
-            _wrote(quarantine, f"{write_quarantine(quarantine, run.about.get('dataset'), run.samples)} new samples to ")
+            _wrote(
+                quarantine,
+                f"{write_quarantine(quarantine, run.about.get('dataset'), run.to_quarantine)} new samples to ",
+            )
         if as_json:
             typer.echo(json.dumps(run.as_json()))
         else:
@@ -109,7 +112,7 @@ def check(
     quarantine: QuarantineFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Read a run's dataset before launch. It exits 1 if a sample is bad, and 2 if it cannot tell."""
+    """Check a training YAML and its data before launch. It exits 1 if it finds an error, and 2 if it cannot tell."""
     with _plain_errors(exit_code=2):
         if find_spec("llmfoundry") is None:
             raise LossGuardError(
@@ -125,7 +128,7 @@ def check(
             typer.echo(json.dumps(run.as_json(result)))
         else:
             run.show(result)
-    raise typer.Exit(int(bool(result.bad)))
+    raise typer.Exit(int(result.has_errors))
 
 
 @app.command()

@@ -302,3 +302,12 @@ class InjectorOptions(Section):
         if isinstance(faults, str) or not isinstance(faults, Sequence):
             raise ValueError("a list such as [{kind: nan_loss, batch: 5, rank: 1}]")
         return list(faults)
+
+
+CALLBACK_OPTIONS: dict[str, type[Section]] = {
+    "loss_guard": GuardOptions,
+    "loss_sanitizer": LossOptions,
+    "moe_monitor": MonitorOptions,
+    "moe_balancer": BalancerOptions,
+    "fault_injector": InjectorOptions,
+}

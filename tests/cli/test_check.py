@@ -73,7 +73,9 @@ def test_shards_that_cannot_be_read():
 def test_finetuning_examples(is_streaming, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hf").absolute())
     write_examples("data", examples(20, too_long=[4], bad=[11]), is_streaming)
-    assert found(finetuning_loader(is_streaming)) == [(4, "no_label"), (11, "bad_id")]
+    assert found(finetuning_loader(is_streaming)) == [(4, "no_label")]  # the host grows the embedding to hold w70
+    limited = found(finetuning_loader(is_streaming), "callbacks.loss_guard.tokens.vocab_size=64")
+    assert limited == [(4, "no_label"), (11, "bad_id")]
 
 
 def test_a_hugging_face_model_is_known_by_its_config_and_grows_with_the_tokenizer():
@@ -102,3 +104,57 @@ def test_the_quarantine_file_keeps_what_a_person_added():
 def test_what_cannot_be_checked_says_why(loader, words):
     result = check(loader)
     assert result.exit_code == 2 and words in result.stderr
+
+
+class TestTheRestOfTheYaml:
+    @staticmethod
+    def findings(*overrides, ends=True, loader=None, **shards):
+        end = tokenizer().eos_token_id
+        if not Path("data").exists():
+            write_shards("data", range(20), edit=lambda _, x: np.r_[x[:-1], end] if ends else x, **shards)
+        base = ["max_duration=1000ba", "global_train_batch_size=4"]
+        result = check(loader or text_loader(local="data"), "--json", *base, *overrides)
+        told = json.loads(result.stdout)
+        assert result.exit_code == any(x["severity"] == "error" for x in told["config"]) or told["bad"]
+        return {x["kind"]: x["problem"] for x in told["config"]}, told
+
+    def test_a_sound_one_says_what_was_checked_and_what_was_not(self):
+        sound = ["optimizer={name: decoupled_adamw, lr: 6e-4, weight_decay: 1e-4}", "scheduler.t_warmup=0.1dur"]
+        kinds, told = self.findings(*sound, "callbacks.loss_guard.preset=unattended", "icl_tasks=tasks.yaml")
+        assert not kinds and "icl_tasks" in told["not_checked"] and "the guard's options" in told["checked"]
+        assert "Not checked:" in check(text_loader(local="data")).stdout
+
+    @pytest.mark.parametrize(
+        ("override", "kind", "fact"),
+        [
+            ("callbacks.loss_guard.rolback={}", "option", "rollback"),
+            ("callbacks.moe_balancer.rate=7", "option", "rate"),
+            ("callbacks.lossguard={}", "option", "lossguard"),
+            ("model.max_seq_len=4", "too_long", "is 4"),
+            ("train_loader.dataset.max_seq_len=4", "truncation", "%"),
+            ("train_loader.dataset.eos_token_id=71", "end_token", "never occurs"),
+            ("tokenizer.kwargs.pad_token=${variables.end}", "end_token", "never a label"),
+            ("optimizer={name: decoupled_adamw, lr: 1e-4, weight_decay: 0.01}", "weight_decay", "0.01"),
+            ("scheduler.t_warmup=300ep", "warm_up", "1500 steps"),
+            ("scheduler={name: cosine_with_warmup, t_max: 400ba}", "schedule", "400 of 1000"),
+            ("eval_loader={name: text, dataset: {local: nowhere, max_seq_len: 8}}", "eval_dataset", "nowhere"),
+            ("eval_loader=[{name: text, dataset: {local: bad, max_seq_len: 99}}]", "eval_dataset", "sample 3"),
+        ],
+    )
+    def test_each_mistake_is_named(self, override, kind, fact):
+        write_shards("bad", range(6), bad={3})
+        kinds, told = self.findings(override, f"variables.end='{tokenizer().eos_token}'")
+        assert fact in kinds[kind] and not told["bad"]
+
+    def test_ids_are_judged_by_the_embedding_that_the_host_resizes(self):
+        assert not self.findings("variables.size=10")[1]["bad"]
+
+    def test_the_share_of_responses_that_truncation_cuts(self):
+        write_examples("data", examples(20, too_long=[4, 5]), True)
+        assert self.findings(loader=finetuning_loader(True))[1]["truncation"]["responses"] == 0.1
+
+    @pytest.mark.parametrize("override", ["target_responses=none", "target_prompts=7", "streams=3", "local=[1]"])
+    def test_a_bad_setting_gets_one_line(self, override):
+        write_examples("data", examples(4), True)
+        result = check(finetuning_loader(True), f"train_loader.dataset.{override}")
+        assert result.exit_code == 2 and "Traceback" not in result.output and "dataset" in result.output

@@ -1,5 +1,6 @@
 """What is wrong with a sample."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from composer_lossguard.data.samples import example_fingerprint
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import foundry_data
 from composer_lossguard.step.tokens.details import likely_cause
+from composer_lossguard.utils.text import one_line
 
 _BLOCK_TOKENS = 1 << 15
 _IGNORED = -100
@@ -21,12 +23,16 @@ Finding = dict[str, Any]
 
 
 class _Fault(Exception):
+    """A sample cannot be read as a row."""
+
     def __init__(self, kind: str, problem: str) -> None:
         self.finding: Finding = {"kind": kind, "problem": problem}
 
 
 @dataclass(frozen=True)
 class _Read:
+    """A sample, as a row."""
+
     sample: int
     tokens: np.ndarray
     labels: np.ndarray | None = None
@@ -44,24 +50,30 @@ class Inspector:
             raise InputError(f"token_encoding_type: {dataset['token_encoding_type']} is no integer type") from None
         self._finetuning = foundry_data.Finetuning(dataset, self._tokenizer()) if settings.is_finetuning else None
         self._padding = getattr(settings.tokenizer, "pad_token_id", None)
-        self.tokens_read = 0
+        self.counts: Counter[str] = Counter()
+        """Of tokens, end tokens and truncation, over the samples that have been read."""
 
     def _tokenizer(self) -> Any:
         if self._settings.tokenizer is None:
             raise InputError(self._settings.tokenizer_problem)
         return self._settings.tokenizer
 
+    def _truncated(self, tokens: np.ndarray) -> np.ndarray:
+        if self._finetuning is None:
+            self.counts["cut_tokens"] += max(0, len(tokens) - self._length)
+        return tokens[: self._length]
+
     def _integers(self, stored: Any) -> np.ndarray:
         if not isinstance(stored, bytes):
             if (values := np.asarray(stored)).dtype.kind not in "iu" and values.size:
                 raise _Fault("integer_type", f"its tokens are stored as {values.dtype}, which is no integer type")
-            return values[: self._length]
+            return self._truncated(values)
         if len(stored) % self._type.itemsize:
             raise _Fault(
                 "integer_type",
                 f"its {len(stored)} bytes are no whole number of {self._type}; check token_encoding_type",
             )
-        values = np.frombuffer(stored, self._type)[: self._length]
+        values = self._truncated(np.frombuffer(stored, self._type))
         if len(values) >= 16 and not (values[1] or values[3]) and values[::2].any() and not values[1::2].any():
             raise _Fault(
                 "integer_type",
@@ -72,12 +84,7 @@ class Inspector:
     def _read(self, sample: int, stored: Mapping[str, Any]) -> _Read:
         if self._finetuning is None:
             if "text" in stored:
-                return _Read(
-                    sample,
-                    np.array(
-                        self._tokenizer()(stored["text"], truncation=True, max_length=self._length)["input_ids"], int
-                    ),
-                )
+                return _Read(sample, self._truncated(np.array(self._tokenizer()(stored["text"])["input_ids"], int)))
             if "tokens" not in stored:
                 raise InputError(
                     f"the text loader needs a column `text` or `tokens`, and the data has {', '.join(stored)}"
@@ -88,7 +95,9 @@ class Inspector:
         try:
             example = self._finetuning.tokenize(stored)
         except Exception as error:  # llm-foundry has a class for each way in which an example can be malformed
-            raise _Fault("malformed", " ".join(str(error).split())[:300]) from None
+            raise _Fault("malformed", one_line(error, 300)) from None
+        cut = max(0, sum(len(turn["input_ids"]) + len(turn["labels"]) for turn in example["turns"]) - self._length)
+        self.counts.update(responses=1, cut_responses=cut > 0, cut_tokens=cut)
         try:
             return _Read(sample, *self._finetuning.collate(example))
         except (ValueError, IndexError):
@@ -114,7 +123,7 @@ class Inspector:
     def _inspect_block(self, block: list[_Read]) -> Iterator[Finding]:
         """Nearly all samples are sound, and many at once are much quicker to clear than each on its own."""
         joined = np.concatenate([read.tokens for read in block]) if block else np.zeros(0)
-        self.tokens_read += len(joined)
+        self._count(block, joined)
         if not len(joined) or not (self._sought or self._finetuning or self._problem(_Read(0, joined))):
             return
         for read in block:
@@ -125,6 +134,16 @@ class Inspector:
                     named["fingerprint"] = fingerprint(read.tokens, self._padding)
                 yield from [{**named, **problem}] if problem else ()
                 yield from [{**named, "kind": "found"}] if named.get("fingerprint") in self._sought else ()
+
+    def _count(self, block: list[_Read], joined: np.ndarray) -> None:
+        end = self._settings.end_token
+        end_tokens = int(np.count_nonzero(joined == end))
+        if self._finetuning:
+            end_labels = sum(int(np.count_nonzero(read.labels == end)) for read in block)
+        else:  # the text loader ignores every label that equals the padding token
+            end_labels = 0 if end == self._padding else end_tokens
+        self.counts.update(tokens=len(joined), end_tokens=end_tokens, end_labels=end_labels)
+        self.counts["longest"] = max([self.counts["longest"], *(len(read.tokens) for read in block)])
 
     def _problem(self, read: _Read) -> Finding | None:
         limit = self._settings.vocabulary

@@ -1,4 +1,4 @@
-"""Deals the dataset out to every core, and tells what they found."""
+"""`lossguard check`: reads each dataset on every core, checks the rest of the YAML, and tells what was found."""
 
 import multiprocessing
 import os
@@ -7,19 +7,29 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
+from composer_lossguard.cli.check.config import (
+    ConfigFinding,
+    in_callbacks,
+    in_data,
+    in_model,
+    in_schedule,
+    steps_of,
+    truncation,
+)
 from composer_lossguard.cli.check.inspection import Finding, Inspector
-from composer_lossguard.cli.check.settings import read_settings
+from composer_lossguard.cli.check.settings import TrainingYaml
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.data.quarantine import Entry, describe_dataset, write_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts.foundry_data import Portion, UnreadableShard, open_dataset
+from composer_lossguard.utils.text import one_line
 
 # Past this, the dataset is wrong as a whole, and listing more would only use memory.
 _MAX_LISTED = 100_000
@@ -30,8 +40,18 @@ _SECONDS_BETWEEN_LINES = 10
 _job: tuple[Inspector, Sequence[Portion]]
 
 
+_NEVER_CHECKED = [
+    "the model's weights and code",
+    "memory, precision and parallelism",
+    "whether the learning rate suits the model",
+    "other callbacks, loggers and checkpoint paths",
+]
+
+
 @dataclass
 class Result:
+    """The samples are the training loader's. Those of an evaluation are summed up in `config`."""
+
     dataset: str
     samples: int = 0
     tokens: int = 0
@@ -40,29 +60,44 @@ class Result:
     bad: list[Finding] = field(default_factory=list)
     found: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    truncation: dict[str, float] = field(default_factory=dict)
+    config: list[ConfigFinding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+    @property
+    def has_errors(self) -> bool:
+        return bool(self.bad) or any(finding.severity == "error" for finding in self.config)
 
 
-def _work(index: int) -> tuple[list[Finding], int]:
+def _work(index: int) -> tuple[list[Finding], Counter[str]]:
     inspector, portion = _job[0], _job[1][index]
-    inspector.tokens_read = 0
+    inspector.counts = Counter()
     try:
         findings = sorted(inspector.inspect(portion.read()), key=lambda finding: finding["sample"])
     except UnreadableShard as error:
         findings = [{"sample": portion.shard_start, "kind": "unreadable_shard", "problem": str(error)}]
-    return [{**finding, **portion.place} for finding in findings], inspector.tokens_read
+    return [{**finding, **portion.place} for finding in findings], inspector.counts
 
 
-def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Sequence[str]) -> Result:
+def _read_loader(
+    config: TrainingYaml, loader: Any, key: str, limit: int | None, sought: Sequence[str] = ()
+) -> tuple[Result, int]:
+    """What its samples and its settings hold, and the size of its dataset."""
     global _job
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    settings = read_settings(path, overrides)
-    size, portions = open_dataset(settings.dataset, settings.is_finetuning, limit)
-    _job = Inspector(settings, frozenset(x.lower().removeprefix("fp:") for x in sought)), portions
-    result = Result(describe_dataset(size), notes=[*filter(None, [settings.tokenizer_problem])])
-    began, unreadable = time.monotonic(), set()
-    for portion, (findings, tokens) in zip(portions, _with_progress(portions), strict=True):
+    settings = config.settings(loader, key)
+    try:
+        size, portions = open_dataset(settings.dataset, settings.is_finetuning, limit)
+        _job = Inspector(settings, frozenset(x.lower().removeprefix("fp:") for x in sought)), portions
+    except InputError:
+        raise
+    except Exception as error:  # llm-foundry rejects settings with errors of many kinds
+        raise InputError(f"{key}.dataset is not valid: {one_line(error, 300)}") from None
+    result, began, unreadable, totals = Result(describe_dataset(size)), time.monotonic(), set(), Counter[str]()
+    for portion, (findings, counts) in zip(portions, _with_progress(portions), strict=True):
         result.samples += portion.count
-        result.tokens += tokens
+        totals["longest"] = max(totals["longest"], counts.pop("longest", 0))
+        totals.update(counts)
         for finding in findings:
             if finding["kind"] == "found":
                 result.found.append(finding)
@@ -70,11 +105,63 @@ def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Seque
                 unreadable |= {finding["sample"]} if finding["kind"] == "unreadable_shard" else set()
                 result.counts[finding["kind"]] += 1
                 result.bad += [finding] * (len(result.bad) < _MAX_LISTED)
-    result.seconds = time.monotonic() - began
-    if result.counts.total() > _MAX_LISTED:
-        result.notes.append(f"Only the first {_MAX_LISTED} are listed.")
+    result.tokens, result.seconds, result.truncation = totals["tokens"], time.monotonic() - began, truncation(totals)
+    result.config += in_data(config, settings, key, totals)
+    result.checked.append(f"{key} ({result.samples} of {result.dataset})")
+    result.not_checked += [f"{size - result.samples} samples of {key}, beyond --limit"] * (result.samples < size)
     if result.counts["no_label"] and "hf_name" in settings.dataset:
         result.notes.append("llm-foundry leaves a Hugging Face dataset's examples with no label out by itself.")
+    return result, size
+
+
+def _check_evaluations(config: TrainingYaml, limit: int | None, result: Result) -> None:
+    for name in ("eval_loader", "eval_loaders"):
+        loaders = config.value(name) or []
+        keyed = {f"{name}.{at}": x for at, x in enumerate(loaders)} if isinstance(loaders, list) else {name: loaders}
+        for key, loader in keyed.items():
+            if isinstance(loader, dict) and loader.get("name") not in ("text", "finetuning"):
+                result.not_checked.append(f"{key}, which is neither `text` nor `finetuning`")
+                continue
+            try:
+                own, size = _read_loader(config, loader, key, limit)
+            except InputError as error:
+                result.config.append(ConfigFinding("eval_dataset", key, str(error)))
+                continue
+            if own.bad or not size:
+                first = "".join(f". The first is sample {x['sample']}: {x['problem']}" for x in own.bad[:1])
+                problem = f"{own.counts.total()} of its {own.dataset} are bad{first}" if size else "it has no samples"
+                result.config.append(ConfigFinding("eval_dataset", key, problem))
+            result.config += own.config
+            result.checked += own.checked
+            result.not_checked += own.not_checked
+
+
+def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Sequence[str]) -> Result:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    config = TrainingYaml(path, overrides)
+    loader = {key: config.value(f"train_loader.{key}") for key in ("name", "dataset")}
+    result, size = _read_loader(config, loader, "train_loader", limit, sought)
+
+    def check_schedule() -> None:
+        if (steps := steps_of(config, "max_duration", size)) is None:
+            raise InputError("max_duration and global_train_batch_size do not give the run's length")
+        result.config += in_schedule(config, steps, size)
+
+    parts = {
+        "the guard's options": lambda: result.config.extend(in_callbacks(config)),
+        "the model's vocabulary and length": lambda: result.config.extend(in_model(config)),
+        "the schedule and the weight decay": check_schedule,
+        "": lambda: _check_evaluations(config, limit, result),
+    }
+    for subject, run_check in parts.items():
+        try:
+            run_check()
+            result.checked += filter(None, [subject])
+        except (InputError, ValueError, TypeError) as error:
+            result.not_checked.append(f"{subject or 'the evaluations'}: {one_line(error, 200)}")
+    result.not_checked += [f"the end token and padding: {config.tokenizer_problem}"] * bool(config.tokenizer_problem)
+    result.not_checked += [key for key in ("icl_tasks", "eval_gauntlet") if key in config.keys("")] + _NEVER_CHECKED
+    result.notes += [f"Only the first {_MAX_LISTED} are listed."] * (result.counts.total() > _MAX_LISTED)
     result.notes += [
         f"No sample that was read has the fingerprint {x}."
         for x in sought
@@ -83,7 +170,7 @@ def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Seque
     return result
 
 
-def _with_progress(portions: Sequence[Portion]) -> Iterator[tuple[list[Finding], int]]:
+def _with_progress(portions: Sequence[Portion]) -> Iterator[tuple[list[Finding], Counter[str]]]:
     console, total = Console(stderr=True), sum(portion.count for portion in portions)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
@@ -113,13 +200,13 @@ def quarantine(result: Result, path: Path) -> int:
 
 
 def as_json(result: Result) -> dict[str, Any]:
-    return {**vars(result), "counts": dict(result.counts)}
+    return {**vars(result), "counts": dict(result.counts), "config": [*map(asdict, result.config)]}
 
 
 def show(result: Result) -> None:
     kinds = ", ".join(f"{count} {kind}" for kind, count in result.counts.most_common())
     read = f"Read {result.samples} of {result.dataset} and {result.tokens} tokens in {result.seconds:.1f} s."
-    say(f"{read} " + (f"Found {kinds}." if kinds else "Nothing is wrong."), "bold")
+    say(f"{read} " + (f"Found {kinds}." if kinds else "No training sample is bad."), "bold")
     if rows := result.found + result.bad[:_ROWS_SHOWN]:
         cells = (
             (x["sample"], x.get("shard_file", ""), x.get("problem") or f"has the fingerprint {x['fingerprint']}")
@@ -128,5 +215,9 @@ def show(result: Result) -> None:
         show_table(("Sample", "Shard", "Problem"), cells)
     if len(result.bad) > _ROWS_SHOWN:
         say(f"These are the first {_ROWS_SHOWN}. --json lists all.")
+    for finding in result.config:
+        say(f"{finding.severity.title()} in {finding.key}: {finding.problem}. {finding.advice}".strip(), "bold")
     for note in result.notes:
         say(note, "yellow")
+    say(f"Checked: {'; '.join(result.checked)}.")
+    say(f"Not checked: {'; '.join(result.not_checked)}.")

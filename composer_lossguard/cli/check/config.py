@@ -1,0 +1,125 @@
+"""What is wrong with a training YAML, given what was counted in its data."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from composer_lossguard.cli.check.settings import Settings, TrainingYaml
+from composer_lossguard.errors import OptionError
+from composer_lossguard.monitors.setup_rules import Mistake, erasing_decay, unlabelled_end_token
+from composer_lossguard.options.sections import CALLBACK_OPTIONS
+from composer_lossguard.options.values import parse_options
+
+# Shares of the tokens, or of the responses, that truncation cuts.
+_WORTH_SAYING, _TOO_MUCH = 0.05, 0.25
+# In fewer tokens than this, a text may simply not have ended.
+_ENOUGH_TOKENS = 4096
+_LENGTH_KEYS = ("max_seq_len", "n_positions", "max_position_embeddings")
+
+
+@dataclass(frozen=True)
+class ConfigFinding:
+    """A `warning` may be intended, and does not fail the check."""
+
+    kind: str
+    key: str
+    problem: str
+    advice: str = ""
+    severity: str = "error"
+
+
+def _shared(kind: str, key: str, mistake: Mistake | None) -> list[ConfigFinding]:
+    return [ConfigFinding(kind, key, mistake.problem, mistake.advice)] if mistake else []
+
+
+def in_callbacks(config: TrainingYaml) -> Iterator[ConfigFinding]:
+    names = config.keys("callbacks")
+    for name in names:
+        key = f"callbacks.{name}"
+        if name in CALLBACK_OPTIONS:
+            try:
+                parse_options(CALLBACK_OPTIONS[name], name, config.value(key) or {})
+            except OptionError as error:
+                yield ConfigFinding("option", key, str(error))
+        elif near := difflib.get_close_matches(name, CALLBACK_OPTIONS, 1, 0.85):
+            yield ConfigFinding("option", key, f"there is no callback {name!r}", f"The nearest is {near[0]!r}.")
+    if {"loss_guard", "loss_sanitizer"} <= {*names}:
+        yield ConfigFinding("option", "callbacks", "loss_guard and loss_sanitizer are both listed", "Keep loss_guard.")
+
+
+def in_model(config: TrainingYaml) -> Iterator[ConfigFinding]:
+    size, tokens = config.model_config.get("vocab_size"), len(config.tokenizer) if config.tokenizer else 0
+    resizes = config.model.get("name") != "hf_causal_lm" or config.model.get("allow_embedding_resizing")
+    if isinstance(size, int) and size < tokens and not resizes:
+        problem = f"the tokenizer has {tokens} tokens and the model {size}, which Composer refuses"
+        yield ConfigFinding("vocabulary", "model", problem, "Set model.allow_embedding_resizing: true.")
+
+
+def in_data(config: TrainingYaml, settings: Settings, key: str, counts: Counter[str]) -> Iterator[ConfigFinding]:
+    length = settings.dataset["max_seq_len"]
+    is_padded = settings.is_finetuning and not settings.dataset.get("pad_to_longest")
+    longest = length if is_padded else counts["longest"]
+    name = next((name for name in _LENGTH_KEYS if isinstance(config.model_config.get(name), int)), None)
+    if name and (limit := config.model_config[name]) < longest and not config.model_config.get("rope_scaling"):
+        problem = f"rows have {longest} tokens, and the model's {name} is {limit}"
+        yield ConfigFinding(
+            "too_long", f"{key}.dataset.max_seq_len", problem, f"Lower it, or raise the model's {name}."
+        )
+    if key != "train_loader":
+        return
+    tokens, responses = truncation(counts).values()
+    if (worst := max(tokens, responses)) >= _WORTH_SAYING:
+        problem = f"truncating to {length} tokens cuts {tokens:.0%} of the tokens"
+        problem += f" and {responses:.0%} of the responses" * settings.is_finetuning
+        severity = "error" if worst >= _TOO_MUCH else "warning"
+        yield ConfigFinding(
+            "truncation", f"{key}.dataset.max_seq_len", problem, "Raise it, or split the samples.", severity
+        )
+    if settings.end_token is None or not counts["tokens"]:
+        return
+    if not counts["end_tokens"]:
+        is_sure = "eos_token_id" in settings.dataset or settings.is_finetuning or counts["tokens"] >= _ENOUGH_TOKENS
+        problem = f"the end token, id {settings.end_token}, never occurs, so the model will not learn to stop"
+        advice = "Append it to each text when you prepare the data, and check eos_token_id."
+        yield ConfigFinding("end_token", f"{key}.dataset", problem, advice, "error" if is_sure else "warning")
+    yield from _shared("end_token", "tokenizer", unlabelled_end_token(counts["end_tokens"], counts["end_labels"]))
+
+
+def truncation(counts: Counter[str]) -> dict[str, float]:
+    """The shares that it cuts."""
+    return {
+        "tokens": counts["cut_tokens"] / max(1, counts["tokens"] + counts["cut_tokens"]),
+        "responses": counts["cut_responses"] / max(1, counts["responses"]),
+    }
+
+
+def steps_of(config: TrainingYaml, key: str, samples: int) -> float | None:
+    """A duration in steps, or None if the YAML does not tell."""
+    value = config.value(key)
+    found = re.fullmatch(r"([\d._e+]+)(ba|ep|sp|tok|dur)?", str(value).strip())
+    batch, length = config.value("global_train_batch_size"), config.value("train_loader.dataset.max_seq_len")
+    if not found:
+        return None
+    per_unit = {"ba": 1.0, "dur": steps_of(config, "max_duration", samples) if key != "max_duration" else None}
+    if isinstance(batch, int) and batch > 0:
+        per_unit |= {"ep": samples / batch, "sp": 1 / batch, "tok": 1 / (batch * length)}
+    steps = per_unit.get(found[2] or "ep")
+    return None if steps is None else float(found[1]) * steps
+
+
+def in_schedule(config: TrainingYaml, steps: float, samples: int) -> Iterator[ConfigFinding]:
+    optimizer, scheduler = config.section("optimizer"), config.section("scheduler")
+    if str(optimizer.get("name")).startswith(("decoupled", "adalr_lion", "clip_lion")) and "lr" in optimizer:
+        decay = erasing_decay(float(optimizer["lr"]), float(optimizer.get("weight_decay") or 0), steps)
+        yield from _shared("weight_decay", "optimizer.weight_decay", decay)
+    if (warm_up := steps_of(config, "scheduler.t_warmup", samples) or 0) > steps:
+        problem = (
+            f"the warm-up takes {warm_up:.0f} steps and the run only {steps:.0f}, so the learning rate never peaks"
+        )
+        yield ConfigFinding("warm_up", "scheduler.t_warmup", problem, "Shorten it, or raise max_duration.")
+    ends_at_zero = not scheduler.get("alpha_f") and str(scheduler.get("name")).startswith(("cosine", "linear"))
+    if ends_at_zero and (end := steps_of(config, "scheduler.t_max", samples) or steps) < 0.95 * steps:
+        problem = f"the learning rate reaches 0 at step {end:.0f} of {steps:.0f}"
+        yield ConfigFinding("schedule", "scheduler.t_max", problem, "Set it to 1dur.")
