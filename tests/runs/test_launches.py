@@ -32,7 +32,7 @@ def test_the_demo():
     assert acted[0][1] == "rollback" and acted[-2:] == [("nonfinite_grad", "skip"), ("bad_token", "drop")]
     guarded, unguarded = (read_curve(Path(f"out/{name}.log"), Wanted()).values for name in ("guarded", "unguarded"))
     assert all(guarded[step] == unguarded[step] for step in range(5))
-    assert guarded[279] < unguarded[279] - 0.5 and math.isnan(unguarded[max(unguarded)])
+    assert guarded[139] < unguarded[139] - 0.5 and math.isnan(unguarded[max(unguarded)])
     assert "all finite" in output and "100% non-finite" in output
     assert "blocks.1.ffn" in Path("out/report.html").read_text()
 

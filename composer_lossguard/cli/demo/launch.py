@@ -1,4 +1,4 @@
-"""Starts `composer -c llmfoundry train` on CPU ranks of this machine, with no network."""
+"""Starts `composer -c llmfoundry train` on this machine, with no network."""
 
 import os
 import socket
@@ -18,12 +18,12 @@ def train_command(config: str, ranks: int) -> list[str]:
     return ["composer", "-n", str(ranks), *address, "-c", "llmfoundry", "train", config]
 
 
-def offline_environment(folder: Path) -> dict[str, str]:
+def offline_environment(folder: Path, uses_gpus: bool = False) -> dict[str, str]:
     """This Python's own `composer`, one thread a rank, and caches that stay inside `folder`."""
     return {
         **os.environ,
         "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
-        "CUDA_VISIBLE_DEVICES": "",
+        **({"NCCL_SOCKET_IFNAME": "lo"} if uses_gpus else {"CUDA_VISIBLE_DEVICES": ""}),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",

@@ -20,6 +20,7 @@ from composer_lossguard.cli.report.page import write_page
 from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.cli.terminal import plain, say, show_table, terminal
 from composer_lossguard.errors import InputError, LossGuardError
+from composer_lossguard.utils.text import counted
 
 _MARKER = ".lossguard-demo"
 _RUNS = ("guarded", "unguarded")
@@ -28,6 +29,8 @@ _AVERAGED = 10
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one of the two runs ended."""
+
     exit_code: int
     losses: list[float]
     nonfinite_weights: float
@@ -60,9 +63,12 @@ class Outcome:
 def run_demo(out: Path) -> None:
     if find_spec("llmfoundry") is None:
         raise LossGuardError("the demo trains through llm-foundry. Install composer-lossguard with its foundry extra")
-    batches = _prepare(out)
-    say("Training a small MPT on 2 CPU ranks, twice, at far too high a learning rate, with two faults planted.")
-    outcomes = [_train(out, name, batches) for name in _RUNS]
+    import torch
+
+    gpus = min(2, torch.cuda.device_count())
+    batches, where = _prepare(out, ranks=gpus or 2), counted(gpus, "GPU") if gpus else "2 CPU ranks"
+    say(f"Training a small MPT on {where}, twice, at far too high a learning rate, with two faults planted.")
+    outcomes = [_train(out, name, batches, gpus) for name in _RUNS]
     columns = [outcome.column() for outcome in outcomes]
     show_table(("", "With loss_guard", "Without"), ([row, *(x[row] for x in columns)] for row in columns[0]))
     write_page(read_run(out / "guarded"), out / "report.html")
@@ -71,7 +77,7 @@ def run_demo(out: Path) -> None:
         raise LossGuardError(f"the guarded run did not end well; see {out / 'guarded.log'}")
 
 
-def _prepare(out: Path) -> int:
+def _prepare(out: Path, ranks: int) -> int:
     """Write the data and both configurations, and return the length of a run."""
     from composer_lossguard.cli.demo.data import write_data
 
@@ -82,7 +88,7 @@ def _prepare(out: Path) -> int:
     out.mkdir(parents=True, exist_ok=True)
     (out / _MARKER).touch()
     write_data(out)
-    text = (files("composer_lossguard.cli.demo") / "demo.yaml").read_text()
+    text = (files("composer_lossguard.cli.demo") / "demo.yaml").read_text().replace("rank: 1", f"rank: {ranks - 1}")
     (out / "guarded.yaml").write_text(text)
     config = yaml.safe_load(text)
     del config["callbacks"]["loss_guard"]
@@ -90,16 +96,16 @@ def _prepare(out: Path) -> int:
     return int(config["max_duration"].removesuffix("ba"))
 
 
-def _train(out: Path, name: str, batches: int) -> Outcome:
+def _train(out: Path, name: str, batches: int, gpus: int) -> Outcome:
     log_path = out / f"{name}.log"
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with (
         Progress(*columns, console=terminal()) as progress,
         log_path.open("w", encoding="utf-8") as log,
         subprocess.Popen(
-            train_command(f"{name}.yaml", ranks=2),
+            train_command(f"{name}.yaml", ranks=gpus or 2),
             cwd=out,
-            env=offline_environment(out),
+            env=offline_environment(out, uses_gpus=gpus > 0),
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
@@ -124,5 +130,5 @@ def _nonfinite_share(checkpoint: Path) -> float:
     import torch
 
     # The demo has just written this file, so it may be unpickled.
-    weights = torch.load(checkpoint, weights_only=False)["state"]["model"].values()
+    weights = torch.load(checkpoint, map_location="cpu", weights_only=False)["state"]["model"].values()
     return sum(int((~weight.isfinite()).sum()) for weight in weights) / sum(weight.numel() for weight in weights)
