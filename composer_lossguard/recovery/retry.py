@@ -1,6 +1,5 @@
 """After a bad verdict: replays the step, and leaves out the rows that are to blame."""
 
-import copy
 from dataclasses import replace
 
 from composer_lossguard.hosts.ranks import Ranks
@@ -20,7 +19,7 @@ from composer_lossguard.step.rank_report import RankReport, collect
 from composer_lossguard.step.rows import leave_out_known_rows
 from composer_lossguard.step.step import StepExtension
 from composer_lossguard.step.violations import Violations
-from composer_lossguard.utils.batches import copy_to_host, has_rows, row_count, take_rows
+from composer_lossguard.utils.batches import copy_to_host, deep_copy, has_rows, row_count, take_rows
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
@@ -51,7 +50,7 @@ class StepRetry(StepExtension):
 
     def before_step(self, step: Step, until_it_ends: Patches) -> None:
         if self._replays or self._droppable:
-            step.batch, step.randomness = copy.deepcopy(step.batch), RandomState()  # a model may write to its input
+            step.batch, step.randomness = deep_copy(step.batch), RandomState()  # a model may write to its input
         # Otherwise they go in a second attempt, which is eager, compiles nothing, and may fail without harm.
         if self._droppable and self._independence.is_certain and not self._is_compiled:
             leave_out_known_rows(step, self._droppable)

@@ -74,3 +74,10 @@ def checksum(batch: Any) -> int:
             values = values[:, :: -(-values.shape[1] // _FLOATS_A_ROW) | 1].float()
         sums = list(map(zlib.crc32, np.ascontiguousarray(values.numpy()), sums))
     return sum(sums)
+
+
+def deep_copy(batch: Any) -> Any:
+    """`copy.deepcopy`, which is slow for tensors, with a short cut for the usual dict of them."""
+    if type(batch) is dict and all(is_plain(x) and not x.requires_grad for x in batch.values()):
+        return {key: x.clone() for key, x in batch.items()}
+    return copy.deepcopy(batch)
