@@ -14,7 +14,7 @@ from composer import Trainer
 from composer.algorithms import GradientClipping
 from composer.optim import CosineAnnealingWithWarmupScheduler
 
-from benchmarks.text_model import Characters, llama
+from benchmarks.text_model import Text, llama
 from composer_lossguard import LossGuard
 from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.monitors.signs import Sign
@@ -28,7 +28,7 @@ def first_alarms(path: Path, setup: tuple[float, int], seed: int) -> dict[str, i
     """With the defaults, so that nothing is mended."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    text, records = Characters(path, 32), list[dict[str, Any]]()
+    text, records = Text(path, 32), list[dict[str, Any]]()
     model = llama(text.size, 64, 2)
     with tempfile.TemporaryDirectory() as folder:
         Trainer(

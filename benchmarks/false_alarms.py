@@ -14,7 +14,7 @@ from composer import Trainer
 from composer.algorithms import GradientClipping
 from composer.optim import CosineAnnealingWithWarmupScheduler
 
-from benchmarks.text_model import Batch, Characters, Wrapped, llama
+from benchmarks.text_model import Batch, Text, Wrapped, llama
 from composer_lossguard import LossGuard
 from composer_lossguard.cli.report.summary import read_run
 
@@ -28,7 +28,7 @@ def passages(path: Path) -> list[str]:
 
 
 def from_scratch(path: Path, rows: int) -> Setup:
-    text = Characters(path)
+    text = Text(path)
     return llama(text.size, 64, 2), text.batches(3000, rows, seed=0), 3e-3
 
 

@@ -11,13 +11,15 @@ from torch import Tensor
 Batch = dict[str, Tensor]
 
 
-class Characters:
-    def __init__(self, path: Path, length: int = 64) -> None:
+class Text:
+    """A text file as ids: the tokenizer's, or one for each character."""
+
+    def __init__(self, path: Path, length: int = 64, tokenizer: Any = None) -> None:
         self._length = length
         text = path.read_text(encoding="utf-8")
         alphabet = {char: index for index, char in enumerate(sorted(set(text)))}
-        self.size = len(alphabet)
-        ids = torch.tensor([alphabet[char] for char in text])
+        self.size = len(tokenizer or alphabet)
+        ids = torch.tensor(tokenizer(text)["input_ids"] if tokenizer else [alphabet[char] for char in text])
         self._train, self._held_out = ids.tensor_split([len(ids) * 9 // 10])
 
     def batches(self, steps: int, rows: int, seed: int) -> list[Batch]:
@@ -25,8 +27,8 @@ class Characters:
         starts = torch.randint(len(self._train) - self._length, (steps, rows, 1), generator=generator)
         return [{"input_ids": ids, "labels": ids} for ids in self._train[starts + torch.arange(self._length)]]
 
-    def held_out(self) -> Batch:
-        ids = self._held_out.unfold(0, self._length, self._length)[:1024]
+    def held_out(self, rows: int = 1024) -> Batch:
+        ids = self._held_out.unfold(0, self._length, self._length)[:rows]
         return {"input_ids": ids, "labels": ids}
 
 
