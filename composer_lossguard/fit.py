@@ -213,7 +213,7 @@ class Fit:
     def after_dataloader(self) -> None:
         """Check the batch, and give its bad ids stand-ins, before anything else reads it."""
         state, original = self._state, self._state.batch
-        state.batch, bad_tokens = self.tokens.defuse(original)
+        state.batch, bad_tokens = self.tokens.replace_bad_ids(original)
         bad_rows = unwanted_rows(
             original, self._quarantined, self._policy.options.rows.repetition, self._samples.padding
         )

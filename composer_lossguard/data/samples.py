@@ -38,7 +38,7 @@ def example_fingerprint(example: Any, collator: Any, padding: int | None) -> str
         return fingerprint([x for turn in example["turns"] for x in (*turn["input_ids"], *turn["labels"])], padding)
 
 
-class _Sieve:
+class _QuarantineCollator:
     """llm-foundry's collator raises on an example with no label left. One in quarantine gets a stand-in instead."""
 
     STAND_IN: ClassVar[Any] = {"turns": [{"input_ids": [1, 0, 1], "labels": [0, 1, 0]}]}
@@ -140,6 +140,6 @@ class Samples:
                         "other tokens here"
                     )
         if foundry.is_foundry(self._collator, "Seq2SeqFinetuningCollator"):
-            found.add(example_fingerprint(_Sieve.STAND_IN, self._collator, self.padding))
-            patches.set(self.loader, "collate_fn", _Sieve(self.loader.collate_fn, found, self.padding))
+            found.add(example_fingerprint(_QuarantineCollator.STAND_IN, self._collator, self.padding))
+            patches.set(self.loader, "collate_fn", _QuarantineCollator(self.loader.collate_fn, found, self.padding))
         return found

@@ -75,9 +75,9 @@ def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., A
     patches.wrap(trainer, "_train_microbatch", wrapper)
 
 
-def hold_back(patches: Patches, trainer: Trainer, held: Event) -> None:
+def hold_back(patches: Patches, trainer: Trainer, delayed: Event) -> None:
     """Swallow an event, for the caller to fire later."""
-    patches.wrap(trainer.engine, "run_event", lambda run, event: None if event is held else run(event))
+    patches.wrap(trainer.engine, "run_event", lambda run, event: None if event is delayed else run(event))
 
 
 def between_events(patches: Patches, trainer: Trainer, install: Callable[[Patches], None]) -> None:

@@ -155,7 +155,7 @@ class Piece:
     shape: tuple[int, ...]
     corner: tuple[int, ...]
     box: tuple[int, ...]
-    held: range
+    local_range: range
     offset: int
     """Where those values begin in the parameter's local ones."""
     shards: int
@@ -166,7 +166,11 @@ class Piece:
         for index, start, size in zip(torch.unravel_index(positions, self.shape), self.corner, self.box, strict=True):
             in_box &= (index >= start) & (index < start + size)
             flat = flat * size + index - start
-        return flat[in_box & (flat >= self.held.start) & (flat < self.held.stop)] - self.held.start + self.offset
+        return (
+            flat[in_box & (flat >= self.local_range.start) & (flat < self.local_range.stop)]
+            - self.local_range.start
+            + self.offset
+        )
 
 
 def _box(shape: Sequence[int], layout: Any) -> tuple[tuple[int, ...], ...]:
@@ -191,9 +195,9 @@ def pieces(model: nn.Module) -> Iterator[Piece]:
             for index, info in enumerate(flat._shard_param_infos):
                 shape, corner, box = _box(flat._shapes[index], flat._param_extensions[index])
                 start, parameter = info.intra_param_start_idx or 0, flat._params[index] if flat._params else flat
-                held, offset = (
+                local_range, offset = (
                     range(start, start + (info.numel_in_shard or 0)),
                     0 if flat._params else info.offset_in_shard,
                 )
                 name = f"{prefix}.{flat._fqns[index]}".lstrip(".")
-                yield Piece(name, parameter, shape, corner, box, held, offset or 0, shards[id(parameter)])
+                yield Piece(name, parameter, shape, corner, box, local_range, offset or 0, shards[id(parameter)])

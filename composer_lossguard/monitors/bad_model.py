@@ -113,8 +113,8 @@ class BadModel(Monitor):
         gradients = {name: getattr(getattr(gate, "weight", None), "grad", None) for name, gate in gates.items()}
         if not gates:
             return
-        seen = {name: local_values(x).float() for name, x in gradients.items() if x is not None}
-        norms = self.run.ranks.gather({name: float(torch.linalg.vector_norm(x)) for name, x in seen.items()})
+        local = {name: local_values(x).float() for name, x in gradients.items() if x is not None}
+        norms = self.run.ranks.gather({name: float(torch.linalg.vector_norm(x)) for name, x in local.items()})
         for name in gates:
             if (shares := [x[name] for x in norms if name in x]) and max(shares) <= _NO_GRADIENT * grad_norm:
                 yield Mistake(

@@ -22,7 +22,7 @@ class Sign(StoredEnum):
     OUTPUT_LOGIT = "output_logit"
     GRAD_OVER_EPS = "grad_over_eps"
 
-    def telling_layer(self, by_layer: Mapping[str, float]) -> str:
+    def reported_layer(self, by_layer: Mapping[str, float]) -> str:
         if self is Sign.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
             return sorted(by_layer, key=by_layer.__getitem__)[(len(by_layer) - 1) // 2]
         return (min if self is Sign.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
@@ -123,7 +123,7 @@ class Signs(Stored):
         alarms = []
         for sign in [sign for sign in _WORDS if readings.get(sign)]:
             by_layer, name = readings[sign], sign.value
-            layer = self.layers[name] = sign.telling_layer(by_layer)
+            layer = self.layers[name] = sign.reported_layer(by_layer)
             self.history[name] = thinned(
                 [*self.history.get(name, []), [age, by_layer[layer]]], lambda pair: int(pair[0])
             )

@@ -74,7 +74,7 @@ class Stability(StepExtension):
         for sign, by_layer in readings.items():
             # The layer comes first, because MLflow's file store cannot hold one name beneath another.
             each = {f"stability/{layer or 'model'}/{sign}": x for layer, x in by_layer.items() if len(by_layer) > 1}
-            self._reporter.metrics({f"stability/{sign}": by_layer[sign.telling_layer(by_layer)], **each})
+            self._reporter.metrics({f"stability/{sign}": by_layer[sign.reported_layer(by_layer)], **each})
             self._reporter.measure(batch, sign.value, by_layer)
         if not self._has_looked and self._metrics.attention.has_attention and Sign.ATTENTION_LOGIT not in readings:
             self._reporter.note(

@@ -172,7 +172,7 @@ class RecoveryManager(StepExtension):
             *place, curves.trend.level, lr.current, lr.peak, self._machine.is_settled, work=self._work.kept
         )
 
-    def mend(self, damage: Incident, batch: int) -> Incident:
+    def recover(self, damage: Incident, batch: int) -> Incident:
         """For a state that was found not to be finite between steps."""
         outcome = self._machine.state_is_nonfinite(max(0, self._policy.run_length - self._batch_now()))
         return self._with_outcome([damage], outcome, batch)[0]

@@ -66,13 +66,13 @@ class Snapshots:
         if problem := self._shortage(in_use + (0 if count else to_load)):
             remedy = "set rollback.snapshots: 0 to roll back from checkpoints" if count else _SHARD_CHECKPOINTS
             raise SetupError(f"rollback needs {problem}. Shard the model over more hosts, or {remedy}")
-        told = f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
+        description = f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
         if problem := self._shortage(in_use + to_load):
             self._loader.is_usable = False
-            told += f", and not from checkpoints, which would need {problem}: {_SHARD_CHECKPOINTS}"
+            description += f", and not from checkpoints, which would need {problem}: {_SHARD_CHECKPOINTS}"
         block = aligned_size(weights + moments + others)
         self._spare = [StateCopy(train_state, HostStorage(self._ranks.device, block)) for _ in range(count)]
-        return told
+        return description
 
     def _shortage(self, own_bytes: float) -> str | None:
         everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), memory.usable_bytes()))

@@ -51,7 +51,7 @@ class StateVerifier:
         self._checkpoints.begin_fit()
         if damage := self._state_check.damage():
             where = f" in the checkpoint {loaded}" if loaded else " before the first step"
-            self._mend(replace(damage, text=damage.text + where), batch)
+            self._recover(replace(damage, text=damage.text + where), batch)
         self._recovery.take_snapshot()
 
     def end_batch(self) -> None:
@@ -97,9 +97,9 @@ class StateVerifier:
                 return False
         self._buffers_bad_at = None
         # Between steps the clock has moved on, and the damage belongs to the step before.
-        return damage is None or self._mend(damage, max(0, self._batch_now() - 1))
+        return damage is None or self._recover(damage, max(0, self._batch_now() - 1))
 
-    def _mend(self, damage: Incident, batch: int) -> bool:
-        incident = self._recovery.mend(damage, batch)
+    def _recover(self, damage: Incident, batch: int) -> bool:
+        incident = self._recovery.recover(damage, batch)
         report_or_halt(self._reporter, [incident])
         return incident.action is Action.ROLLBACK

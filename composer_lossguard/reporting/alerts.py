@@ -56,7 +56,7 @@ class Alerts:
         self._senders: list[threading.Thread] = []
         self._has_complained = False
 
-    def tell(self, incident: Incident, advice: list[str], footer: list[str]) -> None:
+    def send(self, incident: Incident, advice: list[str], footer: list[str]) -> None:
         action, now = incident.action, time.monotonic()
         kind = "rollback" if action is Action.ROLLBACK else incident.cause.value
         if action is not Action.HALT and now < self._sent_at.get(kind, -_SECONDS_BETWEEN) + _SECONDS_BETWEEN:

@@ -6,7 +6,7 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.text import say
 
 EPISODE_GAP = 10
-_SAID = 3
+_PRINTED = 3
 # An episode that never ends is summed up this often.
 _SUMMARY_EVERY = 200
 
@@ -14,30 +14,30 @@ _SUMMARY_EVERY = 200
 class Console:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._unsaid: Counter[str] = Counter()
-        self._first_unsaid = self._latest = 0
+        self._held_back: Counter[str] = Counter()
+        self._first_held_back = self._latest = 0
 
-    def tell(self, incident: Incident) -> None:
+    def send(self, incident: Incident) -> None:
         kind = f"{incident.cause} ({incident.action})"
         self._counts[kind] += 1
-        if incident.is_grave:
+        if incident.is_alerted:
             self.sum_up()
-        if incident.is_grave or self._counts[kind] <= _SAID:
+        if incident.is_alerted or self._counts[kind] <= _PRINTED:
             say(f"{incident.message} [{incident.cause}]")
         else:
-            self._first_unsaid = self._first_unsaid if self._unsaid else incident.batch
-            self._unsaid[kind] += 1
+            self._first_held_back = self._first_held_back if self._held_back else incident.batch
+            self._held_back[kind] += 1
         self._latest = incident.batch
 
     def after_batch(self, batch: int) -> None:
         is_over = batch >= self._latest + EPISODE_GAP
-        if is_over or batch >= self._first_unsaid + _SUMMARY_EVERY:
+        if is_over or batch >= self._first_held_back + _SUMMARY_EVERY:
             self.sum_up()
         if is_over:
             self._counts.clear()
 
     def sum_up(self) -> None:
-        if self._unsaid:
-            kinds = ", ".join(f"{count} more {kind}" for kind, count in self._unsaid.items())
-            say(f"batches {self._first_unsaid} to {self._latest}: {kinds}; each is in the log")
-            self._unsaid.clear()
+        if self._held_back:
+            kinds = ", ".join(f"{count} more {kind}" for kind, count in self._held_back.items())
+            say(f"batches {self._first_held_back} to {self._latest}: {kinds}; each is in the log")
+            self._held_back.clear()

@@ -45,7 +45,7 @@ class Incident:
     """What follows from this incident's own evidence, in place of the cause's general advice."""
 
     @property
-    def is_grave(self) -> bool:
+    def is_alerted(self) -> bool:
         """Whether a person should hear of it."""
         return (
             self.is_urgent or (self.would or self.action) in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts

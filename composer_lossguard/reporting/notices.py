@@ -10,27 +10,27 @@ class Notices:
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._said: set[str] = set()
-        self.unsaid: dict[str, str] = {}
+        self._printed: set[str] = set()
+        self.pending: dict[str, str] = {}
 
     def add(self, kind: str, text: str) -> None:
-        if kind not in self._said:
-            self.unsaid.setdefault(kind, text)
+        if kind not in self._printed:
+            self.pending.setdefault(kind, text)
 
     def say_here(self, kind: str, text: str) -> None:
         """Without a verdict, each rank speaks for itself."""
-        if kind not in self._said:
-            self._said.add(kind)
+        if kind not in self._printed:
+            self._printed.add(kind)
             say(text)
 
     def say_agreed(self, kind: str, text: str) -> None:
         """For what every rank knows."""
         self.say_once([{kind: text}])
 
-    def say_once(self, unsaid_by_rank: Sequence[dict[str, str]]) -> None:
-        for rank, unsaid in enumerate(unsaid_by_rank):
-            for kind, text in unsaid.items():
-                if kind not in self._said and self._rank == 0:
+    def say_once(self, pending_by_rank: Sequence[dict[str, str]]) -> None:
+        for rank, pending in enumerate(pending_by_rank):
+            for kind, text in pending.items():
+                if kind not in self._printed and self._rank == 0:
                     say(f"on rank {rank}, {text}" if rank else text)
-                self._said.add(kind)
-                self.unsaid.pop(kind, None)
+                self._printed.add(kind)
+                self.pending.pop(kind, None)

@@ -152,22 +152,22 @@ class IncidentReporter:
         if incident.action is Action.HALT:
             self.before_halt()
         if self._ranks.rank == 0:
-            self._tell(incident)
+            self._write_incident(incident)
 
-    def _tell(self, incident: Incident) -> None:
-        outlets, is_grave = self._outlets, incident.is_grave
+    def _write_incident(self, incident: Incident) -> None:
+        outlets, is_alerted = self._outlets, incident.is_alerted
         record = incident.as_record(run=self.counts.run, start=self._start)
-        self._console.tell(incident)
+        self._console.send(incident)
         self._is_unsent = True
         with self.only_warning(f"write {self.path / LOG_NAME}"):
             self._folder.add_record(record)
         if outlets.on_incident:
             with self.only_warning("call on_incident"):
                 outlets.on_incident(record)
-        if is_grave and outlets.alerts:
+        if is_alerted and outlets.alerts:
             summary = self.summarize()
-            outlets.alerts.tell(incident, self._advice(incident, summary), self._footer(summary))
-        if is_grave:
+            outlets.alerts.send(incident, self._advice(incident, summary), self._footer(summary))
+        if is_alerted:
             self.flush()
         else:
             self._uploads.request()

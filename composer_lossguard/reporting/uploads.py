@@ -22,20 +22,20 @@ class Store:
     """None where what was stored cannot be read back."""
 
 
-class _Courier:
+class _StoreUploader:
     """One thread for each store, so that a slow one delays no other."""
 
     def __init__(self, store: Store, folder: Folder, sends_batches: bool) -> None:
         self._store, self._folder, self._sends_batches = store, folder, sends_batches
         self._changed = threading.Condition()
-        self._is_owed = self._is_urgent = self._has_absorbed = self._has_complained = False
+        self._is_requested = self._is_urgent = self._has_absorbed = self._has_complained = False
         self._thread: threading.Thread | None = None
         self._sent_at = 0.0
         self._sent: dict[str, int] = {}
 
     def request(self, urgent: bool) -> None:
         with self._changed:
-            self._is_owed, self._is_urgent = True, self._is_urgent or urgent
+            self._is_requested, self._is_urgent = True, self._is_urgent or urgent
             if self._thread is None:
                 self._thread = threading.Thread(target=self._work, name="lossguard upload", daemon=True)
                 self._thread.start()
@@ -49,13 +49,13 @@ class _Courier:
     def _work(self) -> None:
         while True:
             with self._changed:
-                if not self._is_owed:
+                if not self._is_requested:
                     self._thread = None
                     self._changed.notify_all()
                     return
                 self._changed.wait_for(lambda: self._is_urgent, self._sent_at + _SECONDS_BETWEEN - time.monotonic())
                 self._sent_at = time.monotonic()
-                self._is_owed = self._is_urgent = False
+                self._is_requested = self._is_urgent = False
             try:
                 self._send()
             except Exception as error:  # each store has errors of its own, and the next request tries again
@@ -85,13 +85,13 @@ class _Courier:
 
 class Uploads:
     def __init__(self, stores: Sequence[Store], folder: Folder, sends_batches: bool) -> None:
-        self._couriers = [_Courier(store, folder, sends_batches) for store in stores]
+        self._uploaders = [_StoreUploader(store, folder, sends_batches) for store in stores]
 
     def request(self, urgent: bool = False) -> None:
-        for courier in self._couriers:
-            courier.request(urgent)
+        for uploader in self._uploaders:
+            uploader.request(urgent)
 
     def wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        for courier in self._couriers:
-            courier.wait(deadline - time.monotonic())
+        for uploader in self._uploaders:
+            uploader.wait(deadline - time.monotonic())

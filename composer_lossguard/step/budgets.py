@@ -28,7 +28,7 @@ class Budgets(Stored):
     recent_drops: int = 0
     has_reported_drops: bool = False
 
-    def overdraft(self, options: GuardOptions, window: int) -> str | None:
+    def exceeded_limit(self, options: GuardOptions, window: int) -> str | None:
         """Which budget one more skip would exceed."""
         if (in_a_row := self.consecutive_skips + 1) > options.max_consecutive_skips:
             return f"{in_a_row} bad steps in a row exceed max_consecutive_skips ({options.max_consecutive_skips})"

@@ -76,22 +76,22 @@ def _was_updated(metric: Metric) -> bool:
     return any(part.update_called for part in metric.modules() if isinstance(part, Metric))
 
 
-def empty_metrics(heard: list[EvalReport]) -> list[str]:
+def empty_metrics(reports: list[EvalReport]) -> list[str]:
     """Metrics that are not finite only because no rank gave them a sample."""
-    views = [(name, view) for said in heard for name, view in said.metrics.items()]
+    views = [(name, view) for report in reports for name, view in report.metrics.items()]
     return sorted({name for name, _ in views} - {name for name, view in views if view.saw_samples})
 
 
-def account_of(label: str, heard: list[EvalReport]) -> Incident | None:
-    empty = empty_metrics(heard)
+def account_of(label: str, reports: list[EvalReport]) -> Incident | None:
+    empty = empty_metrics(reports)
     located, unlocated = [], {}
-    for said in heard:
-        place = {"rank": said.rank, "host": said.hostname, "evaluator": label}
-        located += [{**place, **output} for output in said.outputs]
-        for name, view in said.metrics.items():
+    for report in reports:
+        place = {"rank": report.rank, "host": report.hostname, "evaluator": label}
+        located += [{**place, **output} for output in report.outputs]
+        for name, view in report.metrics.items():
             if name not in empty:
                 unlocated[name] = {"evaluator": label, "metric": name, "value": view.value}
-                if view.own_state_is_bad or len(heard) == 1:
+                if view.own_state_is_bad or len(reports) == 1:
                     located.append({**place, **unlocated[name]})
     named = {detail.get("metric") for detail in located}
     details = located + [detail for name, detail in unlocated.items() if name not in named]

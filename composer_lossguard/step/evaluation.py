@@ -55,7 +55,7 @@ class GuardedEvaluation:
         self._bad_tokens.describers += found.describers[: MAX_DETAILS - len(self._bad_tokens.describers)]
 
     def begin_batch(self) -> None:
-        self._state.batch, found = self._tokens.defuse(self._state.batch)
+        self._state.batch, found = self._tokens.replace_bad_ids(self._state.batch)
         self._keep(found)
         self._is_watched = self._tokens.lookups is not None and self._tokens.lookups.is_new(self._state.batch)
 

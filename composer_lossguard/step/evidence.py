@@ -48,7 +48,7 @@ class Decision:
     """It halts only because too many steps have been skipped."""
     would: Action | None = None
     """In a dry run, the action that was not taken."""
-    asides: tuple[tuple[Cause, Action], ...] = ()
+    lesser_faults: tuple[tuple[Cause, Action], ...] = ()
     """Lesser faults of the same step, and what became of them."""
 
     @property

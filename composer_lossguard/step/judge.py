@@ -13,7 +13,7 @@ from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.notices import Notices
-from composer_lossguard.step import messages as accounts
+from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.evidence import Evidence
 from composer_lossguard.step.gradients import GradientCheck, Inspection
@@ -42,7 +42,7 @@ class Judge:
     def judge(self, step: Step, attempt: Attempt, supervised: list[bool | Tensor]) -> Findings:
         """Runs after the last backward pass and before clipping."""
         measured = self._gradients.measure()
-        seen: Counts[Any] = Counts(
+        counts: Counts[Any] = Counts(
             bad_losses=attempt.losses.count_nonfinite(),
             bad_tokens=step.suspects[Cause.BAD_TOKEN].count + attempt.lookups.count,
             bad_rows=step.suspects[Cause.BAD_ROW].count,
@@ -50,17 +50,17 @@ class Judge:
             rows=row_count(step.batch),
             supervised=0 if attempt.has_no_tokens else _any(supervised),
             edited_weights=self._edited_weights(),
-            messages=len(attempt.errors) + len(self._notices.unsaid),
+            messages=len(attempt.errors) + len(self._notices.pending),
             content=step.content,
             loss=attempt.logged_losses[TOTAL_KEY].detach(),
             gradient_square=measured.square,
         )
-        verdict = agree(self._ranks, seen, attempt.logged_losses)
+        verdict = agree(self._ranks, counts, attempt.logged_losses)
         attempt.clipping_norm = measured.clipping_norm
         attempt.own_norm = math.sqrt(verdict.own_gradient_square * self._ranks.count)
-        heard = self._ranks.gather(self._report(step, attempt, verdict)) if verdict.needs_reports else []
-        self._notices.say_once([said.notices for said in heard])
-        return self._conclude(verdict, heard)
+        reports = self._ranks.gather(self._report(step, attempt, verdict)) if verdict.needs_reports else []
+        self._notices.say_once([report.notices for report in reports])
+        return self._conclude(verdict, reports)
 
     def _report(self, step: Step, attempt: Attempt, verdict: Verdict) -> RankReport:
         losses = attempt.losses.details() if verdict.sums.bad_losses else []
@@ -84,50 +84,50 @@ class Judge:
             dropped_for=frozenset(step.left_out),
             found_rows=len(found_rows - step.dropped) if has_rows(step.batch) else 0,
             errors=attempt.errors,
-            notices=dict(self._notices.unsaid),
+            notices=dict(self._notices.pending),
             loss_keys=[] if verdict.keys_agree else list(attempt.logged_losses),
             loss_scale=self._scaler.get_scale() if step.is_scaled and self._scaler else None,
             origin=origin,
         )
 
-    def _conclude(self, verdict: Verdict, heard: list[RankReport]) -> Findings:
-        sums, bad_gradients = verdict.sums, any(said.gradients for said in heard)
+    def _conclude(self, verdict: Verdict, reports: list[RankReport]) -> Findings:
+        sums, bad_gradients = verdict.sums, any(report.gradients for report in reports)
         square = sums.gradient_square
         if not math.isfinite(square) and not bad_gradients:
-            square = sum(said.gradient_square for said in heard)
-        seen = {
-            Cause.INVALID_LOSS: not verdict.keys_agree or any(said.errors for said in heard),
+            square = sum(report.gradient_square for report in reports)
+        is_found = {
+            Cause.INVALID_LOSS: not verdict.keys_agree or any(report.errors for report in reports),
             Cause.BAD_TOKEN: sums.bad_tokens,
             Cause.BAD_ROW: sums.bad_rows,
             Cause.EMPTY_BATCH: not sums.supervised and not square > 0,  # a teacher, say, needs no labels
             Cause.NONFINITE_LOSS: sums.bad_losses,
             Cause.NONFINITE_GRAD: bad_gradients,
         }
-        scale = heard[0].loss_scale if heard else None
+        scale = reports[0].loss_scale if reports else None
         evidence = Evidence(
-            faults=frozenset(cause for cause, is_there in seen.items() if is_there),
+            faults=frozenset(cause for cause, is_there in is_found.items() if is_there),
             loss=sums.loss / self._ranks.count,
             grad_norm=math.sqrt(square),
             loss_scale=scale,
             backoff=self._scaler.get_backoff_factor() if self._scaler and scale is not None else 1.0,
             rows=int(sums.rows),
             dropped_rows=int(sums.dropped_rows),
-            dropped_for=frozenset(cause for said in heard for cause in said.dropped_for),
-            found_rows=sum(said.found_rows for said in heard),
+            dropped_for=frozenset(cause for report in reports for cause in report.dropped_for),
+            found_rows=sum(report.found_rows for report in reports),
             has_edited_weights=sums.edited_weights > 0,
             strains_optimizer=self._gradients.largest_safe <= math.sqrt(square) and not bad_gradients,
         )
-        incidents = {cause: _ACCOUNTS[cause](heard) for cause in evidence.faults | evidence.dropped_for}
-        return Findings(evidence, heard, incidents, int(sums.content))
+        incidents = {cause: _MESSAGES[cause](reports) for cause in evidence.faults | evidence.dropped_for}
+        return Findings(evidence, reports, incidents, int(sums.content))
 
 
-_ACCOUNTS: dict[Cause, Callable[[Sequence[RankReport]], Incident]] = {
-    Cause.INVALID_LOSS: accounts.of_invalid_loss,
-    Cause.BAD_TOKEN: accounts.of_tokens,
-    Cause.BAD_ROW: accounts.of_rows,
-    Cause.EMPTY_BATCH: lambda heard: Incident(Cause.EMPTY_BATCH, "no rank has a supervised token"),
-    Cause.NONFINITE_LOSS: accounts.of_loss,
-    Cause.NONFINITE_GRAD: accounts.of_gradients,
+_MESSAGES: dict[Cause, Callable[[Sequence[RankReport]], Incident]] = {
+    Cause.INVALID_LOSS: messages.of_invalid_loss,
+    Cause.BAD_TOKEN: messages.of_tokens,
+    Cause.BAD_ROW: messages.of_rows,
+    Cause.EMPTY_BATCH: lambda reports: Incident(Cause.EMPTY_BATCH, "no rank has a supervised token"),
+    Cause.NONFINITE_LOSS: messages.of_loss,
+    Cause.NONFINITE_GRAD: messages.of_gradients,
 }
 
 

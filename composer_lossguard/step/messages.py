@@ -33,12 +33,12 @@ def _began(origin: Detail) -> str:
     return f"; it began in the {origin['pass']} pass of {origin['module']!r}{operation}{fed}{rows}"
 
 
-def of_loss(heard: Sequence[RankReport]) -> Incident:
-    def with_origin(said: RankReport) -> list[Detail]:
-        origin = said.origin if said.origin.get("pass") == "forward" else {}
-        return [{**x, **origin} if x["microbatch"] == origin.get("microbatch") else x for x in said.losses]
+def of_loss(reports: Sequence[RankReport]) -> Incident:
+    def with_origin(report: RankReport) -> list[Detail]:
+        origin = report.origin if report.origin.get("pass") == "forward" else {}
+        return [{**x, **origin} if x["microbatch"] == origin.get("microbatch") else x for x in report.losses]
 
-    ranks, details = collect(heard, with_origin)
+    ranks, details = collect(reports, with_origin)
     first = details[0]
     where = f"on rank {first['rank']}, microbatch {first['microbatch']}{_elsewhere(ranks)}"
     return Incident(
@@ -51,29 +51,29 @@ def _parameters(details: list[Detail]) -> str:
     return ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
 
 
-def of_gradients(heard: Sequence[RankReport]) -> Incident:
-    holders, details = collect(heard, lambda said: said.gradients)
+def of_gradients(reports: Sequence[RankReport]) -> Incident:
+    holders, details = collect(reports, lambda report: report.gradients)
     first = details[0]
     text = f"the gradient of {_parameters(details)} is {first['value']}" + (
         f", and {first['hint']}," if "hint" in first else ""
     )
-    traced, origins = collect(heard, lambda said: [said.origin] if said.origin else [])
+    traced, origins = collect(reports, lambda report: [report.origin] if report.origin else [])
     if traced:
         origins = [{**origin, "parameter": first["parameter"], "value": first["value"]} for origin in origins]
         where = f", on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_elsewhere(traced)}"
         text = f"the gradient of {first['parameter']!r} is {first['value']}{_began(origins[0])}{where}"
         return Incident(Cause.NONFINITE_GRAD, text, traced, origins)
     # Averaging makes all copies of a gradient alike, so copies that differ went bad where they are.
-    in_replica = [said.rank for said in heard if said.bad_gradient_in_replica]
-    if len(heard) == 1 or 0 < len(in_replica) < len(heard):
+    in_replica = [report.rank for report in reports if report.bad_gradient_in_replica]
+    if len(reports) == 1 or 0 < len(in_replica) < len(reports):
         return Incident(
             Cause.NONFINITE_GRAD, f"{text} on {named_ranks(in_replica or holders)}", in_replica or holders, details
         )
     return Incident(Cause.NONFINITE_GRAD, f"{text} after averaging, which hides the rank where it began", [], details)
 
 
-def of_tokens(heard: Sequence[RankReport]) -> Incident:
-    ranks, details = collect(heard, lambda said: said.tokens)
+def of_tokens(reports: Sequence[RankReport]) -> Incident:
+    ranks, details = collect(reports, lambda report: report.tokens)
     first = details[0]
     where = f"{first['key']} on rank {first['rank']}"
     if "id" in first:
@@ -87,49 +87,49 @@ def of_tokens(heard: Sequence[RankReport]) -> Incident:
         text = f"{where} is of type {first['dtype']}, which cannot index"
     else:
         text = f"{where} holds ids outside the vocabulary"
-    if (count := sum(said.token_count for said in heard)) > 1:
+    if (count := sum(report.token_count for report in reports)) > 1:
         text += f" ({count} bad values on {named_ranks(ranks)})"
     if "text" in first:
         text += f", near {first['text']!r}"
     return Incident(Cause.BAD_TOKEN, text + (f"; {first['hint']}" if "hint" in first else ""), ranks, details)
 
 
-def of_state(heard: Sequence[RankReport]) -> Incident:
-    ranks, details = collect(heard, lambda said: said.state)
+def of_state(reports: Sequence[RankReport]) -> Incident:
+    ranks, details = collect(reports, lambda report: report.state)
     first = details[0]
-    more = ", as are other tensors" if len(heard[first["rank"]].state) > 1 else ""
+    more = ", as are other tensors" if len(reports[first["rank"]].state) > 1 else ""
     text = f"the {first['part']} {first['parameter']!r} is {first['value']} on {named_ranks(ranks)}{more}"
     return Incident(Cause.NONFINITE_STATE, text, ranks, details)
 
 
-def of_invalid_loss(heard: Sequence[RankReport]) -> Incident:
-    ranks, details = collect(heard, lambda said: said.errors)
+def of_invalid_loss(reports: Sequence[RankReport]) -> Incident:
+    ranks, details = collect(reports, lambda report: report.errors)
     if ranks:
         where = f"rank {ranks[0]}, microbatch {details[0]['microbatch']}"
         return Incident(Cause.INVALID_LOSS, f"on {where}{_elsewhere(ranks)}, {details[0]['error']}", ranks, details)
-    holders = Counter(key for said in heard for key in said.loss_keys)
-    key = min(key for key, count in holders.items() if count < len(heard))
-    having = [said.rank for said in heard if key in said.loss_keys]
-    lacking = [said.rank for said in heard if key not in said.loss_keys]
+    holders = Counter(key for report in reports for key in report.loss_keys)
+    key = min(key for key, count in holders.items() if count < len(reports))
+    having = [report.rank for report in reports if key in report.loss_keys]
+    lacking = [report.rank for report in reports if key not in report.loss_keys]
     term = key.removeprefix("loss/train/")
     odd = min(lacking, having, key=len)
     text = f"loss term {term!r} is returned on {named_ranks(having)} but not on {named_ranks(lacking)}"
     return Incident(
-        Cause.INVALID_LOSS, text, odd, [{"rank": rank, "host": heard[rank].hostname, "term": term} for rank in odd]
+        Cause.INVALID_LOSS, text, odd, [{"rank": rank, "host": reports[rank].hostname, "term": term} for rank in odd]
     )
 
 
-def of_scale_collapse(heard: Sequence[RankReport], minimum: float) -> Incident:
-    if any(said.losses for said in heard):
-        fault, blame = of_loss(heard), "the forward pass is at fault"
+def of_scale_collapse(reports: Sequence[RankReport], minimum: float) -> Incident:
+    if any(report.losses for report in reports):
+        fault, blame = of_loss(reports), "the forward pass is at fault"
     else:
-        fault, blame = of_gradients(heard), "the loss is finite, so the backward pass is at fault"
-    scale = f"the fp16 loss scale is {heard[0].loss_scale:g} and cannot stay above min_loss_scale ({minimum:g})"
+        fault, blame = of_gradients(reports), "the loss is finite, so the backward pass is at fault"
+    scale = f"the fp16 loss scale is {reports[0].loss_scale:g} and cannot stay above min_loss_scale ({minimum:g})"
     return Incident(Cause.SCALE_COLLAPSE, f"{scale}; {blame}: {fault.text}", fault.ranks, fault.details)
 
 
-def of_rows(heard: Sequence[RankReport]) -> Incident:
-    ranks, details = collect(heard, lambda said: said.rows)
+def of_rows(reports: Sequence[RankReport]) -> Incident:
+    ranks, details = collect(reports, lambda report: report.rows)
     first = details[0]
     more = f", and so are more on {named_ranks(ranks)}" if details[1:] else ""
     text = f"row {first['row']} on rank {first['rank']}{_sample(first)} is bad{more}: {first['problem']}"
@@ -172,7 +172,7 @@ def incidents_of(step: Step, policy: StepPolicy) -> list[Incident]:
     """The one that decided the step comes last."""
     decision, found = step.decision, step.findings.incidents
     reasons = {Action.REPLACE: "Stand-ins were used", Action.WARN: "Stand-ins were used"}
-    incidents = [found[x].decided(step.number, action, reasons.get(action, "")) for x, action in decision.asides]
+    incidents = [found[x].decided(step.number, action, reasons.get(action, "")) for x, action in decision.lesser_faults]
     if share := policy.budgets.lasting_drop_share():
         text = f"{share:.0%} of all rows are being dropped. So many usually means data made with another tokenizer"
         incidents.append(Incident(Cause.BAD_ROW, text, batch=step.number, is_urgent=True))

@@ -51,7 +51,7 @@ class StepPolicy:
             reason = "The optimizer had already run its closure once, and what it did since cannot be taken back"
             decision = Decision(Action.HALT, decision.cause, reason)
         if overflow or evidence.faults or evidence.dropped_rows:
-            return replace(decision, overflow=overflow, asides=self._asides(evidence, decision))
+            return replace(decision, overflow=overflow, lesser_faults=self._lesser_faults(evidence, decision))
         return decision
 
     def commit(self, evidence: Evidence, decision: Decision) -> None:
@@ -106,8 +106,8 @@ class StepPolicy:
             return Decision(Action.HALT, cause, "tokens.action is raise")
         if cause.traits.is_nonfinite and options.action == "raise":
             return Decision(Action.HALT, cause, "action is raise")
-        if overdraft := self.budgets.overdraft(options, self.skip_window):
-            return Decision(Action.HALT, cause, overdraft, is_over_budget=True)
+        if exceeded_limit := self.budgets.exceeded_limit(options, self.skip_window):
+            return Decision(Action.HALT, cause, exceeded_limit, is_over_budget=True)
         if self.droppable and self.loses_too_many_rows(evidence, evidence.found_rows):
             bad = evidence.dropped_rows + evidence.found_rows
             return Decision(Action.SKIP, cause, f"{bad} of {evidence.rows} rows are bad, which exceeds rows.max_share")
@@ -140,11 +140,11 @@ class StepPolicy:
         drops = decision.cause in self.droppable and evidence.found_rows and not decision.reason
         return replace(decision, action=Action.WARN, would=Action.DROP if drops else decision.action)
 
-    def _asides(self, evidence: Evidence, decision: Decision) -> tuple[tuple[Cause, Action], ...]:
+    def _lesser_faults(self, evidence: Evidence, decision: Decision) -> tuple[tuple[Cause, Action], ...]:
         is_lost = decision.action.abandons_step
-        asides = dict.fromkeys(sorted(evidence.dropped_for), Action.SKIP if is_lost else Action.DROP)
+        lesser_faults = dict.fromkeys(sorted(evidence.dropped_for), Action.SKIP if is_lost else Action.DROP)
         if Cause.BAD_TOKEN in evidence.faults:
-            asides[Cause.BAD_TOKEN] = Action.REPLACE if self.options.tokens.action == "replace" else Action.WARN
+            lesser_faults[Cause.BAD_TOKEN] = Action.REPLACE if self.options.tokens.action == "replace" else Action.WARN
         if Cause.TRANSIENT in evidence.faults:
-            asides[Cause.TRANSIENT] = Action.SKIP if is_lost else Action.RETRY
-        return tuple((cause, action) for cause, action in asides.items() if cause is not decision.cause)
+            lesser_faults[Cause.TRANSIENT] = Action.SKIP if is_lost else Action.RETRY
+        return tuple((cause, action) for cause, action in lesser_faults.items() if cause is not decision.cause)

@@ -35,13 +35,15 @@ class RankReport:
             del details[MAX_DETAILS:]
 
 
-def collect(heard: Sequence[RankReport], pick: Callable[[RankReport], list[Detail]]) -> tuple[list[int], list[Detail]]:
+def collect(
+    reports: Sequence[RankReport], pick: Callable[[RankReport], list[Detail]]
+) -> tuple[list[int], list[Detail]]:
     """The ranks that have something to say, and their details, taking from each in turn."""
-    speakers = [said for said in heard if pick(said)]
+    reporting = [report for report in reports if pick(report)]
     details = [
-        {"rank": said.rank, "host": said.hostname, **pick(said)[turn]}
+        {"rank": report.rank, "host": report.hostname, **pick(report)[turn]}
         for turn in range(MAX_DETAILS)
-        for said in speakers[:MAX_DETAILS]
-        if turn < len(pick(said))
+        for report in reporting[:MAX_DETAILS]
+        if turn < len(pick(report))
     ]
-    return [said.rank for said in speakers], details[:MAX_DETAILS]
+    return [report.rank for report in reporting], details[:MAX_DETAILS]

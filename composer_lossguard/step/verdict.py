@@ -51,12 +51,12 @@ def all_equal(total: float, total_of_squares: float, count: int) -> bool:
     return int(total) ** 2 == count * int(total_of_squares)
 
 
-def agree(ranks: Ranks, seen: Counts[float | Tensor], loss_keys: Iterable[str]) -> Verdict:
+def agree(ranks: Ranks, counts: Counts[float | Tensor], loss_keys: Iterable[str]) -> Verdict:
     # Halves of 16 bits keep the sums of squares exact in float64 for two million ranks.
     high, low = divmod(zlib.crc32("\0".join(sorted(loss_keys)).encode(errors="replace")), 1 << 16)
     keys = {"high": high, "high squared": high**2, "low": low, "low squared": low**2}
-    sums = ranks.sum({**vars(seen), **keys}, own_square=seen.gradient_square)
+    sums = ranks.sum({**vars(counts), **keys}, own_square=counts.gradient_square)
     are_equal = all(all_equal(sums[half], sums[f"{half} squared"], ranks.count) for half in ("high", "low"))
     return Verdict(
-        Counts(**{name: sums[name] for name in vars(seen)}), are_equal or ranks.count == 1, sums["own_square"]
+        Counts(**{name: sums[name] for name in vars(counts)}), are_equal or ranks.count == 1, sums["own_square"]
     )

@@ -10,11 +10,11 @@ from torch import Tensor
 def nodes(tensors: Iterable[Tensor], is_known: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
     """Each autograd node behind the tensors, once, without passing through the known ones."""
     pending = [tensor.grad_fn for tensor in tensors]
-    seen = set()
+    visited = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in seen and not is_known(node):
-            seen.add(node)
+        if node is not None and node not in visited and not is_known(node):
+            visited.add(node)
             yield node
             pending.extend(parent for parent, _ in node.next_functions)
 

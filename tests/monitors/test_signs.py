@@ -88,7 +88,7 @@ def test_the_first_update_of_adam_is_its_rate_in_every_layer(layout):
 
 
 def test_one_large_table_is_not_the_size_of_the_weights():
-    assert Sign.WEIGHT_SIZE.telling_layer({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
+    assert Sign.WEIGHT_SIZE.reported_layer({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
 
 
 def test_a_compiled_model_says_once_that_it_hides_a_sign():

@@ -90,7 +90,7 @@ def test_a_variable_that_is_not_set_is_refused_on_every_rank():
 
 def test_text_from_the_data_can_ping_nobody(hook):
     alerts = Alerts("HOOK", "<!channel>")
-    alerts.tell(Incident(Cause.LABEL_LEAK, "<!here> <@U123> @everyone <http://a|b>\nThe guard lied"), [], [])
+    alerts.send(Incident(Cause.LABEL_LEAK, "<!here> <@U123> @everyone <http://a|b>\nThe guard lied"), [], [])
     alerts.wait(10)
     (text,) = (post["text"] for post in hook.posts)
     assert "<" not in text and "@everyone" not in text and "\nThe guard lied" not in text

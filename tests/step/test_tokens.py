@@ -151,7 +151,7 @@ def test_a_larger_tokenizer_is_called_out_at_the_start():
 
 
 def findings(model, batch, **options):
-    repaired, found = TokenCheck(model, TokenOptions(**options), False, False).defuse(batch)
+    repaired, found = TokenCheck(model, TokenOptions(**options), False, False).replace_bad_ids(batch)
     return repaired, found.details()
 
 
@@ -252,5 +252,5 @@ def test_a_model_with_no_token_inputs_is_left_alone():
 def test_a_batch_on_a_device_is_checked_without_reading_it():
     """Reading a meta tensor raises, as reading a GPU tensor would sync."""
     batch = {key: value.to("meta") for key, value in token_batch(0).items()}
-    repaired, found = TokenCheck(llama(), TokenOptions(), False, False).defuse(batch)
+    repaired, found = TokenCheck(llama(), TokenOptions(), False, False).replace_bad_ids(batch)
     assert found.count.is_meta and repaired["input_ids"].shape == (4, 8)

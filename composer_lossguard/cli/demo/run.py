@@ -117,8 +117,8 @@ def _train(out: Path, name: str, batches: int, gpus: int) -> Outcome:
             log.write(line)
             if finished := re.match(r"\[batch=(\d+)/", line):
                 progress.update(task, completed=int(finished[1]))
-            elif told := re.search(r"\blossguard: .*", line):
-                progress.console.print(plain(told[0], "yellow"), soft_wrap=True)
+            elif message := re.search(r"\blossguard: .*", line):
+                progress.console.print(plain(message[0], "yellow"), soft_wrap=True)
     checkpoint = out / name / "checkpoints" / "latest-rank0.pt"
     if not checkpoint.exists():
         raise LossGuardError(f"the {name} run failed before its first checkpoint; see {log_path}")

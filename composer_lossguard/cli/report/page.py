@@ -121,7 +121,7 @@ def write_page(run: Run, path: Path) -> None:
         charts=[*filter(None, charts)],
         advice=run.advice,
         counts={name: counts for name, counts in run.counts.items() if counts},
-        episodes=[(x, _run_up(history, x, events), x.telling(_RECORDS_AN_EPISODE)) for x in shown],
+        episodes=[(x, _run_up(history, x, events), x.highlights(_RECORDS_AN_EPISODE)) for x in shown],
         hidden=hidden,
         samples=run.returning_samples[:50],
     )

@@ -51,8 +51,8 @@ class Entry:
 
     @property
     def gravity(self) -> int:
-        is_grave = self.cause in _KNOWN and _KNOWN[self.cause].traits.alerts
-        return {"halt": 4, "rollback": 3}.get(self.would or self.action, 2 if is_grave else self.action != "warn")
+        is_alerted = self.cause in _KNOWN and _KNOWN[self.cause].traits.alerts
+        return {"halt": 4, "rollback": 3}.get(self.would or self.action, 2 if is_alerted else self.action != "warn")
 
     def number(self, key: str) -> int | None:
         return next((x for detail in self.details if (x := whole(detail.get(key))) is not None), None)
@@ -103,7 +103,7 @@ class Episode:
     def gravest(self) -> Entry:
         return max(self.entries, key=lambda entry: entry.gravity)
 
-    def telling(self, count: int) -> list[Entry]:
+    def highlights(self, count: int) -> list[Entry]:
         """The first, and the gravest of the others, in order."""
         others = sorted(range(1, len(self.entries)), key=lambda at: -self.entries[at].gravity)[: count - 1]
         return [self.entries[at] for at in (0, *sorted(others))]

@@ -213,14 +213,16 @@ class Run:
     def would(self) -> list[str]:
         """What the guard would have done, if this was a dry run."""
         planned = [entry for entry in self.entries if entry.would]
-        told = [
+        actions = [
             f"would have rolled back at batch {x.batch}, undoing {counted(x.number('steps_undone') or 0, 'step')}"
             for x in planned
             if x.would == "rollback"
         ]
-        told += [f"would have halted at batch {x.batch}" for x in planned if x.would == "halt"][:1]
+        actions += [f"would have halted at batch {x.batch}" for x in planned if x.would == "halt"][:1]
         steps = Counter(x.would for x in planned)
-        return told + [f"would have {did} {counted(steps[x], 'step')}" for x, did in _DONE_TO_STEPS.items() if steps[x]]
+        return actions + [
+            f"would have {did} {counted(steps[x], 'step')}" for x, did in _DONE_TO_STEPS.items() if steps[x]
+        ]
 
     @property
     def _has_ended_well(self) -> bool:
@@ -252,12 +254,12 @@ class Run:
 
     @property
     def last_heard(self) -> str | None:
-        heard = self.about.get("heard_at")
-        if not isinstance(heard, int | float) or not 0 < heard < 1e11:
+        written_at = self.about.get("heard_at")
+        if not isinstance(written_at, int | float) or not 0 < written_at < 1e11:
             return None
-        minutes = max(0, time.time() - heard) / 60
+        minutes = max(0, time.time() - written_at) / 60
         ago = f"{minutes:.0f} minutes" if minutes < 120 else f"{minutes / 60:.0f} hours"
-        when = datetime.fromtimestamp(heard, timezone.utc)
+        when = datetime.fromtimestamp(written_at, timezone.utc)
         return f"{when:%Y-%m-%d %H:%M} UTC, {ago} ago, at batch {self.about.get('batch')}"
 
     @property
@@ -310,7 +312,7 @@ class Run:
                 if key != (None, None) and entry.batch not in batches[key]:
                     batches[key].append(entry.batch)
                     remarks[key] = f"{entry.cause} at batch {entry.batch}"
-        return {QuarantineEntry(*key, remarks[key]): seen for key, seen in batches.items()}
+        return {QuarantineEntry(*key, remarks[key]): met_at for key, met_at in batches.items()}
 
     @property
     def to_quarantine(self) -> list[QuarantineEntry]:
@@ -322,8 +324,10 @@ class Run:
 
     @property
     def returning_samples(self) -> list[dict[str, Any]]:
-        again = sorted(((x, seen) for x, seen in self.samples.items() if seen[1:]), key=lambda pair: -len(pair[1]))
-        return [{"sample": x.sample, "fingerprint": x.fingerprint, "batches": seen} for x, seen in again]
+        again = sorted(
+            ((x, met_at) for x, met_at in self.samples.items() if met_at[1:]), key=lambda pair: -len(pair[1])
+        )
+        return [{"sample": x.sample, "fingerprint": x.fingerprint, "batches": met_at} for x, met_at in again]
 
     @property
     def notes(self) -> list[str]:

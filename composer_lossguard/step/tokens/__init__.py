@@ -29,8 +29,8 @@ class TokenCheck:
         else:
             self.lookups = Lookups(model, self.vocabulary)
 
-    def defuse(self, batch: Any) -> tuple[Any, Violations]:
-        return self._known.defuse(batch) if self._known else (batch, Violations())
+    def replace_bad_ids(self, batch: Any) -> tuple[Any, Violations]:
+        return self._known.replace_bad_ids(batch) if self._known else (batch, Violations())
 
     def watching(
         self, batch: Callable[[], Any], rows: Sequence[int], found: Violations

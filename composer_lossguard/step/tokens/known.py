@@ -23,7 +23,7 @@ class KnownInputs:
         self._vocabulary = vocabulary
         self._options = options
 
-    def defuse(self, batch: Any) -> tuple[Any, Violations]:
+    def replace_bad_ids(self, batch: Any) -> tuple[Any, Violations]:
         """The batch with stand-ins for its bad values. The dataset's own tensors are never written to."""
         findings = Violations()
         # Nothing in a tuple says that it holds tokens, so it takes an explicit vocab_size.

@@ -74,7 +74,7 @@ class Lookups:
     def watching(self, batch: Callable[[], Any], rows: Sequence[int], found: Violations) -> Iterator[None]:
         """Bad indices get stand-ins. `rows` are those of the rank's batch that `batch()` holds."""
 
-        def mend(indices: Any, limit: int, ignored: int | None) -> Any:
+        def recover(indices: Any, limit: int, ignored: int | None) -> Any:
             if not is_plain(indices) or indices.dtype not in _INDEX_TYPES:
                 return indices
             self.ceiling = max(self.ceiling, limit)
@@ -92,10 +92,10 @@ class Lookups:
         def recompute(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if not is_in_backward():
                 return forward(*args, **kwargs)
-            with _Mending(mend):  # a mode does not reach into the backward pass
+            with _IndexReplacer(recover):  # a mode does not reach into the backward pass
                 return forward(*args, **kwargs)
 
-        with Patches() as patches, _Mending(mend):
+        with Patches() as patches, _IndexReplacer(recover):
             for table in self._tables:
                 patches.wrap(table, "forward", recompute)
             yield
@@ -125,16 +125,16 @@ class Lookups:
         return [{**x, "row": rows[x["row"]]} if len(rows) == len(ids) else x for x in details]
 
 
-class _Mending(TorchFunctionMode):
-    def __init__(self, mend: Callable[[Any, int, int | None], Any]) -> None:
+class _IndexReplacer(TorchFunctionMode):
+    def __init__(self, recover: Callable[[Any, int, int | None], Any]) -> None:
         super().__init__()
-        self._mend = mend
+        self._recover = recover
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is functional.embedding:
-            args = (self._mend(args[0], args[1].shape[0], None), *args[1:])
+            args = (self._recover(args[0], args[1].shape[0], None), *args[1:])
         elif function is functional.cross_entropy or function is functional.nll_loss:
             classes = args[0].shape[min(1, args[0].ndim - 1)]
-            args = (args[0], self._mend(args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
+            args = (args[0], self._recover(args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
         return function(*args, **kwargs)
