@@ -27,6 +27,8 @@ Poison = Callable[[Tensor], Tensor]
 
 
 class _NanGradient(torch.autograd.Function):
+    """Leaves a value alone, and puts NaN in its gradient."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
         return value.clone()
@@ -59,6 +61,8 @@ def _poison_first(value: Any, poison: Poison) -> Any:
 
 
 class FaultPlanter:
+    """What `fault_injector` holds for one `fit()`."""
+
     def __init__(self, faults: list[Fault], state: State) -> None:
         self._faults, self._state = faults, state
         self._model = composer_model(state)

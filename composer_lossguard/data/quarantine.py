@@ -17,6 +17,8 @@ _ENTRY = re.compile(r"(?P<sample>\d+)?\s*(?:fp:(?P<fingerprint>[0-9a-f]{16}))?",
 
 @dataclass(frozen=True)
 class Entry:
+    """One line of a quarantine file: a sample, by its index or its fingerprint."""
+
     sample: int | None
     fingerprint: str | None
     remark: str = ""
@@ -24,6 +26,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Quarantine:
+    """What a quarantine file holds."""
+
     dataset: str | None
     """Describes the dataset that the file was made for."""
     entries: list[Entry]

@@ -9,6 +9,8 @@ MAX_PERIOD, MIN_TIMES = 13, 32
 
 @dataclass(frozen=True)
 class Repeat:
+    """A short pattern of tokens that a row repeats many times."""
+
     position: int
     period: int
     times: int

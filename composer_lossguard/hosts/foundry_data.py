@@ -20,11 +20,13 @@ Samples = Iterator[tuple[int, Mapping[str, Any]]]
 
 
 class UnreadableShard(Exception):
-    pass
+    """A shard is missing or damaged."""
 
 
 @dataclass(frozen=True)
 class Portion:
+    """Samples that one worker reads at a time."""
+
     count: int
     read: Callable[[], Samples]
     shard_start: int = 0

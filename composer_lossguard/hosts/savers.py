@@ -44,6 +44,8 @@ class Saver:
 
 
 class ComposerSaver(Saver):
+    """Composer's own CheckpointSaver."""
+
     can_be_loaded = True
 
     @property

@@ -12,6 +12,8 @@ from composer_lossguard.step.recording import open_reporter, ranks_of
 
 
 class Monitor:
+    """Connects the routers' health to the log: `loss_guard`'s, or one of its own."""
+
     def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
         self._options, self._state, self._logger = options, state, logger
         self._ranks, self._counts = ranks_of(state), IncidentCounts()

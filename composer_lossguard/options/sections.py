@@ -43,6 +43,8 @@ class ActionSection(Section):
 
 
 class LossOptions(Section):
+    """The `loss` section, and the options of `loss_sanitizer`."""
+
     weights: dict[str, Annotated[float, number("a finite number", math.isfinite, {"off": 0})]] = Field(
         default={}, description="Term to weight. When given, `total` is rebuilt from exactly these terms."
     )
@@ -73,6 +75,8 @@ class LossOptions(Section):
 
 
 class TokenOptions(ActionSection):
+    """The `tokens` section."""
+
     action: Annotated[str, choice("skip", "replace", "raise", "ignore", off="ignore")] = Field(
         default="skip", description="What to do with a batch that the model cannot index."
     )
@@ -89,12 +93,16 @@ class TokenOptions(ActionSection):
 
 
 class EvalOptions(ActionSection):
+    """The `eval` section."""
+
     action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about a non-finite evaluation loss, output or metric."
     )
 
 
 class SpikeOptions(ActionSection):
+    """The `spikes` section."""
+
     action: Annotated[str, choice("warn", "skip", "clip", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about a spike in the loss or the gradient norm."
     )
@@ -107,12 +115,16 @@ class SpikeOptions(ActionSection):
 
 
 class DivergenceOptions(ActionSection):
+    """The `divergence` section."""
+
     action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about a loss far above its best, where no rollback mends it."
     )
 
 
 class StabilityOptions(ActionSection):
+    """The `stability` section."""
+
     action: Annotated[str, choice("warn", "ignore", off="ignore")] = Field(
         default="warn", description="Whether early signs of instability are measured and reported."
     )
@@ -122,6 +134,8 @@ class StabilityOptions(ActionSection):
 
 
 class RowOptions(ActionSection):
+    """The `rows` section."""
+
     action: Annotated[str, choice("skip", "drop", off="skip")] = Field(
         default="skip", description="Whether a bad row costs the whole step, or only itself."
     )
@@ -133,6 +147,8 @@ class RowOptions(ActionSection):
 
 
 class HealthOptions(ActionSection):
+    """The `health` section."""
+
     action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
         default="warn", description="What to do about faults that make no NaN and no spike."
     )
@@ -143,6 +159,8 @@ class HealthOptions(ActionSection):
 
 
 class AlertOptions(Section):
+    """The `alerts` section."""
+
     url_env: Annotated[str | None, text("the NAME of an environment variable that holds the URL", r"[A-Za-z_]\w*")] = (
         Field(default=None, description="The name of an environment variable that holds the URL to send alerts to.")
     )
@@ -153,6 +171,8 @@ class AlertOptions(Section):
 
 
 class RollbackOptions(Section):
+    """The `rollback` section."""
+
     max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf, ".inf": math.inf})] = Field(
         default=0, description="How often the run may roll back. Each calm stretch of 10 intervals earns one back."
     )
@@ -180,6 +200,8 @@ class RollbackOptions(Section):
 
 
 class SavedBatchOptions(Section):
+    """The `saved_batches` section."""
+
     max_count: Annotated[int, whole(0, words={"off": 0})] = Field(
         default=8, description="How many offending microbatches `replay` keeps in the folder."
     )
@@ -194,6 +216,8 @@ class SavedBatchOptions(Section):
 
 
 class GuardOptions(Section):
+    """The options of `loss_guard`."""
+
     preset: Annotated[str, choice(*PRESETS, off="default")] = Field(
         default="default", description="`unattended` also rolls back, lowers the rate, clips spikes and drops bad rows."
     )
@@ -244,6 +268,8 @@ class GuardOptions(Section):
 
 
 class MonitorOptions(Section):
+    """The options of `moe_monitor`."""
+
     interval: Annotated[int, batches(1)] = Field(default=10, description="Batches between measurements.")
     per_layer: Flag = Field(default=False, description="Log each layer's figures too.")
     collapse_threshold: Share = Field(
@@ -275,6 +301,8 @@ LASTING = ("not_training", "flat_loss", "duplicate_data")
 
 
 class Fault(Section):
+    """One fault to plant."""
+
     kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)] = Field(description="What goes wrong.")
     batch: Annotated[int, batches(0)] = Field(description="The zero-based batch that it strikes.")
     rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = Field(
@@ -292,6 +320,8 @@ class Fault(Section):
 
 
 class InjectorOptions(Section):
+    """The options of `fault_injector`."""
+
     faults: list[Fault] = Field(default=[], description="The faults to plant.")
 
     @field_validator("faults", mode="before")

@@ -49,6 +49,8 @@ def _inert(text: str) -> str:
 
 
 class Alerts:
+    """Sends incidents to a webhook or to Apprise, without holding up a step."""
+
     def __init__(self, url_env: str, run_name: str) -> None:
         self._url_env, self._run_name = url_env, run_name
         self._sent_at: dict[str, float] = {}

@@ -12,6 +12,8 @@ class StoredEnum(str, Enum):
 
 
 class Action(StoredEnum):
+    """What the guard did about an incident."""
+
     TAKE = "take"
     WARN = "warn"
     REPLACE = "replace"
@@ -28,6 +30,8 @@ class Action(StoredEnum):
 
 
 class Cause(StoredEnum):
+    """The kind of an incident."""
+
     NONFINITE_LOSS = "nonfinite_loss"
     NONFINITE_GRAD = "nonfinite_grad"
     TRANSIENT = "transient"
@@ -58,6 +62,8 @@ class Cause(StoredEnum):
 
 @dataclass(frozen=True)
 class Tip:
+    """One piece of general advice."""
+
     text: str
     setting: str = ""
     """The YAML line that the text leads up to, with a dotted option. The tip is left out where it is already set."""
@@ -65,6 +71,8 @@ class Tip:
 
 @dataclass(frozen=True)
 class Traits:
+    """How a cause is treated, and its general advice."""
+
     tips: tuple[Tip, ...]
     is_nonfinite: bool = False
     """It follows `action`, can be replayed, and may be the weights' doing."""

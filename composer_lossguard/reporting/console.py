@@ -12,6 +12,8 @@ _SUMMARY_EVERY = 200
 
 
 class Console:
+    """Prints incidents on rank 0."""
+
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._held_back: Counter[str] = Counter()

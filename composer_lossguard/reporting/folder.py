@@ -40,6 +40,8 @@ def _rows(name: str, content: bytes) -> list[str]:
 
 
 class Folder:
+    """One run's files, which earlier starts and other nodes may have begun."""
+
     def __init__(self, path: Path, run: str, start: str, first_batch: int, adopts: bool) -> None:
         """With `adopts`, files that name no run are this one's: it resumed from a checkpoint of the first release."""
         self.path = path

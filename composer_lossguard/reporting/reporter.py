@@ -28,6 +28,8 @@ _PATIENCE = 10
 
 
 class Peers(Protocol):
+    """What the reporter needs of the ranks."""
+
     rank: int
     count: int
     nodes: int
@@ -37,6 +39,8 @@ class Peers(Protocol):
 
 @dataclass
 class IncidentCounts(Stored):
+    """The reporter's part of a checkpoint."""
+
     run: str | None = None
     """Names the run through all its restarts."""
     incidents: int = 0
@@ -66,6 +70,8 @@ class RunSummary:
 
 @dataclass
 class Outlets:
+    """Where incidents go, besides the console and the folder."""
+
     log_metrics: Callable[[dict[str, float]], None]
     stores: Sequence[Store] = ()
     sends_batches: bool = False

@@ -16,6 +16,8 @@ _SECONDS_BETWEEN = 10
 
 @dataclass(frozen=True)
 class Store:
+    """A place that the files are copied to."""
+
     place: str
     put: Callable[[str, Path], object]
     fetch: Callable[[str], bytes | None] | None = None
@@ -84,6 +86,8 @@ class _StoreUploader:
 
 
 class Uploads:
+    """Copies the folder to every store."""
+
     def __init__(self, stores: Sequence[Store], folder: Folder, sends_batches: bool) -> None:
         self._uploaders = [_StoreUploader(store, folder, sends_batches) for store in stores]
 

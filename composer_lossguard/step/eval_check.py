@@ -26,6 +26,8 @@ class MetricView:
 
 @dataclass(frozen=True)
 class EvalReport:
+    """What one rank found in an evaluation."""
+
     rank: int
     hostname: str
     outputs: list[dict[str, Any]]

@@ -19,6 +19,8 @@ from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, ou
 
 @dataclass(frozen=True)
 class Measurement:
+    """This rank's gradient norm, on the device."""
+
     square: Tensor
     """This rank's part of the squared global norm: summed over the ranks, each value counts once."""
     clipping_norm: Tensor | None
@@ -27,6 +29,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Inspection:
+    """Which of this rank's gradients are not finite."""
+
     details: list[Detail]
     in_replica: bool = False
     """Whether a bad gradient is one that other ranks hold a copy of."""

@@ -10,6 +10,8 @@ from composer_lossguard.utils.batches import row_count, take_rows
 
 @dataclass(frozen=True)
 class MicrobatchPlan:
+    """The microbatches of one attempt, and the rows of the batch that each holds."""
+
     microbatches: Sequence[Any]
     kept: Sequence[int] | None = None
     """The rows of the rank's batch that they hold, in order, if not all."""

@@ -31,6 +31,8 @@ _HABIT, _HABIT_WINDOWS, _HABIT_MARGIN = 5, 8, 3.0
 
 @dataclass(frozen=True)
 class Spike:
+    """A value far above what was expected."""
+
     value: float
     expected: float
     score: float
@@ -41,6 +43,8 @@ class Spike:
 
 @dataclass
 class _Memory:
+    """A spike rule's part of a checkpoint."""
+
     values: list[float] = field(default_factory=list)
     episode: list[float] = field(default_factory=list)
     episode_age: int = 0

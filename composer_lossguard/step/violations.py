@@ -10,6 +10,8 @@ from composer_lossguard.reporting.incidents import Detail
 
 @dataclass
 class Violations:
+    """A count of bad values, with details that are worked out only if they are needed."""
+
     count: int | Tensor = 0
     """For a batch on a GPU it is a tensor that nobody has read yet."""
     describers: list[Callable[[], list[Detail]]] = field(default_factory=list)

@@ -27,6 +27,8 @@ def leaves(tensors: Iterable[Tensor]) -> set[Tensor]:
 
 
 class _Attach(torch.autograd.Function):
+    """Leaves a value alone, and gives other tensors a gradient of zero."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, *anchors: Tensor) -> Tensor:
         ctx.anchors = [anchor.detach() for anchor in anchors]

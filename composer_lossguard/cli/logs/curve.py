@@ -14,6 +14,8 @@ _ENDS = 8
 
 
 class Curve:
+    """The loss, the gradient norm and the learning rate of a log, by step."""
+
     def __init__(self, name: str, allows_rewrites: bool = False, is_one_run: bool = False) -> None:
         """With `allows_rewrites` a step may be written many times over, as a progress bar does.
 

@@ -19,6 +19,8 @@ _NOT_TEXT = re.compile("\x1b\\[[0-9;?]*[A-Za-z]|[\0\x1a\ufeff]")
 
 
 class Source:
+    """One log file."""
+
     def __init__(self, path: Path) -> None:
         if not path.exists():
             raise InputError("does not exist")

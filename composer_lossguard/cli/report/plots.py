@@ -12,6 +12,8 @@ _SERIES_SHOWN = 8
 
 @dataclass(frozen=True)
 class Event:
+    """Something that a chart marks."""
+
     kind: str
     """`episode`, `rollback`, `restart` or `halt`."""
     first: int
@@ -21,6 +23,8 @@ class Event:
 
 @dataclass
 class Chart:
+    """What the page needs to draw one chart."""
+
     title: str
     is_log: bool
     lines: dict[str, str] = field(default_factory=dict)

@@ -72,6 +72,8 @@ def _parts(folder: Path, name: str) -> list[Path]:
 
 @dataclass
 class Run:
+    """What a run's folder holds, and what follows from it."""
+
     folder: Path
     label: str
     """The folder as the user named it."""

@@ -19,6 +19,8 @@ _DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")
 
 
 class KnownInputs:
+    """Checks a batch before the forward pass, for a model whose limits are certain."""
+
     def __init__(self, vocabulary: Vocabulary, options: TokenOptions) -> None:
         self._vocabulary = vocabulary
         self._options = options

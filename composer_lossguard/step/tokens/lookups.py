@@ -126,6 +126,8 @@ class Lookups:
 
 
 class _IndexReplacer(TorchFunctionMode):
+    """Replaces bad indices as they reach an embedding or a loss."""
+
     def __init__(self, recover: Callable[[Any, int, int | None], Any]) -> None:
         super().__init__()
         self._recover = recover
