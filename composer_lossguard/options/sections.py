@@ -1,4 +1,4 @@
-"""Every option, with its default and a line of help. docs/options.md is checked against this file."""
+"""Every option, with its default and a line of help. docs/reference.md is checked against this file."""
 
 import math
 import os
@@ -9,9 +9,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
-from composer_lossguard.options.presets import PRESETS
 from composer_lossguard.options.values import Section, batches, choice, flag, is_off, is_on, names, number, text, whole
 
+# A key that the user writes overrides its preset.
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "unattended": {
+        "replay": "retry",
+        "spikes": {"action": "clip"},
+        "rollback": {"max_rollbacks": 8, "interval": 50, "lr_factor": 0.25, "max_steps_undone": 2000},
+        "rows": {"action": "drop"},
+    },
+}
 _FOLDER_FIELDS = {"run_name", "rank", "local_rank", "world_size", "local_world_size", "node_rank"}
 
 

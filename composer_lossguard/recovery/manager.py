@@ -139,6 +139,7 @@ class RecoveryManager(StepExtension):
 
     def _with_outcome(self, incidents: list[Incident], outcome: Outcome, batch: int) -> list[Incident]:
         machine, options = self._machine, self._options
+        tokens = outcome.steps_undone * self._work.tokens_a_step
         if outcome.action is Action.ROLLBACK and outcome.restored and not options.dry_run:
             self._work.go_back_to(outcome.restored.work)
             self._is_step_kept = False
@@ -148,7 +149,7 @@ class RecoveryManager(StepExtension):
         new_lr = min(machine.lr.cap, machine.lr.scale * self._scheduled_lr if machine.lr.cap == math.inf else math.inf)
         steps = self._policy.budgets.steps
         return messages.with_outcome(
-            incidents, outcome, batch, steps, self._alarm, new_lr, options.lr_scale, options.dry_run
+            incidents, outcome, batch, steps, self._alarm, new_lr, options.lr_scale, tokens, options.dry_run
         )
 
     # Between steps

@@ -32,10 +32,10 @@ def _what_happened(outcome: Outcome, batch: int, steps: int, alarm: Alarm) -> In
     return Incident(Cause.DIVERGENCE, f"the loss {verb} {loss}, {why}", details=details)
 
 
-def _what_was_done(outcome: Outcome, new_lr: float, lr_scale: float, is_dry: bool) -> list[str]:
+def _what_was_done(outcome: Outcome, new_lr: float, lr_scale: float, tokens: float, is_dry: bool) -> list[str]:
     if outcome.restored is None:
         return [outcome.reason]
-    steps = counted(outcome.steps_undone, "step")
+    steps = counted(outcome.steps_undone, "step") + f" and about {tokens:,.0f} tokens" * (tokens > 0)
     done = [f"{'It would go' if is_dry else 'The run went'} back to {outcome.restored}, which undoes {steps}"]
     if outcome.lowered_lr_from is not None:
         to = "would be lowered" if is_dry else f"is now at most {lr_scale * new_lr:.3g}"
@@ -65,6 +65,7 @@ def with_outcome(
     alarm: Alarm,
     new_lr: float,
     lr_scale: float,
+    tokens_undone: float,
     is_dry: bool,
 ) -> list[Incident]:
     """The outcome completes the incident that raised the suspicion, which is the last, or else adds one."""
@@ -79,7 +80,7 @@ def with_outcome(
         ]
     if symptom not in (Symptom.NONFINITE_STATE, Symptom.TOO_MANY_SKIPS):
         incidents = [*incidents, _what_happened(outcome, batch, steps, alarm)]
-    done = _what_was_done(outcome, new_lr, lr_scale, is_dry)
+    done = _what_was_done(outcome, new_lr, lr_scale, tokens_undone, is_dry)
     if outcome.action is Action.SKIP:
         done = ["The data is at fault and the weights are unharmed, so the skipping goes on"]
     *others, own = incidents

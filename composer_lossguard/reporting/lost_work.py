@@ -20,6 +20,10 @@ class LostWork(Stored):
     """The work that is in the current weights."""
     lost: list[float] = field(default_factory=_zeros)
 
+    @property
+    def tokens_a_step(self) -> float:
+        return self.kept[UNITS.index("tokens")] / max(self.kept[0], 1)
+
     def count_step(self, work: Sequence[float], is_kept: bool, dropped_share: float) -> None:
         lost_shares = (0, dropped_share, dropped_share, 0) if is_kept else (1, 1, 1, 1)
         self.lost = [x + share * y for x, y, share in zip(self.lost, work, lost_shares, strict=True)]
