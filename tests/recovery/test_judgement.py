@@ -1,0 +1,102 @@
+"""Runs that a rise in the loss could be mistaken for, and the limits of a rollback."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.utils import prune
+
+from tests.recovery.test_divergence import PRESET, restored, rolling, run, text_run
+from tests.support.models import Net, edited, llama, token_batch
+from tests.support.training import At, assert_same, fault, stopping_at, train
+
+
+class Scheduled(Net):
+    """Its loss is `change(loss, step)`, where a callback sets the step."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.step = change, 0
+
+    def loss(self, outputs, batch):
+        return self.change(super().loss(outputs, batch), self.step)
+
+
+def tell_step(state):
+    state.model.step = int(state.timestamp.batch)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda loss, step: loss * (1 + 3 * (step >= 60)),
+        lambda loss, step: loss * (1 + max(0, step - 40) / 10),
+        lambda loss, step: loss - loss.detach() + step / 100,
+    ],
+    ids=["a weight that jumps", "a weight that is annealed", "a loss that rises from 0"],
+)
+def test_a_changing_objective_is_not_rolled_back(change):
+    same = partial(run, model=partial(Scheduled, change), callbacks=[At("batch_start", tell_step)])
+    assert_same(same(guard={**PRESET, "spikes": "warn"}), same())
+
+
+def test_pruning_is_not_rolled_back():
+    def prune_most(state):
+        for module in state.model.modules():
+            if isinstance(module, torch.nn.Linear):
+                prune.l1_unstructured(module, "weight", 0.8)
+
+    guarded = text_run(90, 0.01, guard=PRESET, callbacks=[At("batch_start", prune_most, [60])])
+    assert guarded.losses[60] > 1.3 * guarded.losses[59] and not restored(guarded)
+
+
+@pytest.mark.parametrize("batches", [[4], [52, 55, 58, 61]], ids=["in the warm-up", "in a burst"])
+def test_nan_weights_do_not_lower_the_learning_rate(batches):
+    guarded = text_run(70, 0.01, guard=PRESET, faults=[fault("nan_weight", batch) for batch in batches])
+    assert len(restored(guarded)) == len(batches) and set(guarded.metrics["lossguard/lr_scale"]) == {1}
+
+
+def test_a_nan_at_the_last_step_goes_back_to_the_newest_checkpoint_and_not_to_the_start():
+    saving = {"save_folder": "saved", "save_interval": "10ba", "save_num_checkpoints_to_keep": 1}
+    guarded = train(24, guard=PRESET, faults=[fault("nan_weight", 23)], **saving)
+    assert restored(guarded) == [20]
+    assert_same(guarded, train(20))
+
+
+def test_no_rollback_undoes_more_than_its_limit():
+    guard = {"rollback": {"max_rollbacks": 1, "interval": 50, "max_steps_undone": 8}}
+    (batch,) = restored(train(45, guard=guard, faults=[fault("nan_weight", 41)]))
+    assert 41 - 8 <= batch <= 41
+
+
+def test_a_rollback_works_after_a_layer_was_frozen_and_a_group_added():
+    def change(state):
+        state.model.head.requires_grad_(False)
+        state.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(2))]})
+
+    same = partial(run, callbacks=[At("batch_start", change, [42])])
+    guarded = same(guard=rolling(), faults=[fault("nan_weight", 53)])
+    assert restored(guarded) == [50]
+    assert_same(guarded, same(without=range(50, 54)))
+
+
+@pytest.mark.parametrize(("empty", "halts"), [(range(5, 25), False), (range(60), True)], ids=["a stretch", "all"])
+def test_batches_with_no_labels(empty, halts):
+    data = edited(token_batch, empty, lambda batch: batch["labels"].fill_(-100))
+    guarded = train(60, guard=PRESET, model=llama, data=data)
+    assert (guarded.error is not None) == halts and not restored(guarded)
+
+
+@pytest.mark.parametrize(
+    ("guard", "loading", "keeps_cut"),
+    [({}, {}, True), ({"keep_cut": False}, {}, False), ({}, {"load_ignore_keys": ["state/timestamp"]}, False)],
+    ids=["a resume", "keep_cut false", "a new run"],
+)
+def test_who_inherits_a_cut(guard, loading, keeps_cut):
+    first = text_run(200, 1.0, guard=PRESET, save_folder="saved", save_interval="60ba", drive=stopping_at(61))
+    assert first.metrics["lossguard/lr_scale"][-1] < 1
+    stop = stopping_at(2 if loading else 62)
+    second = text_run(
+        200, 1.0, guard={**PRESET, "rollback": guard}, load_path="saved/ep0-ba60-rank0.pt", drive=stop, **loading
+    )
+    assert (second.metrics["lossguard/lr_scale"][0] < 1) == keeps_cut
