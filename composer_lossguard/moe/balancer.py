@@ -18,6 +18,7 @@ from composer_lossguard.moe.routers import Router, find_routers, real_tokens, to
 from composer_lossguard.options.sections import BalancerOptions
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.recording import ranks_of
+from composer_lossguard.step.setup import run_length
 from composer_lossguard.step.state_copy import Table, write_in_place
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.text import say
@@ -160,8 +161,10 @@ class Balancer:
         self._has_stepped = False
 
     def _follow_release(self) -> None:
-        release, elapsed = self._options.release, self._state.get_elapsed_duration()
-        faded = (float(elapsed.value) - (1 - release)) / (_FADING_SHARE * release) if release and elapsed else 0.0
+        release, steps = self._options.release, run_length(self._state)
+        # Composer's own figure moves only once an epoch in a run that is measured in epochs.
+        elapsed = int(self._state.timestamp.batch) / steps if steps else float(self._state.get_elapsed_duration() or 0)
+        faded = (elapsed - (1 - release)) / (_FADING_SHARE * release) if release else 0.0
         self.bias.strength = min(1.0, max(0.0, 1 - faded))
 
     def warn_of_export(self, is_final: bool) -> None:

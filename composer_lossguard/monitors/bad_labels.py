@@ -34,9 +34,10 @@ class BadLabels(Monitor):
         self._counts: Counter[str] = Counter(dict.fromkeys(_COUNTED, 0))
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        if not self._applies or step.count > self.run.window:
+        if step.count > self.run.window:
             return
-        ids, labels = token_ids(step.batch), token_ids(step.batch, "labels")
+        # A rank that does not count still joins the sum: a hook of the user's may be on one rank alone.
+        ids, labels = token_ids(step.batch) if self._applies else None, token_ids(step.batch, "labels")
         if ids is not None and labels is not None and ids.shape == labels.shape and "shift_labels" not in step.batch:
             self._counts.update(self._count(ids, labels, token_ids(step.batch, "attention_mask")))
         if step.is_due and step.count > 1:

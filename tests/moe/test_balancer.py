@@ -141,14 +141,15 @@ def test_a_step_costs_one_all_reduce_and_no_sync():
 
 
 class TestShipping:
-    def test_the_final_weights_work_without_it_and_gain_no_key(self):
+    @pytest.mark.parametrize("duration", ["10ba", "1ep", "640tok"])
+    def test_the_final_weights_work_without_it_and_gain_no_key(self, duration):
         def drive(trainer):
             trainer.fit()
             stock, model = torch_dmoe()().eval(), trainer.state.model.eval()
             stock.load_state_dict(model.state_dict())
             return torch.equal(stock(DATA(0)).logits, model(DATA(0)).logits)
 
-        run = balanced(10, options={"release": 0.45}, drive=drive)
+        run = balanced(10, options={"release": 0.45}, drive=drive, max_duration=duration)
         sizes = run.metrics["lossguard/moe/max_bias"]
         assert run.extra and not run.console and sizes[5] > sizes[6] > sizes[7] > sizes[8] == 0
 
