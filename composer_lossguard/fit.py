@@ -141,7 +141,7 @@ class Fit:
         independence = RowIndependence(ranks, probe, by_row, vocabulary.shifts_labels, ignore_index)
         loader = CheckpointLoader(CheckpointReader(state, trainer.logger, savers), ranks, notices)
         self.snapshots = snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
-        probes = Probes(ranks, probe, replayer, snapshots, policy.curves.trend, ignore_index)
+        probes = Probes(ranks, probe, replayer, snapshots, policy.curves.trend, feed.split, ignore_index)
         self._recovery = recovery = RecoveryManager(
             train_state,
             ranks,

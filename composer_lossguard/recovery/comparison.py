@@ -73,10 +73,24 @@ class Comparison:
         return fmean(_differences(self.current_new, self.earlier_new, self.scale)) > self.damage / 4
 
     @property
+    def gap(self) -> float:
+        """By what share the new microbatches' loss was higher in training than it is in the probe."""
+        return median(_differences(self.trained_new, self.current_new, self.scale))
+
+    @property
     def has_objective_changed(self) -> bool:
         """Whether training and the probe, or then and now, differ by more than the weights do."""
-        gaps = _differences(self.trained_new, self.current_new, self.scale)
-        return max(abs(self.drift) / self.scale, median(gaps)) > self.damage
+        return max(abs(self.drift) / self.scale, self.gap) > self.damage
+
+    def without_memorisation(self, gap_before_update: float) -> "Comparison":
+        """A large model memorises each batch, and then looks good on it however damaged it is.
+
+        If the gap opens only with the update, the losses from training stand for the current weights.
+        """
+        if not abs(gap_before_update) / self.scale < self.gap / 2:
+            return self
+        earlier: Losses | None = None if self.earlier_old is None else []
+        return replace(self, trained_old=[], current_old=[], earlier_old=earlier, current_new=self.trained_new)
 
     def on_old_data(self) -> "Comparison":
         return replace(self, trained_new=[], current_new=[], earlier_new=[])

@@ -8,6 +8,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 
 from composer_lossguard.monitors.signs import Signs
+from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.remedies import Remedies
 from composer_lossguard.recovery.states import (
@@ -25,7 +26,7 @@ from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoints
+from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.step.trend import LEVEL_STEPS
 
 
@@ -94,8 +95,9 @@ class RecoveryMachine:
             return self._too_many_skips(step)
         outcome = self._investigate(step) if step.decision.is_sound else None
         is_undecided = outcome is None or outcome.action is Action.TAKE
-        if is_undecided and self.memory.rollbacks and not step.steps_left:
-            return self._check_final_weights(step) or outcome
+        if is_undecided and self.memory.rollbacks and step.steps_left <= 1:
+            gap = self.weights.gap_before_update()  # asked one step early too, so that the last has it
+            return outcome if step.steps_left else self._check_final_weights(step, gap) or outcome
         return outcome
 
     def _investigate(self, step: StepResult) -> Outcome | None:
@@ -105,19 +107,21 @@ class RecoveryMachine:
         self._move(Trigger.SYMPTOM, suspicion)
         if suspicion.symptom is Symptom.ODD_DATA_ENDED:
             return self._review_odd_data(suspicion, step)
-        found = self._test(suspicion)
+        if (found := self._test(suspicion)) is None:
+            return None
         if found.blame is Blame.DATA:
             return self._clear(found, was_pending)
         self.memory.next_test_at = self._budgets.steps + self._steps_between_tests(suspicion)
         found = replace(found, has_lr_evidence=self._has_lr_evidence(suspicion) or self._signs.are_rising)
         return self._act(found, step) if self._is_urgent(found, step) else found
 
-    def _check_final_weights(self, step: StepResult) -> Outcome | None:
+    def _check_final_weights(self, step: StepResult, gap: float | None) -> Outcome | None:
         suspicion = Suspicion(Symptom.LAST_STEP, self._budgets.steps, self._trend.best, self._trend.level)
         if self._far == math.inf or not self._is_lower_loss_better(suspicion, step):
             return None
         for point in self.remedies.points_before(suspicion.began)[: TUNING.points_tried]:
-            paired = self.weights.compare(suspicion.began, point)
+            since = max(point.step, suspicion.began - TUNING.microbatches)
+            paired = self._compare(since, point, math.nan if gap is None else gap)
             if paired and paired.is_worse and not paired.has_objective_changed:
                 self._move(Trigger.SYMPTOM, suspicion)
                 return self._remedy(Outcome(suspicion, Action.TAKE, Blame.WEIGHTS, paired, point), 0, Action.WARN)
@@ -177,8 +181,8 @@ class RecoveryMachine:
             self._move(Trigger.CLEARED)
         return None
 
-    def _test(self, suspicion: Suspicion) -> Outcome:
-        """Are the weights worse than they were? Loading earlier ones is left for when it looks so."""
+    def _test(self, suspicion: Suspicion) -> Outcome | None:
+        """Are the weights worse than they were? None if it takes another step to tell."""
         found, steps = Outcome(suspicion), self._budgets.steps
         if suspicion.symptom is Symptom.RUNAWAY_SIGN:  # with that much evidence, no progress is damage enough
             lookback = min(
@@ -192,11 +196,15 @@ class RecoveryMachine:
             )
         if (compared := self.weights.compare(suspicion.began, None)) is None:
             return found
-        if compared.damage < TUNING.least_damage:
-            return replace(found, blame=Blame.DATA, comparison=compared)
         points = self.remedies.points_before(suspicion.began)[: TUNING.points_tried]
+        may_memorise = points and suspicion.symptom is Symptom.LOSS_RISE and compared.gap > TUNING.memorised
+        if (gap := self.weights.gap_before_update() if may_memorise else math.nan) is None:
+            return None
+        # Loading earlier weights is left for when it looks as if they might be better.
+        if compared.damage < TUNING.least_damage and compared.without_memorisation(gap) is compared:
+            return replace(found, blame=Blame.DATA, comparison=compared)
         for point in points:
-            if (paired := self.weights.compare(suspicion.began, point)) and paired.is_worse:
+            if (paired := self._compare(suspicion.began, point, gap)) and paired.is_worse:
                 is_sound = paired.is_worse_on_new and not paired.has_objective_changed
                 if is_sound or suspicion.symptom is Symptom.WEIGHTS_EDITED:
                     return Outcome(suspicion, Action.TAKE, Blame.WEIGHTS, paired, point)
@@ -207,6 +215,10 @@ class RecoveryMachine:
             and (not points or self._has_lr_evidence(suspicion))
         )
         return replace(found, blame=Blame.WEIGHTS if is_damaged else Blame.DATA, comparison=compared)
+
+    def _compare(self, began: int, point: RestorePoint, gap_before_update: float) -> Comparison | None:
+        paired = self.weights.compare(began, point)
+        return paired and paired.without_memorisation(gap_before_update)
 
     def _has_lr_evidence(self, suspicion: Suspicion) -> bool:
         return self._signs.have_run_away or self.memory.lr_jumped_at >= max(0, suspicion.began - LEVEL_STEPS)

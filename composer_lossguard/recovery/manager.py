@@ -86,6 +86,7 @@ class RecoveryManager(StepExtension):
         step.keeps_microbatch = self._machine.wants_probes and (
             self._probes.batches.is_due(steps) or any(point.step == steps for point in self._machine.points.snapshots)
         )
+        self._probes.before_step(step)
         self.scale_lr(until_it_ends)
 
     def before_update(self) -> None:
@@ -220,6 +221,10 @@ class RecoveryManager(StepExtension):
 
     def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
         return self._probes.compare(before_step, point)
+
+    def gap_before_update(self) -> float | None:
+        assert self._step is not None
+        return self._probes.gap_before_update(self._step)
 
     def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
         return self._probes.has_learnt_from(first_step, last_step)

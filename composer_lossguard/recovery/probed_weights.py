@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,12 +30,33 @@ class Probes:
     """The probing half of the machine's `Weights`. Every answer is the same on all ranks."""
 
     def __init__(
-        self, ranks: Ranks, probe: Probe, replayer: Replayer, snapshots: Snapshots, trend: Trend, ignore_index: int
+        self,
+        ranks: Ranks,
+        probe: Probe,
+        replayer: Replayer,
+        snapshots: Snapshots,
+        trend: Trend,
+        split: Callable[[Any], Sequence[Any]],
+        ignore_index: int,
     ) -> None:
         self._ranks, self._probe, self._replayer, self._snapshots = ranks, probe, replayer, snapshots
         self._trend, self._ignore_index = trend, ignore_index
         self.batches = ProbeBatches()
         self._current: dict[TrainedBatch, float] = {}
+        self._split, self._wants_next_batch = split, False
+        self._loss_before_update: float | None = None
+
+    def before_step(self, step: Step) -> None:
+        self._loss_before_update = None
+        if self._wants_next_batch:
+            self._wants_next_batch = False
+            self._loss_before_update = (self._losses(self._split(step.batch)[:1]) or [math.nan])[0]
+
+    def gap_before_update(self, step: Step) -> float | None:
+        if self._loss_before_update is None:
+            self._wants_next_batch = True
+            return None
+        return self._means(step.attempt.losses.totals[:1])[0] - self._loss_before_update
 
     def weights_have_changed(self) -> None:
         self._current.clear()

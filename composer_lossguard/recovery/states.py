@@ -108,6 +108,9 @@ class Weights(Protocol):
     def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
         """The current weights with the point's, or without one with those that each microbatch was trained by."""
 
+    def gap_before_update(self) -> float | None:
+        """This step's loss in training, less a probe's from before the update. None means: ask again next step."""
+
     def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
         """Whether the weights predict that stretch of data better than the same tokens in a random order."""
 

@@ -28,6 +28,8 @@ class Tuning:
     """The mean of the paired differences must exceed this many of its standard errors."""
     least_damage: float = 0.01
     """Healthy weights wander by less than this, which is not worth the steps that a rollback undoes."""
+    memorised: float = 0.05
+    """If the weights do this much better on a batch than they did in training, they may have memorised it."""
     rise_with_lr: float = 0.2
     """A higher learning rate raises the loss until the schedule decays again. Up to this, that is no damage."""
     higher_lr: float = 1.2

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils import prune
 
 from tests.recovery.test_divergence import PRESET, restored, rolling, run, text_run
-from tests.support.models import Net, edited, llama, token_batch
+from tests.support.models import Net, edited, llama, regression_batch, token_batch
 from tests.support.training import At, assert_same, fault, stopping_at, train
 
 
@@ -100,3 +100,28 @@ def test_who_inherits_a_cut(guard, loading, keeps_cut):
         200, 1.0, guard={**PRESET, "rollback": guard}, load_path="saved/ep0-ba60-rank0.pt", drive=stop, **loading
     )
     assert (second.metrics["lossguard/lr_scale"][0] < 1) == keeps_cut
+
+
+class Memorising(Net):
+    """Its loss is its one weight, which every update makes worse, and a half less on a batch that it was trained on."""
+
+    def __init__(self):
+        super().__init__()
+        self.level, self.trained_on = torch.nn.Parameter(torch.tensor(5.0)), set()
+
+    def loss(self, outputs, batch):
+        key = float(batch["x"].sum())
+        is_memorised = key in self.trained_on and self.level > 5
+        if torch.is_grad_enabled():
+            self.trained_on.add(key)
+        value = self.level.detach() * (0.5 if is_memorised else 1) + 0.01 * batch["x"].mean()
+        return value - (self.level - self.level.detach()) + 0 * outputs.sum()
+
+
+def test_weights_that_memorise_each_batch_are_not_cleared_by_that():
+    def with_labels(index):
+        return {**regression_batch(index), "labels": torch.zeros(8, 1).long()}
+
+    sgd = partial(torch.optim.SGD, lr=0.03)
+    guarded = train(45, guard=PRESET, model=Memorising, data=with_labels, optimizer=sgd, device_train_microbatch_size=8)
+    assert restored(guarded)[0] == 0 and guarded.metrics["lossguard/lr_scale"][-1] < 1

@@ -135,6 +135,9 @@ class SimulatedRun:
         seen = Comparison(2.0, [x.loss for x in old], [x.loss for x in new], *losses(self.harm), *earlier)
         return None if "probe fails" in self.failing else seen
 
+    def gap_before_update(self):
+        return 0.0
+
     def has_learnt_from(self, first_step, last_step):
         return True
 
