@@ -15,6 +15,7 @@ from composer_lossguard.cli.demo.data import write_data
 from composer_lossguard.cli.demo.launch import free_port, train_command
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
+from composer_lossguard.cli.report.summary import read_run
 from tests.support.datasets import text_loader, write_shards
 from tests.support.models import tokenizer
 from tests.support.tools import MEGABLOCKS_PATHS, ROOT, finish, need_megablocks, start
@@ -58,6 +59,15 @@ def test_check_then_train_on_real_shards():
         ("bad_token", "drop", 9),
         ("bad_token", "drop", 41),
     }
+
+
+def test_the_cpu_moe_example_keeps_its_experts_balanced():
+    write_data(Path())
+    code, output = finish(start(train_command(str(ROOT / "yamls" / "cpu_moe.yaml"), ranks=2)))
+    assert code == 0, output
+    run = read_run(Path("cpu_moe"))
+    loads = [load for layer in run.measurements["expert_load"].values() for at, load in layer.items() if 10 < at < 34]
+    assert run.verdict == "healthy" and sum(loads) / len(loads) < 1.5
 
 
 def train_megablocks(weight, callbacks):
