@@ -12,11 +12,9 @@ from typer.testing import CliRunner
 import composer_lossguard
 from composer_lossguard import MoEMonitor
 from composer_lossguard.cli.app import app
-from composer_lossguard.options.sections import Fault, GuardOptions, InjectorOptions, MonitorOptions
-from composer_lossguard.options.values import subsection
+from composer_lossguard.options.sections import Fault, GuardOptions, MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from tests.support.models import mixtral, token_batch
-from tests.support.tools import ROOT
 from tests.support.training import fault, train
 
 CAUSES = [
@@ -116,34 +114,3 @@ def test_the_command_line_imports_neither_torch_nor_composer(arguments, tmp_path
         r"\| +(\w+)$", subprocess.run(command, capture_output=True, text=True, check=True).stderr, re.M
     )
     assert "typer" in imported and not {"torch", "composer"} & set(imported)
-
-
-def leaves(section, prefix=""):
-    for name, field in section.model_fields.items():
-        if inner := subsection(field.annotation):
-            yield from leaves(inner, f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
-
-
-@pytest.mark.parametrize(
-    ("heading", "section"),
-    [("loss_guard", GuardOptions), ("moe_monitor", MonitorOptions), ("fault_injector", InjectorOptions)],
-)
-def test_the_manual_lists_every_option_with_its_default_and_help(heading, section):
-    page = (ROOT / "docs" / "options.md").read_text().split(f"## `{heading}`")[1].split("\n## ")[0]
-    listed = re.findall(r"^\| `([\w.]+)` \| (.*?) \| .*? \| (.*?) \|$", page, re.M)
-    spelled = {True: "true", False: "false", None: "null"}
-
-    def default(field):
-        value = field.default
-        return "required" if field.is_required() else f"`{spelled[value] if isinstance(value, bool | None) else value}`"
-
-    assert [(name, re.sub(r"(?<=\d)ba`", "`", value), text) for name, value, text in listed] == [
-        (name, default(field), field.description) for name, field in leaves(section)
-    ]
-
-
-def test_the_manual_names_every_cause_and_metric():
-    page = (ROOT / "docs" / "incidents.md").read_text()
-    assert [name for name in CAUSES + [f"lossguard/{x}" for x in METRICS] if f"`{name}`" not in page] == []

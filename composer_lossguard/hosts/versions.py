@@ -14,7 +14,7 @@ def _refuse(missing: list[str]) -> None:
     if missing:
         raise SetupError(
             f"lossguard relies on {', '.join(missing)}, which Composer {composer.__version__} with torch "
-            f"{torch.__version__} lacks. Install a version from the support table in docs/support.md"
+            f"{torch.__version__} lacks. Install a version from the support table in docs/guarantees.md"
         )
 
 

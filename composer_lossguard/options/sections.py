@@ -127,7 +127,8 @@ class DivergenceOptions(ActionSection):
     """The `divergence` section."""
 
     action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
-        default="warn", description="What to do about a loss far above its best, where no rollback mends it."
+        default="warn",
+        description="For a loss far above its best, in a run without rollbacks. With them, it halts when none is left.",
     )
 
 
