@@ -101,6 +101,7 @@ def forget_failed_pass(model: nn.Module) -> None:
                         parameter._unsharded_param.grad = None
     for _, handle in _handles(model):
         flat = handle.flat_param
+        flat._post_backward_called = False  # its reduce-scatter may never have run
         if flat.grad is not None and flat.grad.shape != flat._sharded_size:
             flat.grad = None
     forget_forward(model)
