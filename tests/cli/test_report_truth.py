@@ -31,8 +31,7 @@ def test_skips_rollbacks_and_restarts_are_counted_in_every_unit():
     told = summary("run")
     # One skip, three steps for the rollback, and three done twice.
     assert {**told["lost"], "seconds": 0} == {"steps": 7, "samples": 7 * 4, "tokens": 7 * 32, "seconds": 0}
-    assert told["lost"]["seconds"] > 0 and told["verdict"] == "recovered" and told["last_good_checkpoint"] is None
-    assert "Resume from" not in report("run").stdout
+    assert told["lost"]["seconds"] > 0 and told["verdict"] == "recovered" and "ba14" in told["last_good_checkpoint"]
 
 
 def test_a_fault_that_is_not_mended_makes_the_run_warned_and_the_page_shows_the_load():

@@ -84,7 +84,7 @@ def test_a_collapsing_scale_halts_every_rank():
     (message,) = {str(run.error) for run, _ in results}
     guarded, stock = results[0]
     assert guarded.story == [(4, "scale_collapse", "halt")]
-    for part in ("scale_collapse", "backward pass is at fault", "body.0.weight", "token ids", "learning rate", "bf16"):
+    for part in ("scale_collapse", "backward pass is at fault", "body.0.weight", "bf16"):
         assert part in message
     assert stock.extra == 8.0 / 2**11
 

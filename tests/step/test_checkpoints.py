@@ -229,11 +229,10 @@ def test_state_of_format_2_resumes_with_its_cut_and_its_spent_rollback():
     assert resumed.story[-1] == (68, "nonfinite_state", "halt") and "at batch 47" in str(resumed.error)
     lifted = same(62, guard={"rollback": {"keep_cut": False}}, load_path="second.pt", save_overwrite=True)
     assert lifted.metrics["lossguard/lr_scale"] == [1, 1]
-    without_clock = same(2, guard={}, load_path="second.pt", load_ignore_keys=["state/timestamp*"])
-    assert without_clock.metrics["lossguard/lr_scale"] == [1, 1] and without_clock.metrics["lossguard/rollbacks"] == [
-        0,
-        0,
-    ]
+    without_clock = same(2, guard={}, load_path="second.pt", load_ignore_keys=["state/timestamp*"], save_folder=None)
+    assert without_clock.metrics["lossguard/lr_scale"] == [1, 1] and not any(
+        without_clock.metrics["lossguard/rollbacks"]
+    )
 
 
 def test_a_run_of_the_first_release_resumes_with_its_files():

@@ -227,15 +227,6 @@ class Run:
         ]
 
     @property
-    def _has_ended_well(self) -> bool:
-        return self.about.get("status") == "finished" and self.verdict != "diverged"
-
-    @property
-    def resume_from(self) -> str | None:
-        """A run that has finished well needs none, and may have rotated it away."""
-        return None if self._has_ended_well else self.about.get("last_good_checkpoint")
-
-    @property
     def lost_counts(self) -> dict[str, int]:
         """The log may be newer than run.json, and the first release's run.json has no counts."""
         skipped = len({entry.batch for entry in self.entries if entry.action == "skip"})
@@ -292,13 +283,15 @@ class Run:
             f"{name}: {x['first']:.4g} first, {x['best']:.4g} best, {x['last']:.4g} last"
             for name, x in self.eval_losses.items()
         )
+        has_ended_well = self.about.get("status") == "finished" and self.verdict != "diverged"
         facts = {
             "Dry run": self.would and f"The guard {'; '.join(self.would)}",
             "Lost": f"{amounts} ({counted(steps, 'step')} skipped, {undone} undone, {counted(rows, 'row')} dropped)",
             "Evaluation loss": "; ".join(evaluated),
             "Incidents": f"{count}, in {len(self.episodes)} episode{'s' * (len(self.episodes) > 1)}" if count else None,
             "Likeliest cause": self.advice[0] if self.cause and self.advice else self.cause,
-            "Resume from": None if self._has_ended_well else self.resume_from or "no checkpoint is known to be good",
+            "Resume from": self.about.get("last_good_checkpoint")
+            or (None if has_ended_well else "no checkpoint is known to be good"),
             "Last heard from": self.last_heard if self.about.get("status") in ("running", "failed") else None,
         }
         return {name: str(value) for name, value in facts.items() if value}
@@ -351,7 +344,7 @@ class Run:
             "eval_loss": self.eval_losses,
             "would": self.would,
             "likeliest_cause": self.cause,
-            "last_good_checkpoint": self.resume_from,
+            "last_good_checkpoint": self.about.get("last_good_checkpoint"),
             "last_heard": self.last_heard,
             "restarts": self.restarts,
             "incidents": len(self.entries),
