@@ -4,7 +4,6 @@ import torch
 from composer import State
 
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.extra_pass import ExtraPasses
@@ -26,22 +25,30 @@ class Replayer:
 
     def run_instead(self, step: Step, traces: bool) -> Findings | None:
         """In place of the last attempt, so that the step can be taken from this one."""
-        # Eager code rounds differently, and compiled code skips new hooks: a retry of the same batch stays compiled.
-        stays_compiled = traces and is_compiled(self._train_state.wrapper)
-        tracer = Tracer(self._train_state.model) if traces and not stays_compiled else None
-        attempt = Attempt(self._passes.plan(step), self._passes.new_losses(), tracer)
+        attempt = self._new_attempt(step, traces)
+        findings = self._run("run the step again", step, attempt, replaces_attempt=True)
+        return findings and self._adopt(step, attempt, findings)
+
+    def run_compiled(self, step: Step) -> Findings:
+        """As an ordinary step, for one that an eager replay has shown to be sound. Eager code rounds differently."""
+        self._ranks.meet()
+        self._undo.undo_passes()
+        if step.randomness:
+            step.randomness.restore()
+        attempt = self._new_attempt(step, traces=False)
+        return self._adopt(step, attempt, self._passes.run(step, attempt))
+
+    def _new_attempt(self, step: Step, traces: bool) -> Attempt:
         for metric in (self._state.train_metrics or {}).values():
             metric.reset()
-        if stays_compiled:
-            self._rewind(step)
-            findings: Findings | None = self._passes.run(step, attempt)
-        else:
-            findings = self._run("run the step again", step, attempt, replaces_attempt=True)
-        if findings:
-            losses = step.attempt.logged_losses  # Composer holds this very dict
-            losses.clear()
-            losses.update(attempt.logged_losses)
-            attempt.logged_losses, step.attempt = losses, attempt
+        tracer = Tracer(self._train_state.model) if traces else None
+        return Attempt(self._passes.plan(step), self._passes.new_losses(), tracer)
+
+    def _adopt(self, step: Step, attempt: Attempt, findings: Findings) -> Findings:
+        losses = step.attempt.logged_losses  # Composer holds this very dict
+        losses.clear()
+        losses.update(attempt.logged_losses)
+        attempt.logged_losses, step.attempt = losses, attempt
         return findings
 
     def run_aside(
@@ -73,9 +80,3 @@ class Replayer:
         if findings is None or not replaces_attempt:
             self._undo.undo_passes()
         return findings
-
-    def _rewind(self, step: Step) -> None:
-        self._ranks.meet()
-        self._undo.undo_passes()
-        if step.randomness:
-            step.randomness.restore()

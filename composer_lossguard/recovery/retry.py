@@ -70,11 +70,14 @@ class StepRetry(StepExtension):
 
     def _replay(self, step: Step, findings: Findings) -> Findings:
         """The same step from the same start: where does the fault begin, or has it passed?"""
-        if self._options.replay == "retry":
+        retries = self._options.replay == "retry"
+        if retries and not self._is_compiled:
             again = self._replayer.run_instead(step, traces=True)
         else:
             aside = self._replayer.run_aside("replay the step", step, self._passes.plan(step))
             again = aside[1] if aside else None
+            if retries and again and not _nonfinite(again):
+                again = self._replayer.run_compiled(step)
         if again is None:
             return findings
         first, incident = _nonfinite(findings), _nonfinite(again)

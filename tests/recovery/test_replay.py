@@ -125,9 +125,10 @@ def test_inside_activation_checkpointing(reentrant):
 
 def test_a_compiled_model():
     run = partial(train, 4, compile_config={"backend": "aot_eager"})
-    diagnosed = run(guard=DIAGNOSE, data=edited(regression_batch, [2], nan_in_row(1)))
-    assert_same(diagnosed, run(without=[2]))
-    assert place(diagnosed.incidents[0], "module", "rows") == ["body.0", [1]]
+    for guard in (DIAGNOSE, RETRY):
+        diagnosed = run(guard=guard, data=edited(regression_batch, [2], nan_in_row(1)))
+        assert_same(diagnosed, run(without=[2]))
+        assert place(diagnosed.incidents[0], "module", "rows") == ["body.0", [1]]
     assert_same(run(guard=RETRY, faults=[fault("nan_loss", 2, transient=True)]), run())
 
 

@@ -72,6 +72,13 @@ class TestOneRankFails:
             assert guarded.story == [(0, "nonfinite_loss", "skip"), (3, "nonfinite_loss", "skip")]
 
 
+def test_one_rank_fails_in_the_replay_of_a_compiled_model():
+    same = partial(train, 4, model=partial(Failing, "forward"), compile_config={"backend": "eager"})
+    data = edited(regression_batch, [2], nan_in_row(5), 0)
+    for guarded, oracle in on_ranks(2, lambda: (same(guard=PRESET, data=data), same(without=[2]))):
+        assert_same(guarded, oracle)
+
+
 def globally_normalised(mse, model, batch):
     rows = torch.tensor(float(len(batch["y"])))
     torch.distributed.all_reduce(rows)
