@@ -82,12 +82,13 @@ class Comparison:
         """Whether training and the probe, or then and now, differ by more than the weights do."""
         return max(abs(self.drift) / self.scale, self.gap) > self.damage
 
-    def without_memorisation(self, gap_before_update: float) -> "Comparison":
-        """A large model memorises each batch, and then looks good on it however damaged it is.
+    def shows_memorisation(self, gap_before_update: float) -> bool:
+        """A large model memorises each batch, and then looks good on it however damaged it is."""
+        return abs(gap_before_update) / self.scale < self.gap / 2
 
-        If the gap opens only with the update, the losses from training stand for the current weights.
-        """
-        if not abs(gap_before_update) / self.scale < self.gap / 2:
+    def without_memorisation(self, gap_before_update: float) -> "Comparison":
+        """If the gap opens only with the update, the losses from training stand for the current weights."""
+        if not self.shows_memorisation(gap_before_update):
             return self
         earlier: Losses | None = None if self.earlier_old is None else []
         return replace(self, trained_old=[], current_old=[], earlier_old=earlier, current_new=self.trained_new)

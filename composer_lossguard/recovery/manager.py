@@ -11,11 +11,11 @@ from composer_lossguard.recovery import messages
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.lr_scaler import LRScaler
-from composer_lossguard.recovery.machine import RecoveryMachine, StepResult
+from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.probe_batches import TrainedBatch
 from composer_lossguard.recovery.probed_weights import Probes
 from composer_lossguard.recovery.snapshots import Snapshots
-from composer_lossguard.recovery.states import Blame, Outcome
+from composer_lossguard.recovery.states import Blame, Outcome, StepResult
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -83,9 +83,11 @@ class RecoveryManager(StepExtension):
 
     def before_step(self, step: Step, until_it_ends: Patches) -> None:
         self._step, steps = step, self._policy.budgets.steps
-        step.keeps_microbatch = self._machine.wants_probes and (
-            self._probes.batches.is_due(steps) or any(point.step == steps for point in self._machine.points.snapshots)
-        )
+        machine, symptoms = self._machine, self._machine.symptoms
+        is_due = self._probes.batches.is_due(steps) or any(point.step == steps for point in machine.points.snapshots)
+        step.keeps_microbatch = is_due and (symptoms.watches_loss or symptoms.tests_spikes)
+        # There will be no next step in which to ask for it.
+        self._probes.wants_gap |= step.number + 1 >= self._policy.run_length and machine.memory.rollbacks > 0
         self._probes.before_step(step)
         self.scale_lr(until_it_ends)
 
@@ -185,7 +187,7 @@ class RecoveryManager(StepExtension):
         budgets, machine = self._policy.budgets, self._machine
         if not machine.can_roll_back or (budgets.steps < self._snapshot_due_at and not self._has_new_trainable):
             return False
-        is_in_trouble = budgets.consecutive_skips or budgets.nonfinite_streak or machine.is_far_up
+        is_in_trouble = budgets.consecutive_skips or budgets.nonfinite_streak or machine.symptoms.is_far_up
         return budgets.steps >= self._quiet_from and not is_in_trouble
 
     def take_snapshot(self) -> None:

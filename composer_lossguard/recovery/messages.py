@@ -48,9 +48,8 @@ def _what_was_done(outcome: Outcome, new_lr: float, lr_scale: float, tokens: flo
 def _test_result(outcome: Outcome) -> list[Detail]:
     compared, point = outcome.comparison, outcome.restored
     tested = compared or outcome.suspicion.symptom is Symptom.TOO_MANY_SKIPS
-    details: list[Detail] = (
-        [{"blame": outcome.blame.value, **(compared.figures() if compared else {})}] if tested else []
-    )
+    blame = Blame.DATA if outcome.suspicion.symptom is Symptom.ODD_DATA_ENDED else outcome.blame  # it did the harm
+    details: list[Detail] = [{"blame": blame.value, **(compared.figures() if compared else {})}] if tested else []
     if point and outcome.action is Action.ROLLBACK:
         details.append({"restored_batch": point.batch, "steps_undone": outcome.steps_undone})
         details[-1].update({} if outcome.lowered_lr_from is None else {"lowered_lr_from": outcome.lowered_lr_from})

@@ -43,18 +43,18 @@ class Probes:
         self._trend, self._ignore_index = trend, ignore_index
         self.batches = ProbeBatches()
         self._current: dict[TrainedBatch, float] = {}
-        self._split, self._wants_next_batch = split, False
+        self._split, self.wants_gap = split, False
         self._loss_before_update: float | None = None
 
     def before_step(self, step: Step) -> None:
         self._loss_before_update = None
-        if self._wants_next_batch:
-            self._wants_next_batch = False
+        if self.wants_gap:
+            self.wants_gap = False
             self._loss_before_update = (self._losses(self._split(step.batch)[:1]) or [math.nan])[0]
 
     def gap_before_update(self, step: Step) -> float | None:
         if self._loss_before_update is None:
-            self._wants_next_batch = True
+            self.wants_gap = True
             return None
         return self._means(step.attempt.losses.totals[:1])[0] - self._loss_before_update
 

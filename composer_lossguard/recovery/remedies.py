@@ -35,6 +35,12 @@ class Remedies:
         at = self._memory.rolled_back_at
         return at is not None and step <= at + TUNING.probation_intervals * self._options.interval
 
+    def count_calm_step(self) -> None:
+        memory = self._memory
+        memory.calm_steps += 1
+        if memory.calm_steps >= TUNING.calm_intervals * max(self._options.interval, TUNING.calm_intervals):
+            memory.calm_steps, memory.spent, memory.excused_skips = 0, max(0, memory.spent - 1), 0
+
     def apply(self, found: Outcome, has_lr_evidence: bool, steps_left: float, weights: Weights) -> Outcome:
         """`found` with a rollback, or the reason for none. `found.restored` is the newest point known to be good."""
         memory, suspicion, limit = self._memory, found.suspicion, self._options.max_rollbacks

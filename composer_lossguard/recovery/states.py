@@ -1,11 +1,12 @@
 """The states of recovery, the table of transitions between them, and what the machine is told and answers."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
 
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.reporting.causes import Action, StoredEnum
+from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.utils.stored import Stored
 
@@ -71,6 +72,17 @@ class Blame(StoredEnum):
 
 
 @dataclass(frozen=True)
+class StepResult:
+    """What the machine is told of a step, after the policy has counted it."""
+
+    evidence: Evidence
+    decision: Decision
+    scheduled_lr: float
+    steps_left: float = math.inf
+    has_labels: bool = False
+
+
+@dataclass(frozen=True)
 class Suspicion:
     """A symptom, and where it began."""
 
@@ -87,10 +99,10 @@ class Outcome:
     """What became of a suspicion. The action is TAKE if there is nothing to say."""
 
     suspicion: Suspicion
-    action: Action = Action.TAKE
-    blame: Blame = Blame.UNKNOWN
+    blame: Blame
     comparison: Comparison | None = None
     restored: RestorePoint | None = None
+    action: Action = Action.TAKE
     steps_undone: int = 0
     lowered_lr_from: float | None = None
     has_lr_evidence: bool = False
@@ -126,8 +138,7 @@ class RecoveryMemory(Stored):
     """All that the machine remembers. A checkpoint holds it."""
 
     state: str = RecoveryState.HEALTHY.value
-    pending: dict[str, float | str] | None = None
-    """The suspicion that SUSPECT or ODD_DATA is about."""
+    pending: dict[str, Any] | None = None
     next_test_at: int = 0
     baseline_at: int = 0
     """When the loss last got a new level, or the weights were restored."""
@@ -153,3 +164,12 @@ class RecoveryMemory(Stored):
     cut_before: list[float] = field(default_factory=lambda: [1.0, math.inf])
     """The scale and the cap to go back to if the latest cuts turn out not to help."""
     is_lr_cleared: bool = False
+
+    @property
+    def suspicion(self) -> Suspicion | None:
+        """What SUSPECT or ODD_DATA is about. It is stored in `pending`, as plain values."""
+        return Suspicion(**{**self.pending, "symptom": Symptom(self.pending["symptom"])}) if self.pending else None
+
+    @suspicion.setter
+    def suspicion(self, suspicion: Suspicion | None) -> None:
+        self.pending = {**asdict(suspicion), "symptom": suspicion.symptom.value} if suspicion else None

@@ -11,8 +11,8 @@ from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.lr_backoff import LRBackoff
-from composer_lossguard.recovery.machine import RecoveryMachine, StepResult
-from composer_lossguard.recovery.states import TRANSITIONS, Blame, RecoveryState
+from composer_lossguard.recovery.machine import RecoveryMachine
+from composer_lossguard.recovery.states import TRANSITIONS, Blame, RecoveryState, StepResult
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evidence import Evidence
@@ -106,7 +106,7 @@ class SimulatedRun:
         outcome = self.machine.after_step(StepResult(evidence, decision, self.lr, self.length - step - 1, True))
         if outcome:
             self.outcomes.append((step, outcome))
-        is_quiet = decision.cause is None and not self.machine.is_far_up and self.harm < math.inf
+        is_quiet = decision.cause is None and not self.machine.symptoms.is_far_up and self.harm < math.inf
         if is_quiet and (step + 1) % self.options.rollback.interval == 0:
             self.snapshot()
         return outcome.action if outcome and outcome.action is not Action.TAKE else decision.action

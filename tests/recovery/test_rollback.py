@@ -96,7 +96,12 @@ class Adapted(Net):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 def test_frozen_weights_are_not_copied(layout):
-    same = partial(train, model=Adapted, layout=layout)
+    def fit_and_reshard(trainer):  # FSDP2 leaves frozen weights gathered after a step, and a probe does not
+        trainer.fit()
+        for module in trainer.state.model.modules():
+            getattr(module, "reshard", lambda: None)()
+
+    same = partial(train, model=Adapted, layout=layout, drive=fit_and_reshard)
     faults = [fault("nan_weight", 6, "all", module="head")]
     results = on_ranks(2, lambda: (same(guard=rolling(), faults=faults), same(without=[4, 5, 6])))
     for guarded, oracle in results:
