@@ -66,11 +66,10 @@ class Comparison:
         return self.damage < -self.standard_error
 
     @property
-    def is_worse_on_new(self) -> bool:
+    def is_like_for_like(self) -> bool:
         """Weights also forget data that no longer comes, and then going back gains nothing on the data that does."""
-        if self.earlier_new is None or not self.current_new:
-            return True
-        return fmean(_differences(self.current_new, self.earlier_new, self.scale)) > self.damage / 4
+        on_new = _differences(self.current_new, self.earlier_new, self.scale) if self.earlier_new else [math.inf]
+        return fmean(on_new) > self.damage / 4 and not self.has_objective_changed
 
     @property
     def gap(self) -> float:

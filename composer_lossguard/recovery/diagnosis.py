@@ -39,16 +39,21 @@ class Diagnosis:
         looks_sound = rough.damage < TUNING.least_damage and not rough.shows_memorisation(gap)
         if looks_sound and symptom is not Symptom.LAST_STEP:
             return Outcome(suspicion, Blame.DATA, rough)
+        is_edit, is_in_doubt = symptom is Symptom.WEIGHTS_EDITED, False
         for point in points:
-            paired = self._weights.compare(suspicion.began, point)
-            if paired and (paired := paired.without_memorisation(gap)).is_worse:
-                if symptom is Symptom.WEIGHTS_EDITED or (paired.is_worse_on_new and not paired.has_objective_changed):
-                    return Outcome(suspicion, Blame.WEIGHTS, paired, point)
-                return Outcome(suspicion, Blame.DATA, paired)
+            if (paired := self._weights.compare(suspicion.began, point)) is None:
+                continue
+            paired = paired.without_memorisation(gap)
+            is_comparable = is_edit or paired.is_like_for_like
+            if paired.is_worse:
+                return Outcome(suspicion, Blame.WEIGHTS if is_comparable else Blame.DATA, paired, point)
+            is_in_doubt |= is_comparable and paired.damage > TUNING.least_damage
         # No restore point is better. Either there is none, or too high a learning rate has harmed them too.
         is_damaged = rough.is_worse and not rough.has_objective_changed
-        is_damaged = is_damaged and (not points or self._symptoms.point_at_lr(suspicion))
-        return Outcome(suspicion, Blame.WEIGHTS if is_damaged else Blame.DATA, rough)
+        if is_damaged and (not points or self._symptoms.point_at_lr(suspicion)):
+            return Outcome(suspicion, Blame.WEIGHTS, rough)
+        # Damage that is still within the noise must not become the baseline that later damage is measured from.
+        return Outcome(suspicion, Blame.UNKNOWN if is_in_doubt and not is_edit else Blame.DATA, rough)
 
     def _of_runaway(self, suspicion: Suspicion) -> Outcome:
         """With that much evidence, no progress is damage enough."""
