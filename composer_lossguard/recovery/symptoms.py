@@ -54,7 +54,8 @@ class Symptoms:
         if self._curves.age > _LAG and self._lr.current > TUNING.lr_jump * earlier_peak_lr:
             memory.lr_jumped_at = steps
         if self.is_calm:
-            memory.calm_at, memory.calm_lr = steps, self._lr.current
+            # Until the loss has fallen, nothing shows that a learning rate is safe.
+            memory.calm_at, memory.calm_lr = steps, self._lr.current * self._trend.has_fallen
         if memory.is_diverged and not self._trend.has_risen(self.far_rise / 2, sigmas=1):
             memory.is_diverged = not self._trend.best < math.inf or memory.next_test_at > steps
 
