@@ -10,12 +10,18 @@ from composer_lossguard.utils.stored import Stored
 
 @dataclass
 class LRBackoff(Stored):
-    """A cut scales the schedule and may cap it. So a decay keeps its shape, and a climbing schedule levels off."""
+    """A cut scales the schedule and may cap it, so a decay keeps its shape.
+
+    A schedule that climbs on past the cap has no shape left to keep. While it does, the rate decays towards the
+    run's end instead, which in a warm-up costs next to nothing.
+    """
 
     scale: float = 1.0
     cap: float = math.inf
     warm_up: int = 1
     warm_up_left: int = 0
+    decay: float = 1.0
+    scheduled: float = 0.0
     current: float = 0.0
     peak: float = 0.0
     """The highest that the current weights have been trained at."""
@@ -25,15 +31,17 @@ class LRBackoff(Stored):
         return self.scale < 1 or self.cap < math.inf
 
     def factor(self, scheduled: float) -> float:
-        return self._scale_for(scheduled) * (1 - self.warm_up_left / self.warm_up)
+        return self._scale_for(scheduled) * self.decay * (1 - self.warm_up_left / self.warm_up)
 
     def _scale_for(self, scheduled: float) -> float:
         return min(self.scale, self.cap / scheduled) if scheduled > 0 else self.scale
 
-    def advance(self, scheduled: float) -> None:
+    def advance(self, scheduled: float, steps_left: float) -> None:
         self.current = scheduled * self.factor(scheduled)
         self.peak = max(self.peak, self.current)
-        self.scale = self._scale_for(scheduled)
+        if scheduled > self.scheduled and self._scale_for(scheduled) < self.scale:
+            self.decay *= 1 - 1 / (steps_left + 2)
+        self.scale, self.scheduled = self._scale_for(scheduled), scheduled
         self.warm_up_left = max(0, self.warm_up_left - 1)
 
     def cut(self, factor: float, too_high: float | None, restored: RestorePoint, run_length: float) -> None:
@@ -50,4 +58,4 @@ class LRBackoff(Stored):
 
     def set_cut(self, scale: float = 1.0, cap: float = math.inf) -> None:
         """To take cuts back."""
-        self.scale, self.cap, self.warm_up, self.warm_up_left = scale, cap, 1, 0
+        self.scale, self.cap, self.decay, self.warm_up, self.warm_up_left = scale, cap, 1.0, 1, 0

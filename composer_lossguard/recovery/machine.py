@@ -79,7 +79,7 @@ class RecoveryMachine:
 
     def _follow(self, step: StepResult) -> None:
         earlier_peak_lr = self.lr.peak
-        self.lr.advance(step.scheduled_lr)
+        self.lr.advance(step.scheduled_lr, step.steps_left)
         self.symptoms.follow(earlier_peak_lr)
         if self.state is RecoveryState.PROBATION and not self.remedies.is_in_probation(self._budgets.steps):
             self._move(Trigger.CLEARED)
@@ -179,15 +179,17 @@ class RecoveryMachine:
 
     def _clear(self, found: Outcome, odd_data: Suspicion | None) -> Outcome:
         """The weights are sound. One edit or one hard batch changes nothing, and what lasts is the loss's new level."""
-        symptom = found.suspicion.symptom
+        found, symptom = replace(found, restored=None), found.suspicion.symptom
         if symptom is Symptom.WEIGHTS_EDITED:
             self.memory.harmless_edits += 1
         elif symptom is Symptom.LOSS_SPIKE and self._curves.loss.episode_length == 1:
             self._curves.note_source(found.suspicion.level)
         elif symptom in _IN_THE_LOSS:
             return self._start_new_baseline(found)
-        is_still_odd = odd_data is not None and symptom in _IN_THE_LOSS
-        self._move(*((Trigger.HARDER_DATA, odd_data) if is_still_odd else (Trigger.CLEARED, None)))
+        if odd_data and symptom in _IN_THE_LOSS:
+            self._move(Trigger.HARDER_DATA, odd_data)
+        else:
+            self._move(Trigger.CLEARED)
         return found
 
     def _start_new_baseline(self, found: Outcome) -> Outcome:

@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
@@ -12,7 +12,7 @@ from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.machine import RecoveryMachine
-from composer_lossguard.recovery.states import TRANSITIONS, Blame, RecoveryState, StepResult
+from composer_lossguard.recovery.states import TRANSITIONS, Blame, RecoveryState, StepResult, Symptom
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evidence import Evidence
@@ -249,3 +249,45 @@ def test_damage_of_two_percent_is_seen_where_the_data_allows(spread, is_worse):
     current = [loss + 0.04 + chance.gauss(0, spread) for loss in earlier]
     seen = Comparison(2.0, earlier[:6], current[6:], current[:6], current[6:], earlier[:6], earlier[6:])
     assert seen.is_worse == is_worse
+
+
+def test_a_schedule_that_climbs_past_the_cap_decays_and_a_level_one_stays():
+    def last_lr(schedule):
+        lr = LRBackoff()
+        lr.cut(0.25, 1.0, RestorePoint(0, 0), run_length=4)
+        for step in range(100):
+            lr.advance(schedule(step), steps_left=99 - step)
+        return lr.current
+
+    assert last_lr(lambda step: 1 + step) < 0.01 and last_lr(lambda step: 1.0) > 0.24
+    assert last_lr(lambda step: min(1.0, (step + 1) / 5)) > 0.23, "a warm-up costs next to nothing"
+
+
+class NoisyProbes(SimulatedRun):
+    """Its microbatches disagree so much that small damage is within the standard error."""
+
+    def compare(self, before_step, point):
+        seen = super().compare(before_step, point)
+        noisy = [loss + 0.6 * (-1) ** at for at, loss in enumerate(seen.current_old)]
+        return replace(seen, current_old=noisy) if point else seen
+
+
+def test_damage_that_is_still_within_the_noise_does_not_become_the_baseline():
+    run = NoisyProbes({**PRESET, "spikes": "off"}, {45: ("bad update", 0.15), 70: ("bad update", 0.9)}).run()
+    assert not any(outcome.is_new_baseline for _, outcome in run.outcomes) and run.harm == 0
+
+
+def test_a_run_whose_loss_never_fell_is_cut_deeper_than_one_that_had_learnt():
+    def cap(first_harm):
+        run = SimulatedRun({**PRESET, "rollback": {"interval": 500}}, {}, length=400)
+        run.lr, run.harm = 1.2, first_harm
+        run.events = {3: ("bad update", -first_harm)}
+        return run.run().machine.lr.cap
+
+    assert cap(0) == pytest.approx(1.2 / 4**3) and cap(1) == pytest.approx(1.2 / 4)
+
+
+def test_a_run_that_was_rolled_back_does_not_end_with_worse_weights_than_it_has_to_hand():
+    run = SimulatedRun({**PRESET, "spikes": "off"}, {25: ("nan weights", 0), 117: ("bad update", 0.06)}).run()
+    step, last = run.having(Action.ROLLBACK)[-1]
+    assert (step, last.suspicion.symptom, run.harm) == (119, Symptom.LAST_STEP, 0) and not run.cuts
