@@ -2,7 +2,9 @@
 
 import argparse
 import logging
+import math
 import multiprocessing
+import statistics
 import tempfile
 import warnings
 from itertools import product
@@ -44,13 +46,23 @@ def first_alarms(path: Path, setup: tuple[float, int], seed: int) -> dict[str, i
             seed=seed,
             progress_bar=False,
         ).fit()
-        history = read_run(Path(folder)).history
+        run = read_run(Path(folder))
+        history, measured = run.history, run.measurements
     assert history is not None
     found, trend = {x["details"][0]["sign"]: x["batch"] for x in records if x["cause"] == "instability"}, Trend()
     for step, loss in history.values.items():
         trend.observe(loss)
         if trend.has_risen(0.1):
             found.setdefault("loss 10% above its best", step)
+    # A candidate for a sign. It is over the learning rate, or every warm-up would double it.
+    norms: list[float] = []
+    for step in sorted(next(iter(measured["update_ratio"].values()))):
+        sizes = (
+            ratios[step] * measured["weight_size"][layer][step] for layer, ratios in measured["update_ratio"].items()
+        )
+        norms.append(max(sizes) / (history.rates[step] or math.inf))
+        if len(norms) > 3 and norms[-1] > 2 * statistics.median(norms[-4:-1]):
+            found.setdefault("update norm doubles", step)
     return found
 
 
@@ -62,7 +74,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         results = iter(pool.starmap(first_alarms, [(path, *job) for job in product(SETUPS, SEEDS)], chunksize=1))
-    columns = [*(sign.value for sign in Sign), "loss 10% above its best"]
+    columns = [*(sign.value for sign in Sign), "update norm doubles", "loss 10% above its best"]
     print("| Rate | Warm-up | " + " | ".join(columns) + " |\n" + "| --- " * (len(columns) + 2) + "|")
     for rate, warm_up in SETUPS:
         runs = [next(results) for _ in SEEDS]

@@ -36,17 +36,17 @@ class Task:
 TASKS = {
     "llama": Task(arms=("no guard", "clipping only", *RIVALS, PRESET)),
     "qwen3": Task(),
-    "distilgpt2": Task(rates=(1e-4, 3e-3, 1e-2), seeds=(0,), steps=150, rows=2),
+    "distilbert/distilgpt2": Task(rates=(1e-4, 3e-3, 1e-2), seeds=(0,), steps=150, rows=2),
+    "EleutherAI/pythia-14m": Task(rates=(1e-4, 3e-3, 1e-2), seeds=(1,), steps=200, rows=4),
 }
 
 
 def model_and_text(name: str, path: Path) -> tuple[Wrapped, Text]:
-    if name != "distilgpt2":
+    if "/" not in name:
         text = Text(path, 32)
         return llama(text.size, 64, 2, has_qk_norm=name == "qwen3"), text
-    hub_name = "distilbert/distilgpt2"
-    text = Text(path, 32, transformers.AutoTokenizer.from_pretrained(hub_name))
-    return Wrapped(transformers.AutoModelForCausalLM.from_pretrained(hub_name)), text
+    text = Text(path, 32, transformers.AutoTokenizer.from_pretrained(name))
+    return Wrapped(transformers.AutoModelForCausalLM.from_pretrained(name)), text
 
 
 def first_and_final_loss(name: str, path: Path, arm: str, rate: float, seed: int) -> tuple[float, float]:
@@ -100,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--model", choices=TASKS, default="llama", help="qwen3 has QK norm; distilgpt2 is fine-tuned")
+    parser.add_argument("--model", choices=TASKS, default="llama", help="qwen3 has QK norm; the others are fine-tuned")
     args = parser.parse_args()
     task = TASKS[args.model]
     arms = task.arms

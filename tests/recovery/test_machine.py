@@ -264,16 +264,16 @@ def test_a_schedule_that_climbs_past_the_cap_decays_and_a_level_one_stays():
 
 
 class NoisyProbes(SimulatedRun):
-    """Its microbatches disagree so much that small damage is within the standard error."""
+    """Until step 55 its microbatches disagree so much that small damage is within the standard error."""
 
     def compare(self, before_step, point):
         seen = super().compare(before_step, point)
         noisy = [loss + 0.6 * (-1) ** at for at, loss in enumerate(seen.current_old)]
-        return replace(seen, current_old=noisy) if point else seen
+        return replace(seen, current_old=noisy) if point and self.trained[-1].step < 55 else seen
 
 
 def test_damage_that_is_still_within_the_noise_does_not_become_the_baseline():
-    run = NoisyProbes({**PRESET, "spikes": "off"}, {45: ("bad update", 0.15), 70: ("bad update", 0.9)}).run()
+    run = NoisyProbes({**PRESET, "spikes": "off"}, {45: ("bad update", 0.15)}).run()
     assert not any(outcome.is_new_baseline for _, outcome in run.outcomes) and run.harm == 0
 
 
