@@ -54,8 +54,9 @@ class Symptoms:
         if self._curves.age > _LAG and self._lr.current > TUNING.lr_jump * earlier_peak_lr:
             memory.lr_jumped_at = steps
         if self.is_calm:
-            # Until the loss has fallen, nothing shows that a learning rate is safe.
-            memory.calm_at, memory.calm_lr = steps, self._lr.current * self._trend.has_fallen
+            # Until the loss has fallen, a calm step is weak evidence of a safe learning rate, so a cut counts twice.
+            trust = 1 if self._trend.has_fallen else self._options.rollback.lr_factor
+            memory.calm_at, memory.calm_lr = steps, trust * self._lr.current
         if memory.is_diverged and not self._trend.has_risen(self.far_rise / 2, sigmas=1):
             memory.is_diverged = not self._trend.best < math.inf or memory.next_test_at > steps
 

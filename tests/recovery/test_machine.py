@@ -284,7 +284,7 @@ def test_a_run_whose_loss_never_fell_is_cut_deeper_than_one_that_had_learnt():
         run.events = {3: ("bad update", -first_harm)}
         return run.run().machine.lr.cap
 
-    assert cap(0) == pytest.approx(1.2 / 4**3) and cap(1) == pytest.approx(1.2 / 4)
+    assert cap(0) == pytest.approx(1.2 / 16) and cap(1) == pytest.approx(1.2 / 4)
 
 
 def test_a_run_that_was_rolled_back_does_not_end_with_worse_weights_than_it_has_to_hand():
