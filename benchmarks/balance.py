@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from composer import Callback, Logger, State, Trainer
+from composer import Callback, Event, Logger, State, Trainer
 from composer.algorithms import GradientClipping
 from composer.optim import CosineAnnealingWithWarmupScheduler
 from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
@@ -56,9 +56,9 @@ class Load(Callback):
 class Late(MoEBalancer):
     """As if it had been added at a resume: until then it counts nothing, so its bias stays 0."""
 
-    def before_forward(self, state: State, logger: Logger) -> None:
-        if int(state.timestamp.batch) >= STEPS // 2:
-            super().before_forward(state, logger)
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        if event is not Event.BEFORE_FORWARD or int(state.timestamp.batch) >= STEPS // 2:
+            super().run_event(event, state, logger)
 
 
 def train(path: Path, router: str, arm: str, seed: int) -> tuple[list[float], float, float]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from composer import State
+from composer import Callback, Logger, State
 from composer.utils import dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -60,22 +60,24 @@ def _poison_first(value: Any, poison: Poison) -> Any:
     return type(value)([_poison_first(value[0], poison), *value[1:]]) if type(value) in (tuple, list) else value
 
 
-class FaultPlanter:
-    """What `fault_injector` holds for one `fit()`."""
+class FaultPlanter(Callback):
+    """What `fault_injector` holds for the life of one Trainer."""
 
     def __init__(self, faults: list[Fault], state: State) -> None:
         self._faults, self._state = faults, state
+        self._hooks = Patches()
+
+    def fit_start(self, state: State, logger: Logger) -> None:
         self._model = composer_model(state)
         self._modules = {clean_name(name): module for name, module in self._model.named_modules()}
         self._vocabulary = read_vocabulary(self._model, TokenOptions())
         self._takes_hooks = not is_compiled(state.model)
-        self._hooks = Patches()
         self._due: list[Fault] = []
         self._for_the_loss: list[Fault] = []
         self._lasting: list[Fault] = []
         self._served: Any = None
         self._attempt = self._microbatch = -1
-        for fault in faults:
+        for fault in self._faults:
             self._require_plantable(fault)
             if fault.kind == "broken_resume" and 0 < int(state.timestamp.batch) >= fault.batch:
                 for optimizer in state.optimizers:
@@ -90,27 +92,27 @@ class FaultPlanter:
         if fault.kind == "bad_token" and not self._vocabulary.inputs:
             raise SetupError(f"{subject}: the model has no token embedding")
 
-    def after_dataloader(self) -> None:
-        batch = int(self._state.timestamp.batch)
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        batch = int(state.timestamp.batch)
         own = (fault for fault in self._faults if fault.rank in ("all", dist.get_global_rank()))
         self._due = [fault for fault in own if fault.batch <= batch < fault.batch + fault.repeat]
         self._lasting = [fault for fault in self._faults if fault.kind in LASTING and fault.batch <= batch]
         if any(fault.kind == "duplicate_data" for fault in self._lasting):
-            self._served = self._state.batch if self._served is None else self._served
-            self._state.batch = copy.deepcopy(self._served)
+            self._served = state.batch if self._served is None else self._served
+            state.batch = copy.deepcopy(self._served)
         self._attempt = -1
         if any(fault.kind == "bad_token" for fault in self._due):
             self._plant_token()
 
-    def before_train_batch(self) -> None:
+    def before_train_batch(self, state: State, logger: Logger) -> None:
         self._attempt += 1
         self._microbatch = -1
         for fault in self._due:
             if fault.kind == "nan_weight" or (fault.kind in ("divergence", "replica_drift") and not self._attempt):
                 self._plant_weight(fault)
 
-    def before_forward(self) -> None:
-        self.close()
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._hooks.close()
         self._microbatch += 1
         self._for_the_loss = [
             fault
@@ -134,19 +136,19 @@ class FaultPlanter:
         self._for_the_loss = [other for other in self._for_the_loss if other is not fault]
         return _poison_first(output, _nan_in_first_row if fault.kind == "nan_loss" else _NanGradient.apply)
 
-    def after_loss(self) -> None:
+    def after_loss(self, state: State, logger: Logger) -> None:
         """What no module has taken, in a compiled model for one, strikes the loss."""
         for fault in self._for_the_loss:
             factor = {"nan_loss": math.nan, "inf_loss": math.inf, "spike": fault.magnitude}.get(fault.kind)
             poison = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
-            self._state.loss = _poison_first(self._state.loss, poison)
+            state.loss = _poison_first(state.loss, poison)
         if any(fault.kind == "flat_loss" for fault in self._lasting):
-            logits = logits_of(self._state.outputs)
+            logits = logits_of(state.outputs)
             level = 1.0 if logits is None or logits.ndim < 3 else math.log(logits.shape[-1])
-            self._state.loss = _poison_first(self._state.loss, lambda loss: 0 * loss + level)
+            state.loss = _poison_first(state.loss, lambda loss: 0 * loss + level)
 
-    def after_train_batch(self) -> None:
-        self.close()
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        self._hooks.close()
         for fault in self._lasting:
             if fault.kind == "not_training" and (module := self._target(fault)):
                 module.zero_grad(set_to_none=True)
@@ -154,7 +156,7 @@ class FaultPlanter:
             if fault.kind in IN_A_PASS and fault.microbatch > self._microbatch:
                 say(f"fault_injector could not plant {fault.kind}: this step has no microbatch {fault.microbatch}")
 
-    def close(self) -> None:
+    def close(self, state: State, logger: Logger) -> None:
         self._hooks.close()
 
     def _plant_token(self) -> None:

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from composer import Event, Logger, State
+from composer import Callback, Event, Logger, State
 
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
 from composer_lossguard.fit import Fit, GuardState
 from composer_lossguard.hosts import composer as host
+from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
 from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.moe.balancer import BiasUse
@@ -42,7 +43,7 @@ def _rates(state: State) -> list[float]:
     ]
 
 
-class Guard:
+class Guard(Callback):
     """It holds the stored state and the log, and builds a `Fit` for each call of `fit()`."""
 
     fit: Fit
@@ -62,7 +63,7 @@ class Guard:
         self._machine = machine = RecoveryMachine(self._policy, signs)
         self._kept = GuardState(self._policy, signs, machine, new_memories(), LostWork())
         self._notices = Notices(self._ranks.rank)
-        self._patches, self.until_next_event = Patches(), Patches()
+        self._patches, self._until_next_event = Patches(), Patches()
         self._asked_rates: list[float] = []
         self._facts = Facts(options=json.loads(json.dumps(options.model_dump(warnings=False)), parse_constant=str))
         self._samples: Samples | None = None
@@ -71,7 +72,8 @@ class Guard:
             Event.AFTER_LOSS: lambda: self.fit.repair.after_loss(),
             Event.AFTER_BACKWARD: lambda: self.fit.passes.after_backward(),
             **dict.fromkeys(
-                (Event.EVAL_BEFORE_FORWARD, Event.EVAL_AFTER_FORWARD, Event.EVAL_BATCH_END), self.until_next_event.close
+                (Event.EVAL_BEFORE_FORWARD, Event.EVAL_AFTER_FORWARD, Event.EVAL_BATCH_END),
+                self._until_next_event.close,
             ),
         }
         sections = {
@@ -132,13 +134,13 @@ class Guard:
         if hasattr(self, "fit"):
             self.fit.checkpoints.finish_uploads(self._ranks, self.reporter)
 
-    def before_load(self) -> None:
-        self._asked_rates = _rates(self._state)
+    def before_load(self, state: State, logger: Logger) -> None:
+        self._asked_rates = _rates(state)
 
-    def after_load(self) -> None:
-        if self._policy.budgets.steps and not int(self._state.timestamp.batch):
+    def after_load(self, state: State, logger: Logger) -> None:
+        if self._policy.budgets.steps and not int(state.timestamp.batch):
             self._stored.forget()  # a run that does not load the clock is a new one
-        if self._bias_use.was_in_use and not expert_biases(self._state):
+        if self._bias_use.was_in_use and not expert_biases(state):
             self._notices.add(
                 "bias_lost",
                 "the checkpoint was trained with an expert bias, and this run has none, so its routers now choose "
@@ -146,7 +148,7 @@ class Guard:
             )
         if not self._options.rollback.keep_cut:
             self._machine.lr.set_cut()
-        pairs = zip(self._asked_rates, _rates(self._state), strict=False)
+        pairs = zip(self._asked_rates, _rates(state), strict=False)
         for asked, loaded in [(asked, loaded) for asked, loaded in pairs if asked != loaded and loaded][:1]:
             self._notices.add(
                 "rate_overridden",
@@ -154,9 +156,9 @@ class Guard:
                 f"{asked:g}, put lr back and set loss_guard.lr_scale: {asked / loaded:.4g}",
             )
 
-    def begin_fit(self) -> None:
+    def fit_start(self, state: State, logger: Logger) -> None:
         self._release()
-        state, trainer = self._state, host.running_trainer(self._state)
+        trainer = host.running_trainer(state)
         require_routing_counts(state)
         self._algorithm.inject(state)
         reporter, loaded = self.reporter, loaded_path(state)
@@ -201,7 +203,7 @@ class Guard:
                 "token ids are not checked inside a compiled custom model. Set tokens.vocab_size to check them"
             )
 
-    def end_fit(self) -> None:
+    def fit_end(self, state: State, logger: Logger) -> None:
         self.fit.verifier.end_fit()
         self._release()
         self.reporter.end("finished")
@@ -215,17 +217,42 @@ class Guard:
 
     def _release(self) -> None:
         self._patches.close()
-        self.until_next_event.close()
+        self._until_next_event.close()
         vars(self).pop("fit", None)  # it holds the snapshots
 
-    def close(self) -> None:
+    def close(self, state: State, logger: Logger) -> None:
         self._release()
         if "reporter" in vars(self):
             self.reporter.close()
 
-    def begin_eval(self) -> None:
-        self.until_next_event.close()
-        self.evaluation = GuardedEvaluation(self._state, self._ranks, self._options, self.reporter)
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        self.fit.after_dataloader()
 
-    def end_eval(self) -> None:
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self.fit.passes.before_forward()
+
+    def before_loss(self, state: State, logger: Logger) -> None:
+        self.fit.repair.before_loss()
+
+    def before_backward(self, state: State, logger: Logger) -> None:
+        self.fit.passes.before_backward()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self.fit.end_batch()
+
+    def eval_start(self, state: State, logger: Logger) -> None:
+        self._until_next_event.close()
+        self.evaluation = GuardedEvaluation(state, self._ranks, self._options, self.reporter)
+
+    def eval_batch_start(self, state: State, logger: Logger) -> None:
+        self.evaluation.begin_batch()
+
+    def eval_before_forward(self, state: State, logger: Logger) -> None:
+        self.evaluation.before_forward(self._until_next_event)
+
+    def eval_after_forward(self, state: State, logger: Logger) -> None:
+        megablocks.clear_router_logits()
+        self.evaluation.after_forward(self._until_next_event)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
         report_or_halt(self.reporter, self.evaluation.end())

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from composer import Event, State
+from composer import Callback, Event, Logger, State
 from composer.utils import dist
 from torch import Tensor
 
 from composer_lossguard.errors import LossError
+from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
 from composer_lossguard.hosts.composer import composer_model, on_failure, running_trainer, wrap_attempt
 from composer_lossguard.hosts.versions import require_sanitizer_host
@@ -23,14 +24,14 @@ def _raise(error: LossError) -> NoReturn:
     raise error
 
 
-class Sanitizer:
+class Sanitizer(Callback):
     """What `loss_sanitizer` holds for the life of one Trainer."""
 
     repair: MicrobatchRepair
 
     def __init__(self, options: LossOptions, state: State) -> None:
         require_sanitizer_host()
-        self._options, self._state = options, state
+        self._options = options
         self._notices = Notices(dist.get_global_rank())
         self._patches = Patches()
         handlers = {
@@ -40,20 +41,36 @@ class Sanitizer:
         self._algorithm = LossSanitizerAlgorithm(handlers)
         self._algorithm.inject(state)
 
-    def begin_fit(self) -> None:
-        state = self._state
-        self.close()
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self._patches.close()
         require_routing_counts(state)
         self._algorithm.inject(state)
         moe_terms = MoETerms(composer_model(state), self._options, self._patches, self._notices.say_here)
         self.repair = MicrobatchRepair(state, self._options, moe_terms, self._patches, self._notices.say_here, _raise)
         trainer = running_trainer(state)
-        on_failure(self._patches, trainer, self.close)
+        on_failure(self._patches, trainer, self._patches.close)
         wrap_attempt(self._patches, trainer, self._run_attempt)
         adapt_kill_loss_spike(self._patches, state, self.repair.last_total)
 
-    def close(self) -> None:
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self.repair.before_forward()
+
+    def before_loss(self, state: State, logger: Logger) -> None:
+        self.repair.before_loss()
+
+    def before_backward(self, state: State, logger: Logger) -> None:
+        self.repair.before_backward()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        megablocks.clear_routing_counts()
+
+    def eval_after_forward(self, state: State, logger: Logger) -> None:
+        megablocks.clear_router_logits()
+
+    def close(self, state: State, logger: Logger) -> None:
         self._patches.close()
+
+    fit_end = close
 
     def _run_attempt(
         self, run: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from composer import Logger, State
+from composer import Callback, Logger, State
 from torch import Tensor
 
 from composer_lossguard.errors import SetupError
@@ -86,11 +86,11 @@ class BiasUse:
         self.was_in_use |= state["is_in_use"]
 
 
-class Balancer:
+class Balancer(Callback):
     """What `moe_balancer` holds for the life of one Trainer."""
 
-    def __init__(self, options: BalancerOptions, state: State, logger: Logger) -> None:
-        self._options, self._state, self._logger, self._ranks = options, state, logger, ranks_of(state)
+    def __init__(self, options: BalancerOptions, state: State) -> None:
+        self._options, self._state, self._ranks = options, state, ranks_of(state)
         self._model = composer_model(state)
         routers = [router for router in find_routers(self._model) if router.experts > router.top_k]
         if not routers:
@@ -108,37 +108,37 @@ class Balancer:
             BiasedChoice(router, choose, self._hooks)
         MoEBalancerAlgorithm({}, StoredState("moe_balancer", {"bias": bias}), bias).inject(state)
 
-    def after_load(self) -> None:
-        if self.bias.is_loaded and not int(self._state.timestamp.batch) and not self.bias.strength:
+    def after_load(self, state: State, logger: Logger) -> None:
+        if self.bias.is_loaded and not int(state.timestamp.batch) and not self.bias.strength:
             self.bias.values.zero_()  # a new run, from weights that had given their bias up
-        if (loaded := loaded_path(self._state)) and not self.bias.is_loaded and self._ranks.rank == 0:
+        if (loaded := loaded_path(state)) and not self.bias.is_loaded and self._ranks.rank == 0:
             say(
                 f"{loaded} brought no expert bias, so moe_balancer starts from 0. If it was saved while a bias "
                 "was in use, load it whole: load_weights_only leaves the bias out"
             )
 
-    def require_uncompiled(self) -> None:
-        if is_compiled(self._state.model):
+    def eval_start(self, state: State, logger: Logger) -> None:
+        if is_compiled(state.model):
             raise SetupError("moe_balancer cannot steer routers inside torch.compile. Remove one of the two")
 
-    def begin_fit(self) -> None:
-        self.require_uncompiled()
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.eval_start(state, logger)
         self._fit_hooks.close()
-        for optimizer in self._state.optimizers:  # a step that the guard or the fp16 scaler skips never gets there
+        for optimizer in state.optimizers:  # a step that the guard or the fp16 scaler skips never gets there
             self._fit_hooks.hook(optimizer.register_step_post_hook(self._note_update))
         self._follow_release()
 
     def _note_update(self, *_: Any) -> None:
         self._has_stepped = True
 
-    def begin_attempt(self) -> None:
+    def before_train_batch(self, state: State, logger: Logger) -> None:
         """A step that is run again is counted once."""
         self.bias.margins.zero_()
 
-    def before_forward(self) -> None:
-        self._is_counting, self._real_tokens = True, real_tokens(self._state.batch, self._model)
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._is_counting, self._real_tokens = True, real_tokens(state.batch, self._model)
 
-    def after_forward(self) -> None:
+    def after_forward(self, state: State, logger: Logger) -> None:
         """So that a pass which activation checkpointing recomputes is not counted."""
         self._is_counting = False
 
@@ -148,7 +148,7 @@ class Balancer:
             quantiles.count_margins(margins, biased, top_k, tokens_to_count(biased, self._real_tokens))
         return biased.topk(top_k).indices if self.bias.strength else None
 
-    def end_batch(self) -> None:
+    def batch_end(self, state: State, logger: Logger) -> None:
         bias, self._is_counting = self.bias, False
         self._ranks.sum_in_place(bias.margins)
         max_load = bias.update(self._options.rate if self._has_stepped and bias.strength == 1 else 0)
@@ -157,7 +157,7 @@ class Balancer:
         # As tensors, so that only a logger that wants the numbers waits for the GPU.
         metrics: dict[str, Any] = {"lossguard/moe/max_bias": bias.strength * bias.values.abs().max()}
         metrics.update({"lossguard/moe/max_load": max_load} if self._has_stepped else {})
-        self._logger.log_metrics(metrics)
+        logger.log_metrics(metrics)
         self._has_stepped = False
 
     def _follow_release(self) -> None:
@@ -167,16 +167,20 @@ class Balancer:
         faded = (elapsed - (1 - release)) / (_FADING_SHARE * release) if release else 0.0
         self.bias.strength = min(1.0, max(0.0, 1 - faded))
 
-    def warn_of_export(self, is_final: bool) -> None:
-        is_exported = is_final or has_just_exported(self._state)
-        if is_exported and self.bias.strength and not self._has_warned and self._ranks.rank == 0:
+    def batch_start(self, state: State, logger: Logger) -> None:
+        if not self._has_warned and has_just_exported(state):
+            self.fit_end(state, logger)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        """The weights leave the run, and the bias does not go with them."""
+        if self.bias.strength and not self._has_warned and self._ranks.rank == 0:
             self._has_warned = True
             say(
-                f"the weights of batch {int(self._state.timestamp.batch)} were trained with an expert bias that they "
+                f"the weights of batch {int(state.timestamp.batch)} were trained with an expert bias that they "
                 "do not hold, so without moe_balancer they choose other experts and do worse. Ship the weights from "
                 "the end of a run whose moe_balancer.release is above 0"
             )
 
-    def close(self) -> None:
+    def close(self, state: State, logger: Logger) -> None:
         self._fit_hooks.close()
         self._hooks.close()

@@ -1,45 +1,169 @@
-"""What `moe_monitor` holds for the life of one Trainer."""
+"""`moe_monitor`: measures how an MoE model's routers spread their tokens, and notices when one collapses."""
 
-from composer import Logger, State
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
+import torch
+from composer import Callback, Logger, State
+from torch import Tensor
+
+from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
 from composer_lossguard.hosts.composer import composer_model
-from composer_lossguard.moe.health import RouterHealth
+from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
 from composer_lossguard.options.sections import MonitorOptions
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.recording import open_reporter, ranks_of
+from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.stored import Stored
+
+_PREFIX = "moe"
+# With fewer assignments per expert than this, chance alone concentrates the load.
+_MIN_ASSIGNMENTS = 4
 
 
-class Monitor:
-    """Connects the routers' health to the log: `loss_guard`'s, or one of its own."""
+@dataclass(frozen=True)
+class Load:
+    """How many tokens each expert of one layer got."""
 
-    def __init__(self, options: MonitorOptions, state: State, logger: Logger) -> None:
-        self._options, self._state, self._logger = options, state, logger
-        self._ranks, self._counts = ranks_of(state), IncidentCounts()
+    counts: Sequence[int]
+    top_k: int
+
+    @property
+    def max_load(self) -> float:
+        return max(self.counts) * len(self.counts) / sum(self.counts)
+
+    @property
+    def dead_experts(self) -> int:
+        return sum(count == 0 for count in self.counts)
+
+    @property
+    def experts_in_effect(self) -> float:
+        """How many equally loaded experts would have the same entropy."""
+        total = sum(self.counts)
+        return math.exp(-sum(count / total * math.log(count / total) for count in self.counts if count))
+
+    @property
+    def entropy(self) -> float:
+        """1 for an even load, 0 when one expert gets everything."""
+        return math.log(self.experts_in_effect) / math.log(len(self.counts)) if len(self.counts) > 1 else 1.0
+
+    def is_concentrated(self, threshold: float) -> bool:
+        experts, assignments = len(self.counts), sum(self.counts)
+        if experts <= self.top_k or assignments < _MIN_ASSIGNMENTS * experts:
+            return False
+        # Each token goes to top_k experts whatever the router does. Only the others are its choice.
+        return self.experts_in_effect - self.top_k <= threshold * (experts - self.top_k)
+
+
+@dataclass
+class Streaks(Stored):
+    """The monitor's part of a checkpoint."""
+
+    streaks: dict[str, int] = field(default_factory=dict)
+    """For each layer, how many measurements in a row were concentrated."""
+
+
+class RouterMonitor(Callback):
+    """Counts the choices of every router on one step in `interval`."""
+
+    _reporter: IncidentReporter
+
+    def __init__(self, options: MonitorOptions, state: State, shared: Callable[[], IncidentReporter | None]) -> None:
+        """`shared` gives `loss_guard`'s reporter, if the run has one."""
+        self._options, self._ranks, self._shared_reporter = options, ranks_of(state), shared
         self._own_reporter: IncidentReporter | None = None
-        self.health = RouterHealth(options, self._ranks)
-        MoEMonitorAlgorithm(
-            {}, StoredState("moe_monitor", {"routers": self.health.streaks, "records": self._counts})
-        ).inject(state)
+        self._routers: list[Router] = []
+        self._counts: list[Tensor] = []
+        self._real_tokens: Tensor | None = None
+        self._hooks, self.streaks, self._records = Patches(), Streaks(), IncidentCounts()
+        stored = StoredState("moe_monitor", {"routers": self.streaks, "records": self._records})
+        MoEMonitorAlgorithm({}, stored).inject(state)
 
-    def begin_fit(self, shared: IncidentReporter | None) -> None:
-        """`shared` is `loss_guard`'s reporter, if the run has one."""
-        reporter = (
-            shared
-            or self._own_reporter
-            or open_reporter(self._state, self._logger, self._ranks, self._options.folder, self._counts)
-        )
-        if shared is None:
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if (reporter := self._shared_reporter()) is None:
+            reporter = self._own_reporter or open_reporter(
+                state, logger, self._ranks, self._options.folder, self._records
+            )
             self._own_reporter = reporter
             reporter.begin_fit()
-        self.health.begin_fit(composer_model(self._state), self._state.model, reporter)
+        self._reporter, self._routers = reporter, find_routers(composer_model(state))
+        if not self._routers:
+            reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
+        if self._routers and is_compiled(state.model):
+            raise SetupError("moe_monitor cannot see routers inside torch.compile. Remove one of the two")
 
-    def end_fit(self) -> None:
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        """A step that is run again is counted once."""
+        routers = self._routers if (int(state.timestamp.batch) + 1) % self._options.interval == 0 else []
+        self._counts = [torch.zeros(x.experts, dtype=torch.int64, device=self._ranks.device) for x in routers]
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._hooks.close()
+        if self._counts:
+            self._real_tokens = real_tokens(state.batch, composer_model(state))
+            for router, counts in zip(self._routers, self._counts, strict=True):
+                self._hooks.hook(router.on_choices(partial(self._count, counts)))
+
+    def after_forward(self, state: State, logger: Logger) -> None:
+        """So that a pass which activation checkpointing recomputes is not counted."""
+        self._hooks.close()
+
+    def fit_end(self, state: State, logger: Logger) -> None:
         if self._own_reporter:
             self._own_reporter.end("finished")
 
-    def close(self) -> None:
-        self.health.close()
+    def close(self, state: State, logger: Logger) -> None:
+        self._hooks.close()
         if self._own_reporter:
             self._own_reporter.close()
+
+    def _count(self, counts: Tensor, scores: Tensor, choices: Tensor) -> None:
+        counted = tokens_to_count(scores, self._real_tokens)
+        counts.index_add_(0, choices.flatten(), counted[:, None].expand_as(choices).flatten().long())
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        if not self._counts:
+            return
+        batch = int(state.timestamp.batch) - 1
+        totals, self._counts = self._ranks.sum_in_place(torch.cat(self._counts)), []
+        layers = zip(self._routers, totals.cpu().split([router.experts for router in self._routers]), strict=True)
+        loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
+        if loads:
+            self._log(loads)
+            self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
+            self._watch_for_collapse(loads, batch)
+
+    def _log(self, loads: dict[str, Load]) -> None:
+        metrics = {}
+        for figure, worst in (("max_load", max), ("dead_experts", max), ("entropy", min)):
+            by_layer = {f"{_PREFIX}/{name}/{figure}": getattr(load, figure) for name, load in loads.items()}
+            metrics[f"{_PREFIX}/{figure}"] = worst(by_layer.values())
+            if self._options.per_layer:
+                metrics.update(by_layer)
+        self._reporter.metrics(metrics)
+
+    def _watch_for_collapse(self, loads: dict[str, Load], batch: int) -> None:
+        options, streaks = self._options, self.streaks.streaks
+        for name, load in loads.items():
+            streaks[name] = (streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
+        collapsed = [name for name in loads if streaks[name] == options.patience]
+        if not collapsed:
+            return
+        first = loads[collapsed[0]]
+        text = (
+            f"the router {collapsed[0]!r} has used about {first.experts_in_effect:.1f} of its {len(first.counts)} "
+            f"experts for {options.patience} measurements in a row"
+            + (f", and {len(collapsed) - 1} more layers are as bad" if collapsed[1:] else "")
+        )
+        details = [
+            {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
+            for name in collapsed
+        ]
+        self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch))

@@ -9,7 +9,7 @@ from composer.callbacks import NaNMonitor
 from llmfoundry.callbacks import KillLossSpike, MegaBlocksMoE_TokPerExpert
 
 from composer_lossguard import LossSanitizer, MoEMonitor, SetupError
-from composer_lossguard.moe.health import Load
+from composer_lossguard.moe.monitor import Load
 from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
 from tests.support.models import Net, edited, mixtral, mpt, qwen_moe, token_batch
