@@ -24,7 +24,7 @@ from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import MonitoredRun
-from composer_lossguard.monitors.health import Monitors
+from composer_lossguard.monitors.runner import Monitors
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.monitors.spike_rows import SpikeRows
 from composer_lossguard.monitors.stability import Stability
@@ -39,8 +39,8 @@ from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.verifier import StateVerifier
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.lost_work import LostWork
-from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
@@ -52,8 +52,7 @@ from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.probe import Probe
-from composer_lossguard.step.row_details import name_rows
-from composer_lossguard.step.rows import unwanted_rows
+from composer_lossguard.step.rows import name_rows, unwanted_rows
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import GuardedStep, StepExtension, report_or_halt

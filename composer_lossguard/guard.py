@@ -17,15 +17,14 @@ from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
 from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.moe.balancer import BiasUse
-from composer_lossguard.monitors.health import new_memories
+from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.advice import Facts
+from composer_lossguard.reporting.console import Notices, describe_options
 from composer_lossguard.reporting.lost_work import LostWork
-from composer_lossguard.reporting.notices import Notices
-from composer_lossguard.reporting.opening import describe_options
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation

@@ -14,7 +14,7 @@ from composer_lossguard.hosts.composer import composer_model, on_failure, runnin
 from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.reporting.console import Notices
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.utils.patching import Patches

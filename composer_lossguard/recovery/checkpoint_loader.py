@@ -9,7 +9,7 @@ from torch import nn
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader
-from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.reporting.console import Notices
 from composer_lossguard.step.extra_pass import Lockstep
 
 _SECONDS_FOR_UPLOADS = 3600

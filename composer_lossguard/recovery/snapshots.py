@@ -12,9 +12,9 @@ from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.recovery import memory
+from composer_lossguard.recovery import host_memory
 from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
-from composer_lossguard.recovery.host_storage import HostStorage, aligned_size
+from composer_lossguard.recovery.host_memory import HostStorage, aligned_size
 from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.step.state_copy import (
     SCHEDULED,
@@ -66,7 +66,7 @@ class Snapshots:
         if problem := self._shortage(in_use + (0 if count else to_load)):
             remedy = "set rollback.snapshots: 0 to roll back from checkpoints" if count else _SHARD_CHECKPOINTS
             raise SetupError(f"rollback needs {problem}. Shard the model over more hosts, or {remedy}")
-        description = f"{count} snapshots of about {memory.readable(size)} a rank" if count else "checkpoints"
+        description = f"{count} snapshots of about {host_memory.readable(size)} a rank" if count else "checkpoints"
         if problem := self._shortage(in_use + to_load):
             self._loader.is_usable = False
             description += f", and not from checkpoints, which would need {problem}: {_SHARD_CHECKPOINTS}"
@@ -75,15 +75,15 @@ class Snapshots:
         return description
 
     def _shortage(self, own_bytes: float) -> str | None:
-        everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), memory.usable_bytes()))
+        everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), host_memory.usable_bytes()))
         needed: Counter[str] = Counter()
         for hostname, own, _ in everyone:
             needed[hostname] += own
         for hostname, _, usable in everyone:
             if needed[hostname] > usable:
                 return (
-                    f"{memory.readable(needed[hostname])} of host memory on {hostname}, where "
-                    f"{memory.readable(usable)} is free after headroom"
+                    f"{host_memory.readable(needed[hostname])} of host memory on {hostname}, where "
+                    f"{host_memory.readable(usable)} is free after headroom"
                 )
         return None
 

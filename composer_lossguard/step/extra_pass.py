@@ -18,7 +18,7 @@ from composer_lossguard.hosts.dispatch import OperatorHooks
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import forget_forward, is_compiled
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.reporting.notices import Notices
+from composer_lossguard.reporting.console import Notices
 from composer_lossguard.step.module_state import ModuleState
 from composer_lossguard.utils.randomness import RandomState
 

@@ -11,8 +11,8 @@ from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.reporting.notices import Notices
 from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.evidence import Evidence

@@ -14,7 +14,8 @@ import torch
 from composer.utils import ObjectStore, remote_uploader
 
 from composer_lossguard import SetupError, TrainingHalted
-from composer_lossguard.recovery import host_storage, memory
+from composer_lossguard.recovery import host_memory as memory
+from composer_lossguard.recovery import host_storage
 from tests.support.models import Net, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, read_incidents, train

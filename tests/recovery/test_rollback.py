@@ -6,7 +6,7 @@ import torch
 from composer.algorithms import EMA
 
 from composer_lossguard import SetupError
-from composer_lossguard.recovery import memory
+from composer_lossguard.recovery import host_memory as memory
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, evaluator, fault, train
