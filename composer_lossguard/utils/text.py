@@ -1,6 +1,6 @@
 """Text from users, and lines for the person who watches the run."""
 
-import codecs
+import json
 import logging
 import unicodedata
 from collections.abc import Sequence
@@ -34,20 +34,9 @@ def named_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}"
 
 
-def encoding_of(head: bytes) -> str:
-    """Of a file that begins so. Windows' tools write UTF-16, with or without a byte-order mark."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[1::2].count(0) > 0.4 * len(head):
-        return "utf-16-le"
-    return "utf-16-be" if head[::2].count(0) > 0.4 * len(head) else "utf-8-sig"
-
-
 def decode(content: bytes) -> str:
-    """Without what a crash or an old editor leaves at the end."""
-    return content.decode(encoding_of(content[:4096]), errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
+    """UTF-8, or the UTF-16 that Windows' tools write. It drops what a crash or an old editor leaves at the end."""
+    return content.decode(json.detect_encoding(content), errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
 
 
 def counted(count: int, noun: str) -> str:

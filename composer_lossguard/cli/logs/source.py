@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from composer_lossguard.errors import InputError
-from composer_lossguard.utils.text import encoding_of
 
 _HEAD_BYTES = 1 << 16
 _LONGEST_LINE = 1 << 20
@@ -32,7 +32,7 @@ class Source:
         if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError("is a spreadsheet or a zip archive. Save it as CSV")
         self.is_tensorboard = b"brain.Event" in head[:4096]
-        self._encoding = encoding_of(head[:4096])
+        self._encoding = json.detect_encoding(head)
         text = head.decode(self._encoding, errors="replace").rstrip("\0\x1a")
         if "\0" in text[:4096] and not self.is_tensorboard:
             raise InputError("is not a text file")
