@@ -14,7 +14,7 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.console import Console
 from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.uploads import Store, Uploads
+from composer_lossguard.reporting.uploads import Store, Uploader
 from composer_lossguard.utils.stored import Stored
 from composer_lossguard.utils.text import printable, say
 
@@ -93,7 +93,7 @@ class IncidentReporter:
         self._start = ranks.broadcast(uuid.uuid4().hex[:12])
         counts.run = counts.run or self._start
         self._folder = Folder(path, counts.run, self._start, first_batch, counts.is_from_first_release)
-        self._uploads = Uploads(outlets.stores, self._folder, outlets.sends_batches)
+        self._uploaders = [Uploader(store, self._folder, outlets.sends_batches) for store in outlets.stores]
         self._console = Console()
         self._run: dict[str, Any] = {"name": name, "ranks": ranks.count, "nodes": ranks.nodes, "batch": first_batch}
         self._rows: dict[str, list[Sequence[Any]]] = {HISTORY_NAME: [], MEASUREMENTS_NAME: []}
@@ -176,7 +176,11 @@ class IncidentReporter:
         if is_alerted:
             self.flush()
         else:
-            self._uploads.request()
+            self._upload(is_urgent=False)
+
+    def _upload(self, is_urgent: bool) -> None:
+        for uploader in self._uploaders:
+            uploader.request(is_urgent)
 
     def _footer(self, summary: RunSummary) -> list[str]:
         return [
@@ -206,7 +210,7 @@ class IncidentReporter:
     def flush(self) -> None:
         if self._ranks.rank == 0:
             self._write()
-            self._uploads.request(urgent=True)
+            self._upload(is_urgent=True)
             self._uploaded_at = time.monotonic()
 
     def end(self, status: str | None = None) -> None:
@@ -218,7 +222,9 @@ class IncidentReporter:
             self._is_unsent = False
             self._console.sum_up()
             self.flush()
-            self._uploads.wait(_PATIENCE)
+            deadline = time.monotonic() + _PATIENCE
+            for uploader in self._uploaders:
+                uploader.wait(deadline)
             if self._outlets.alerts:
                 self._outlets.alerts.wait(_PATIENCE)
 

@@ -1,9 +1,10 @@
 """Copies the guard's files to places that outlive the node, without ever holding up a step."""
 
+import math
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,40 +25,37 @@ class Store:
     """None where what was stored cannot be read back."""
 
 
-class _StoreUploader:
-    """One thread for each store, so that a slow one delays no other."""
+class Uploader:
+    """Copies to one store, so that a slow one delays no other. Its threads are daemons: a store may never answer."""
 
     def __init__(self, store: Store, folder: Folder, sends_batches: bool) -> None:
         self._store, self._folder, self._sends_batches = store, folder, sends_batches
-        self._changed = threading.Condition()
-        self._is_requested = self._is_urgent = self._has_absorbed = self._has_complained = False
+        self._sending = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._sent_at = 0.0
+        self._hurry: threading.Event | None = None
+        """Starts the upload that is waiting, if one is."""
+        self._has_absorbed = self._has_complained = False
+        self._sent_at = -math.inf
         self._sent: dict[str, int] = {}
 
-    def request(self, urgent: bool) -> None:
-        with self._changed:
-            self._is_requested, self._is_urgent = True, self._is_urgent or urgent
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="lossguard upload", daemon=True)
-                self._thread.start()
-            self._changed.notify_all()
+    def request(self, is_urgent: bool) -> None:
+        if (hurry := self._hurry) is None:
+            hurry = self._hurry = threading.Event()
+            self._thread = threading.Thread(target=self._upload, args=[hurry], name="lossguard upload", daemon=True)
+            self._thread.start()
+        if is_urgent:
+            hurry.set()
 
-    def wait(self, seconds: float) -> None:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._thread is None, seconds):
+    def wait(self, deadline: float) -> None:
+        if self._thread:
+            self._thread.join(max(0, deadline - time.monotonic()))
+            if self._thread.is_alive():
                 say(f"the log has not reached {self._store.place} yet, and may not")
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                if not self._is_requested:
-                    self._thread = None
-                    self._changed.notify_all()
-                    return
-                self._changed.wait_for(lambda: self._is_urgent, self._sent_at + _SECONDS_BETWEEN - time.monotonic())
-                self._sent_at = time.monotonic()
-                self._is_requested = self._is_urgent = False
+    def _upload(self, hurry: threading.Event) -> None:
+        hurry.wait(max(0, self._sent_at + _SECONDS_BETWEEN - time.monotonic()))
+        with self._sending:
+            self._sent_at, self._hurry = time.monotonic(), None
             try:
                 self._send()
             except Exception as error:  # each store has errors of its own, and the next request tries again
@@ -83,19 +81,3 @@ class _StoreUploader:
                     Path(staging, name).write_bytes(content)
                     self._store.put(name, Path(staging, name))
                 self._sent[name] = hash(content)
-
-
-class Uploads:
-    """Copies the folder to every store."""
-
-    def __init__(self, stores: Sequence[Store], folder: Folder, sends_batches: bool) -> None:
-        self._uploaders = [_StoreUploader(store, folder, sends_batches) for store in stores]
-
-    def request(self, urgent: bool = False) -> None:
-        for uploader in self._uploaders:
-            uploader.request(urgent)
-
-    def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for uploader in self._uploaders:
-            uploader.wait(deadline - time.monotonic())
