@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator
 
 from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
-from composer_lossguard.options.values import Section, batches, choice, flag, is_off, is_on, names, number, text, whole
+from composer_lossguard.options.values import Section, batches, choice, flag, names, number, text, whole, word
 
 # A key that the user writes overrides its preset.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -48,7 +48,7 @@ class ActionSection(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {} if is_on(value) else {"action": value}
+        return {} if word(value) == "on" else {"action": value}
 
 
 class LossOptions(Section):
@@ -177,13 +177,13 @@ class AlertOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {} if is_off(value) else value
+        return {} if word(value) == "off" else value
 
 
 class RollbackOptions(Section):
     """The `rollback` section."""
 
-    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf, ".inf": math.inf})] = Field(
+    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf})] = Field(
         default=0, description="How often the run may roll back. Each calm stretch of 10 intervals earns one back."
     )
     interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between snapshots.")
@@ -197,7 +197,7 @@ class RollbackOptions(Section):
         default=2, description="How many are kept in host memory. At 0 the run rolls back from checkpoints alone."
     )
 
-    max_steps_undone: Annotated[int | None, batches(1, or_null=True)] = Field(
+    max_steps_undone: Annotated[int | None, batches(1, dict.fromkeys(["off", "null", "inf"]))] = Field(
         default=None, description="No rollback goes further back than this."
     )
     keep_cut: Flag = Field(
@@ -206,7 +206,7 @@ class RollbackOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {"max_rollbacks": 0} if is_off(value) else value
+        return {"max_rollbacks": 0} if word(value) == "off" else value
 
 
 class SavedBatchOptions(Section):
@@ -222,7 +222,7 @@ class SavedBatchOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {"max_count": 0} if is_off(value) else {} if is_on(value) else value
+        return {"max_count": 0} if word(value) == "off" else {} if word(value) == "on" else value
 
 
 class GuardOptions(Section):
@@ -234,7 +234,7 @@ class GuardOptions(Section):
     action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = Field(
         default="skip", description="What to do with a non-finite step. `warn` is a dry run of the whole guard."
     )
-    max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf, ".inf": math.inf})] = Field(
+    max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf})] = Field(
         default=10, description="One more skip in a row than this, and the run rolls back or halts."
     )
     max_skip_fraction: Share = Field(
@@ -270,7 +270,7 @@ class GuardOptions(Section):
 
     @classmethod
     def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return PRESETS.get(str(given.get("preset")).strip().lower(), {})
+        return PRESETS.get(word(given.get("preset")), {})
 
     @property
     def dry_run(self) -> bool:

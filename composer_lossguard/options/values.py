@@ -13,103 +13,71 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from composer_lossguard.errors import OptionError
 from composer_lossguard.utils.text import printable
 
-_ON = {"on", "yes", "true"}
-_OFF = {"off", "no", "false"}
-_NULL = {"", "none", "null", "~"}
+# YAML's spellings, which reach here as strings when they are quoted or given on the command line.
+_SPELLINGS = {"yes": "on", "true": "on", "no": "off", "false": "off", ".inf": "inf"}
+_SPELLINGS |= dict.fromkeys(["", "none", "~"], "null")
 
 
-def _word(value: Any) -> str:
-    return str(value).strip().lower()
+def word(value: Any) -> str:
+    """In lower case, and with one spelling each for `on`, `off`, `null` and `inf`."""
+    text = str(value).strip().lower()
+    return _SPELLINGS.get(text, text)
 
 
-def is_on(value: Any) -> bool:
-    return _word(value) in _ON
-
-
-def is_off(value: Any) -> bool:
-    return _word(value) in _OFF
-
-
-def _as_float(value: Any) -> float:
-    """The number that was meant, or NaN, which fails every range check."""
-    text = _word(value).replace(".inf", "inf")
-    try:
-        return float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    except ValueError:
-        return math.nan
-
-
-def choice(*names: str, off: str | None = None, on: str | None = None) -> BeforeValidator:
-    def parse(value: Any) -> str:
-        word = off if is_off(value) else on if is_on(value) else _word(value)
-        if word not in names:
-            raise ValueError("one of " + ", ".join(names))
-        return word
-
-    return BeforeValidator(parse)
-
-
-def number(accepts: str, valid: Callable[[float], bool], words: Mapping[str, Any] | None = None) -> BeforeValidator:
-    """A number that passes `valid`, or a key of `words`. Keys `on`, `off` and `null` cover all their spellings."""
+def _reader(accepts: str, read: Callable[[Any], Any], words: Mapping[str, Any] | None = None) -> BeforeValidator:
+    """A key of `words` stands for its value. `read` takes anything else, and gives None for what it does not accept."""
 
     def parse(value: Any) -> Any:
-        word = "off" if is_off(value) else "on" if is_on(value) else "null" if _word(value) in _NULL else _word(value)
-        if words and word in words:
-            return words[word]
-        parsed = _as_float(value)
-        if math.isnan(parsed) or not valid(parsed):
-            raise ValueError(accepts)
-        return int(parsed) if parsed.is_integer() else parsed
+        if words and word(value) in words:
+            return words[word(value)]
+        with suppress(ValueError):
+            if (result := read(value)) is not None:
+                return result
+        raise ValueError(accepts)
 
     return BeforeValidator(parse)
+
+
+def choice(*names: str, **synonyms: str) -> BeforeValidator:
+    return _reader("one of " + ", ".join(names), lambda _: None, {name: name for name in names} | synonyms)
+
+
+def number(
+    accepts: str, is_valid: Callable[[float], bool], words: Mapping[str, Any] | None = None, unit: str = ""
+) -> BeforeValidator:
+    def read(value: Any) -> float | None:
+        digits = re.sub(rf"\s*({unit})$", "", word(value))
+        parsed = float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)
+        return None if math.isnan(parsed) or not is_valid(parsed) else int(parsed) if parsed.is_integer() else parsed
+
+    return _reader(accepts, read, words)
 
 
 def whole(minimum: int, also: str = "", words: Mapping[str, Any] | None = None) -> BeforeValidator:
     return number(f"a whole number from {minimum} up{also}", lambda x: x.is_integer() and x >= minimum, words)
 
 
-def batches(minimum: int, or_null: bool = False) -> BeforeValidator:
-    def parse(value: Any) -> int | None:
-        if or_null and (is_off(value) or _word(value) in (*_NULL, "inf", ".inf")):
-            return None
-        count = _as_float(re.sub(r"\s*(ba|batch|batches|steps?)$", "", _word(value)))
-        if not (count.is_integer() and count >= minimum):
-            raise ValueError(f"a count of batches from {minimum} up, such as {max(minimum, 100)}ba")
-        return int(count)
-
-    return BeforeValidator(parse)
+def batches(minimum: int, words: Mapping[str, Any] | None = None) -> BeforeValidator:
+    accepts = f"a count of batches from {minimum} up, such as {max(minimum, 100)}ba"
+    return number(accepts, lambda x: x.is_integer() and x >= minimum, words, unit="ba|batch|batches|steps?")
 
 
 def text(accepts: str, pattern: str) -> BeforeValidator:
-    def parse(value: Any) -> str | None:
-        if is_off(value) or _word(value) in _NULL:
-            return None
-        if not isinstance(value, str | os.PathLike) or not re.fullmatch(pattern, str(value).strip()):
-            raise ValueError(accepts)
-        return str(value).strip()
+    def read(value: Any) -> str | None:
+        is_valid = isinstance(value, str | os.PathLike) and re.fullmatch(pattern, str(value).strip())
+        return str(value).strip() if is_valid else None
 
-    return BeforeValidator(parse)
+    return _reader(accepts, read, {"off": None, "null": None})
 
 
-def _parse_names(value: Any) -> list[str]:
+def _read_names(value: Any) -> list[str] | None:
     items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, Sequence) or not all(isinstance(item, str) for item in items):
-        raise ValueError("a list of names")
-    return [item.strip() for item in items if item.strip()]
+    is_valid = isinstance(items, Sequence) and all(isinstance(item, str) for item in items)
+    return [item.strip() for item in items if item.strip()] if is_valid else None
 
 
-names = BeforeValidator(_parse_names)
-
-
-def _parse_flag(value: Any) -> bool:
-    if is_on(value) or _word(value) == "1":
-        return True
-    if is_off(value) or _word(value) == "0":
-        return False
-    raise ValueError("true or false")
-
-
-flag = BeforeValidator(_parse_flag)
+names = _reader("a list of names", _read_names)
+flag = _reader("true or false", lambda _: None, {"on": True, "1": True, "off": False, "0": False})
 
 
 class Section(BaseModel):
