@@ -119,7 +119,7 @@ def test_the_same_curve_gives_the_same_result(name):
         ('{\n "log_history": [\n  {"loss": 3', "not valid JSON"),
         (b"PK\x03\x04....", "Save it as CSV"),
         (b"\x18\0\0\0brain.Event:2", "TensorBoard event file"),
-        (bytes(range(256)), "not a text file"),
+        (b"\x7fELF" + bytes(range(256)), "not a text file"),
         (gzip.compress(CLEAN.encode())[:50], "damaged gzip"),
     ],
     # Not the content: gzip stamps it with the time, and workers must collect the same ids.

@@ -14,8 +14,7 @@ import torch
 from composer.utils import ObjectStore, remote_uploader
 
 from composer_lossguard import SetupError, TrainingHalted
-from composer_lossguard.recovery import host_memory as memory
-from composer_lossguard.recovery import host_storage
+from composer_lossguard.recovery import host_memory
 from tests.support.models import Net, regression_batch, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, read_incidents, train
@@ -99,8 +98,8 @@ def test_a_torn_checkpoint_is_passed_over():
 
 
 def test_snapshots_are_allocated_once_and_loader_workers_do_not_hold_them(monkeypatch):
-    blocks, allocate, mapped = [], host_storage._allocate, []
-    monkeypatch.setattr(host_storage, "_allocate", lambda *args: blocks.append(allocate(*args)) or blocks[-1])
+    blocks, allocate, mapped = [], host_memory._allocate, []
+    monkeypatch.setattr(host_memory, "_allocate", lambda *args: blocks.append(allocate(*args)) or blocks[-1])
 
     def look(state):
         start = f"{torch.frombuffer(blocks[0], dtype=torch.uint8).data_ptr():x}"
@@ -125,7 +124,7 @@ def test_the_memory_check_counts_a_full_checkpoint(monkeypatch):
     def error(**saving):
         return train(2, guard=FROM_CHECKPOINTS, **saving).error
 
-    monkeypatch.setattr(memory, "usable_bytes", lambda: 2 * sum(p.nbytes for p in Net().parameters()))
+    monkeypatch.setattr(host_memory, "usable_bytes", lambda: 2 * sum(p.nbytes for p in Net().parameters()))
     refused = error(save_folder="saved")
     assert error() is None and isinstance(refused, SetupError) and "sharded" in str(refused)
 

@@ -6,7 +6,7 @@ import torch
 from composer.algorithms import EMA
 
 from composer_lossguard import SetupError
-from composer_lossguard.recovery import host_memory as memory
+from composer_lossguard.recovery import host_memory
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, evaluator, fault, train
@@ -149,7 +149,7 @@ def test_the_size_of_the_snapshots_is_stated():
 def test_snapshots_that_cannot_fit_are_refused_on_every_rank():
     def run():
         # One rank's snapshots would fit in this. Both ranks share the host.
-        memory.available_bytes = lambda: 5000 if torch.distributed.get_rank() else 10**12
+        host_memory.available_bytes = lambda: 5000 if torch.distributed.get_rank() else 10**12
         return train(guard=rolling())
 
     runs = on_ranks(2, run)
@@ -161,9 +161,9 @@ def test_snapshots_that_cannot_fit_are_refused_on_every_rank():
 def test_a_containers_memory_limit_counts(tmp_path):
     (tmp_path / "memory.stat").write_text("anon 1000\nfile 7000\n")
     (tmp_path / "memory.max").write_text("5000\n")
-    assert memory.available_bytes(tmp_path) == 4000
+    assert host_memory.available_bytes(tmp_path) == 4000
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.available_bytes(tmp_path) > 5000
+    assert host_memory.available_bytes(tmp_path) > 5000
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_a_limit_on_a_cgroup_above_the_process_counts(tmp_path, line, job, limit
     (tmp_path / job / "memory.stat").write_text(f"{in_use} 1000\n")
     (tmp_path / job / limit).write_text("5000\n")
     (tmp_path / "membership").write_text(f"{line}/slurm/job_7/step_0\n")
-    assert memory.available_bytes(tmp_path, tmp_path / "membership") == 4000
+    assert host_memory.available_bytes(tmp_path, tmp_path / "membership") == 4000
