@@ -80,7 +80,7 @@ def report(
     quarantine: QuarantineFile = None,
 ) -> None:
     """Say how a run went, and why."""
-    from composer_lossguard.cli.report import page, summary, text
+    from composer_lossguard.cli.report import page, samples, summary, text
     from composer_lossguard.data.quarantine import write_quarantine
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
@@ -93,10 +93,8 @@ def report(
             page.write_page(run, html)
             _wrote(html)
         if quarantine is not None:
-            _wrote(
-                quarantine,
-                f"{write_quarantine(quarantine, run.about.get('dataset'), run.to_quarantine)} new samples to ",
-            )
+            count = write_quarantine(quarantine, run.about.get("dataset"), samples.to_quarantine(run))
+            _wrote(quarantine, f"{count} new samples to ")
         if as_json:
             typer.echo(json.dumps(run.as_json()))
         else:

@@ -16,7 +16,7 @@ _ENTRY = re.compile(r"(?P<sample>\d+)?\s*(?:fp:(?P<fingerprint>[0-9a-f]{16}))?",
 
 
 @dataclass(frozen=True)
-class Entry:
+class QuarantineEntry:
     """One line of a quarantine file: a sample, by its index or its fingerprint."""
 
     sample: int | None
@@ -30,7 +30,7 @@ class Quarantine:
 
     dataset: str | None
     """Describes the dataset that the file was made for."""
-    entries: list[Entry]
+    entries: list[QuarantineEntry]
 
 
 def describe_dataset(size: int) -> str:
@@ -55,12 +55,12 @@ def read_quarantine(path: Path) -> Quarantine:
             )
         elif content:
             entries.append(
-                Entry(int(entry["sample"]) if entry["sample"] else None, entry["fingerprint"], remark.strip())
+                QuarantineEntry(int(entry["sample"]) if entry["sample"] else None, entry["fingerprint"], remark.strip())
             )
     return Quarantine(dataset, entries)
 
 
-def write_quarantine(path: Path, dataset: str | None, entries: Iterable[Entry]) -> int:
+def write_quarantine(path: Path, dataset: str | None, entries: Iterable[QuarantineEntry]) -> int:
     """Adds to a file that is there, so that what a person wrote stays. Returns how many are new."""
     old = read_quarantine(path) if path.exists() else Quarantine(dataset, [])
     if dataset and old.dataset and dataset != old.dataset:

@@ -80,7 +80,8 @@ class SpikeRows(StepExtension):
     def _worst_rows(self, step: Step, is_spiking: bool) -> list[Detail]:
         plan, outputs, ranks = step.attempt.plan, self._last_outputs(), self._ranks
         index, last = int(torch.stack(step.attempt.losses.totals).argmax()), len(plan.microbatches) - 1
-        has_logits = logits_of(outputs) is not None and token_ids(step.batch) is not None
+        logits = logits_of(outputs)
+        has_logits = logits is not None and token_ids(step.batch) is not None
         if ranks.total(is_spiking and has_logits and index != last):
             read = self._probe.read(
                 "find the rows of a spike",
@@ -92,7 +93,10 @@ class SpikeRows(StepExtension):
             index, losses = last, self._from_outputs(plan.microbatches[last], outputs)
         place = {"rank": ranks.rank, "host": ranks.hostname}
         rows = dict(zip(plan.rows_of(index), losses, strict=False))
-        return _highest([{**place, "row": row, "loss": loss} for row, loss in rows.items() if math.isfinite(loss)])
+        worst = _highest([{**place, "row": row, "loss": loss} for row, loss in rows.items() if math.isfinite(loss)])
+        # A language model does worse than a uniform guess on noise, and hardly ever on text.
+        chance = math.log(logits.shape[-1]) if logits is not None and logits.ndim == 3 else math.inf
+        return [{**row, "is_at_chance": True} if row["loss"] >= chance else row for row in worst]
 
     def _from_outputs(self, microbatch: Any, outputs: Any) -> list[float]:
         try:

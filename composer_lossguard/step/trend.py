@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
-from statistics import fmean, median
+from statistics import fmean, median, stdev
 
 from composer_lossguard.utils.stored import Stored
 
@@ -81,3 +81,9 @@ def has_fallen(losses: Sequence[float], noise: float) -> bool:
     return any(
         fall > 2.5 * noise * math.sqrt(1 / count + 2 / len(tail)) + 1e-4 * abs(tail[-1]) for fall, count in falls
     )
+
+
+def ends_above_its_start(losses: Sequence[float]) -> bool:
+    finite = [loss for loss in losses if math.isfinite(loss)]
+    first, last = finite[:3], finite[3:][-LEVEL_STEPS:]
+    return len(last) > 1 and fmean(last) - fmean(first) > 2 * stdev(last)

@@ -40,7 +40,7 @@ def decode(content: bytes) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def one_line(error: object, limit: int | None = None) -> str:

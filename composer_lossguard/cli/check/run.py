@@ -26,7 +26,7 @@ from composer_lossguard.cli.check.config import (
 from composer_lossguard.cli.check.inspection import Finding, Inspector
 from composer_lossguard.cli.check.settings import TrainingYaml
 from composer_lossguard.cli.terminal import say, show_table
-from composer_lossguard.data.quarantine import Entry, describe_dataset, write_quarantine
+from composer_lossguard.data.quarantine import QuarantineEntry, describe_dataset, write_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts.foundry_data import Portion, UnreadableShard, open_dataset
 from composer_lossguard.utils.text import one_line
@@ -195,7 +195,7 @@ def quarantine(result: Result, path: Path) -> int:
     usable = [x for x in result.bad + result.found if x["kind"] not in ("unreadable_shard", "malformed")]
     usable = [x for x in usable if x["kind"] != "integer_type" or "id" in x]
     return write_quarantine(
-        path, result.dataset, (Entry(x["sample"], x.get("fingerprint"), x.get("problem", "")) for x in usable)
+        path, result.dataset, (QuarantineEntry(x["sample"], x.get("fingerprint"), x.get("problem", "")) for x in usable)
     )
 
 

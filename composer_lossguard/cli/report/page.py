@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from composer_lossguard.cli.logs.curve import Curve
-from composer_lossguard.cli.report.patterns import Episode, whole
+from composer_lossguard.cli.report.entries import Episode, whole
 from composer_lossguard.cli.report.plots import Chart, Event, chart
 from composer_lossguard.cli.report.summary import Run, is_loss
 from composer_lossguard.cli.scan import headline
