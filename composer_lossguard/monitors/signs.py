@@ -49,7 +49,7 @@ class Alarm:
     @property
     def remedy(self) -> str:
         is_shrinking = self.sign is Sign.WEIGHT_SIZE and self.value < self.first
-        return "The weights are shrinking away: lower optimizer.weight_decay." if is_shrinking else _WORDS[self.sign][1]
+        return "Lower optimizer.weight_decay, which is erasing the weights." if is_shrinking else _WORDS[self.sign][1]
 
     def __str__(self) -> str:
         where = f" in {self.layer!r}" if self.layer else ""

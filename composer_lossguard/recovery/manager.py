@@ -7,11 +7,11 @@ from typing import Any
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.signs import Signs
-from composer_lossguard.recovery import messages
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.lr_scaler import LRScaler
 from composer_lossguard.recovery.machine import RecoveryMachine
+from composer_lossguard.recovery.messages import OutcomeMessage
 from composer_lossguard.recovery.probe_batches import TrainedBatch
 from composer_lossguard.recovery.probed_weights import Probes
 from composer_lossguard.recovery.snapshots import Snapshots
@@ -141,19 +141,24 @@ class RecoveryManager(StepExtension):
             batches.add(trained, [point.step for point in self._machine.points.snapshots])
 
     def _with_outcome(self, incidents: list[Incident], outcome: Outcome, batch: int) -> list[Incident]:
-        machine, options = self._machine, self._options
-        tokens = outcome.steps_undone * self._work.tokens_a_step
+        lr, options = self._machine.lr, self._options
+        message = OutcomeMessage(
+            outcome,
+            batch,
+            steps_since=self._policy.budgets.steps - outcome.suspicion.began,
+            alarm=self._alarm,
+            new_lr=lr.cap if lr.cap < math.inf else lr.scale * self._scheduled_lr,
+            lr_scale=options.lr_scale,
+            tokens_a_step=self._work.tokens_a_step,
+            is_dry_run=options.dry_run,
+        )
         if outcome.action is Action.ROLLBACK and outcome.restored and not options.dry_run:
             self._work.go_back_to(outcome.restored.work)
             self._is_step_kept = False
             self._schedule_snapshot()
         elif outcome.is_new_baseline:
             self._snapshot_due_at = self._quiet_from = 0
-        new_lr = min(machine.lr.cap, machine.lr.scale * self._scheduled_lr if machine.lr.cap == math.inf else math.inf)
-        steps = self._policy.budgets.steps
-        return messages.with_outcome(
-            incidents, outcome, batch, steps, self._alarm, new_lr, options.lr_scale, tokens, options.dry_run
-        )
+        return message.added_to(incidents)
 
     # Between steps
 

@@ -1,6 +1,6 @@
 """Words the state machine's outcome as an incident: what happened, what it cost, and what to do."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from composer_lossguard.monitors.signs import Alarm
 from composer_lossguard.recovery.states import Blame, Outcome, Symptom
@@ -11,82 +11,89 @@ from composer_lossguard.utils.text import counted
 _KEPT_DETAILS = 12
 
 
-def _what_happened(outcome: Outcome, batch: int, steps: int, alarm: Alarm) -> Incident:
-    suspicion, symptom = outcome.suspicion, outcome.suspicion.symptom
-    loss = f"from {suspicion.expected:.4g} to {suspicion.level:.4g}"
-    details: list[Detail] = [{"signal": "loss", "value": suspicion.level, "expected": suspicion.expected}]
-    if symptom is Symptom.RUNAWAY_SIGN:
-        return Incident(Cause.INSTABILITY, f"{alarm}, and the loss stopped falling", details=[alarm.detail()])
-    if symptom is Symptom.ODD_DATA_ENDED:
-        first, last = batch - (steps - 1 - suspicion.began), batch - 1
-        text = f"batches {first} to {last} hold noise, which taught the model nothing and raised its loss on other data"
-        return Incident(Cause.SPIKE, text, details=[{**details[0], "first_batch": first, "last_batch": last}])
-    if symptom is Symptom.WEIGHTS_EDITED:
-        text = "something other than the optimizer changed the weights, and made them worse"
-        return Incident(Cause.DIVERGENCE, text, details=[{**details[0], "outside_update": True}])
-    if symptom is Symptom.LAST_STEP:
-        return Incident(Cause.DIVERGENCE, "the final weights are worse than earlier ones", details=details)
-    verb = "jumped" if symptom is Symptom.LOSS_SPIKE else "rose"
-    why = "because the weights got worse" if outcome.blame is Blame.WEIGHTS else "and the data may be the cause"
-    details[0].update({"lr_evidence": True} if outcome.has_lr_evidence else {})
-    return Incident(Cause.DIVERGENCE, f"the loss {verb} {loss}, {why}", details=details)
+@dataclass(frozen=True)
+class OutcomeMessage:
+    """An outcome, and what else its message tells."""
 
+    outcome: Outcome
+    batch: int
+    steps_since: int
+    """Since the suspicion began."""
+    alarm: Alarm
+    new_lr: float
+    lr_scale: float
+    tokens_a_step: float
+    is_dry_run: bool
 
-def _what_was_done(outcome: Outcome, new_lr: float, lr_scale: float, tokens: float, is_dry: bool) -> list[str]:
-    if outcome.restored is None:
-        return [outcome.reason]
-    steps = counted(outcome.steps_undone, "step") + f" and about {tokens:,.0f} tokens" * (tokens > 0)
-    done = [f"{'It would go' if is_dry else 'The run went'} back to {outcome.restored}, which undoes {steps}"]
-    if outcome.lowered_lr_from is not None:
-        to = "would be lowered" if is_dry else f"is now at most {lr_scale * new_lr:.3g}"
-        done.append(f"The learning rate was too high at {lr_scale * outcome.lowered_lr_from:.3g}, and {to}")
-    if outcome.took_cuts_back:
-        done.append("A lower learning rate did not help, so it is not the cause, and the cut was taken back")
-    return done
+    def added_to(self, incidents: list[Incident]) -> list[Incident]:
+        """It completes the incident that raised the suspicion, which is the last, or else adds one."""
+        outcome, symptom = self.outcome, self.outcome.suspicion.symptom
+        if outcome.action is Action.TAKE:
+            is_of_spike = symptom is Symptom.LOSS_SPIKE
+            return [self._tested_spike(x) if is_of_spike and x.cause is Cause.SPIKE else x for x in incidents]
+        if symptom not in (Symptom.NONFINITE_STATE, Symptom.TOO_MANY_SKIPS):
+            incidents = [*incidents, self._what_happened()]
+        *others, own = incidents
+        own = replace(own, details=[*own.details[:_KEPT_DETAILS], *self._test_result()])
+        if outcome.action is Action.SKIP:
+            own = replace(own, reason="the data is at fault and the weights are unharmed")
+        elif outcome.action is Action.ROLLBACK:
+            own = replace(own, extent=self._extent(), advice=self._about_the_lr())
+        own = own.decided(self.batch, outcome.action, outcome.reason)
+        if self.is_dry_run and outcome.action is not Action.WARN:
+            own = replace(own, action=Action.WARN, would=outcome.action)
+        return [*others, own]
 
+    def _tested_spike(self, spike: Incident) -> Incident:
+        spike = replace(spike, details=[*spike.details[:_KEPT_DETAILS], *self._test_result()])
+        if self.outcome.blame is not Blame.DATA:
+            return spike
+        return replace(spike, advice="The weights are as good as before, so the data changed: check that it should.")
 
-def _test_result(outcome: Outcome) -> list[Detail]:
-    compared, point = outcome.comparison, outcome.restored
-    tested = compared or outcome.suspicion.symptom is Symptom.TOO_MANY_SKIPS
-    blame = Blame.DATA if outcome.suspicion.symptom is Symptom.ODD_DATA_ENDED else outcome.blame  # it did the harm
-    details: list[Detail] = [{"blame": blame.value, **(compared.figures() if compared else {})}] if tested else []
-    if point and outcome.action is Action.ROLLBACK:
-        details.append({"restored_batch": point.batch, "steps_undone": outcome.steps_undone})
-        details[-1].update({} if outcome.lowered_lr_from is None else {"lowered_lr_from": outcome.lowered_lr_from})
-    return details
+    def _what_happened(self) -> Incident:
+        outcome, suspicion = self.outcome, self.outcome.suspicion
+        loss: Detail = {"signal": "loss", "value": suspicion.level, "expected": suspicion.expected}
+        match suspicion.symptom:
+            case Symptom.RUNAWAY_SIGN:
+                text = f"{self.alarm}, and the loss stopped falling"
+                return Incident(Cause.INSTABILITY, text, details=[self.alarm.detail()])
+            case Symptom.ODD_DATA_ENDED:
+                first, last = self.batch + 1 - self.steps_since, self.batch - 1
+                text = f"batches {first} to {last} hold noise, which taught nothing and raised the loss on other data"
+                return Incident(Cause.SPIKE, text, details=[{**loss, "first_batch": first, "last_batch": last}])
+            case Symptom.WEIGHTS_EDITED:
+                text = "something other than the optimizer changed the weights, and made them worse"
+                return Incident(Cause.DIVERGENCE, text, details=[{**loss, "outside_update": True}])
+            case Symptom.LAST_STEP:
+                return Incident(Cause.DIVERGENCE, "the final weights are worse than earlier ones", details=[loss])
+        verb = "jumped" if suspicion.symptom is Symptom.LOSS_SPIKE else "rose"
+        why = "because the weights got worse" if outcome.blame is Blame.WEIGHTS else "and the data may be the cause"
+        text = f"the loss {verb} from {suspicion.expected:.4g} to {suspicion.level:.4g}, {why}"
+        return Incident(
+            Cause.DIVERGENCE, text, details=[{**loss, "lr_evidence": True} if outcome.has_lr_evidence else loss]
+        )
 
+    def _extent(self) -> str:
+        steps, tokens = self.outcome.steps_undone, self.outcome.steps_undone * self.tokens_a_step
+        return (
+            f"to {self.outcome.restored} ({counted(steps, 'step')}{f', about {tokens:,.0f} tokens' if tokens else ''})"
+        )
 
-def with_outcome(
-    incidents: list[Incident],
-    outcome: Outcome,
-    batch: int,
-    steps: int,
-    alarm: Alarm,
-    new_lr: float,
-    lr_scale: float,
-    tokens_undone: float,
-    is_dry: bool,
-) -> list[Incident]:
-    """The outcome completes the incident that raised the suspicion, which is the last, or else adds one."""
-    symptom, details = outcome.suspicion.symptom, _test_result(outcome)
-    if outcome.action is Action.TAKE:
-        note = "The weights are as good as before, so the data changed" if outcome.blame is Blame.DATA else ""
-        return [
-            replace(x, details=[*x.details[:_KEPT_DETAILS], *details]).decided(batch, x.action, note)
-            if x.cause is Cause.SPIKE and symptom is Symptom.LOSS_SPIKE
-            else x
-            for x in incidents
-        ]
-    if symptom not in (Symptom.NONFINITE_STATE, Symptom.TOO_MANY_SKIPS):
-        incidents = [*incidents, _what_happened(outcome, batch, steps, alarm)]
-    done = _what_was_done(outcome, new_lr, lr_scale, tokens_undone, is_dry)
-    if outcome.action is Action.SKIP:
-        done = ["The data is at fault and the weights are unharmed, so the skipping goes on"]
-    *others, own = incidents
-    own = replace(
-        own,
-        details=[*own.details[:_KEPT_DETAILS], *details],
-        reason="" if outcome.action is Action.SKIP else own.reason,
-    )
-    would = outcome.action if is_dry and outcome.action is not Action.WARN else None
-    return [*others, replace(own.decided(batch, Action.WARN if is_dry else outcome.action, *done), would=would)]
+    def _about_the_lr(self) -> str:
+        if self.outcome.took_cuts_back:
+            return "A lower learning rate did not help, so it is not the cause, and the cut was taken back."
+        if self.outcome.lowered_lr_from is None:
+            return ""
+        to = "would be lowered" if self.is_dry_run else f"is now at most {self.lr_scale * self.new_lr:.3g}"
+        return f"The learning rate was too high at {self.lr_scale * self.outcome.lowered_lr_from:.3g}, and {to}."
+
+    def _test_result(self) -> list[Detail]:
+        outcome, symptom, details = self.outcome, self.outcome.suspicion.symptom, list[Detail]()
+        if outcome.comparison or symptom is Symptom.TOO_MANY_SKIPS:
+            blame = Blame.DATA if symptom is Symptom.ODD_DATA_ENDED else outcome.blame  # the data did that harm
+            details.append({"blame": blame.value, **(outcome.comparison.figures() if outcome.comparison else {})})
+        if outcome.restored:
+            details.append({"restored_batch": outcome.restored.batch, "steps_undone": outcome.steps_undone})
+            if outcome.lowered_lr_from is not None:
+                details[-1]["lowered_lr_from"] = outcome.lowered_lr_from
+        return details

@@ -45,13 +45,13 @@ class Remedies:
         """`found` with a rollback, or the reason for none. `found.restored` is the newest point known to be good."""
         memory, suspicion, limit = self._memory, found.suspicion, self._options.max_rollbacks
         if memory.spent >= limit:
-            return replace(found, restored=None, reason=f"No rollback is left, of {limit}" if limit else "")
+            return replace(found, restored=None, reason=f"no rollback is left, of {limit}" if limit else "")
         is_repeat = self.is_in_probation(suspicion.began)
         is_proven = suspicion.symptom not in _NOT_BY_UPDATES and (has_lr_evidence or suspicion.symptom in _GRADUAL)
         # An update with a finite gradient does not write a NaN, but a loss spike that keeps coming back is the rate's.
         by_updates = is_proven or (is_repeat and suspicion.symptom in (Symptom.LOSS_SPIKE, Symptom.TOO_MANY_SKIPS))
         if is_proven and is_repeat and memory.is_lr_cleared:
-            return replace(found, restored=None, reason="Neither a rollback nor a lower learning rate has helped")
+            return replace(found, restored=None, reason="neither a rollback nor a lower learning rate has helped")
         for point in self._targets(found, by_updates, is_repeat, steps_left):
             undone = min(self._policy.curves.age - point.age, self._budgets.steps_taken - point.steps_taken)
             failing_lr = self._lr.current
@@ -59,7 +59,7 @@ class Remedies:
                 done = replace(found, action=Action.ROLLBACK, restored=point, steps_undone=max(0, undone))
                 return self._remember(done, failing_lr, by_updates, is_proven, is_repeat)
             self._points.give_up(point)
-        return replace(found, restored=None, reason="There is no better snapshot or checkpoint to go back to")
+        return replace(found, restored=None, reason="there is no better snapshot or checkpoint to go back to")
 
     def _targets(self, found: Outcome, by_updates: bool, is_repeat: bool, steps_left: float) -> list[RestorePoint]:
         """Best first."""

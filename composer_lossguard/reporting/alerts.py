@@ -65,12 +65,8 @@ class Alerts:
             self._held_back[kind] += 1
             return
         self._sent_at[kind] = now
-        did, left = {
-            Action.HALT: ("stopped the run", " ".join(advice)),
-            Action.ROLLBACK: ("rolled back, and training goes on", "Nothing, unless it keeps happening."),
-        }.get(action, ("only warned, and training goes on", " ".join(advice)))
-        lines = [f"lossguard, run {self._run_name}: {incident.cause}", incident.message, f"The guard {did}."]
-        self._post([*lines, f"Left for you: {left}", *footer])
+        message = incident.message if incident.advice else " ".join([incident.message, *advice[:1]])
+        self._post([f"lossguard, run {self._run_name}: {incident.cause}", message, *footer])
 
     def _post(self, lines: list[str]) -> None:
         if self._held_back:

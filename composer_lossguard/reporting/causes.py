@@ -62,7 +62,7 @@ class Cause(StoredEnum):
 
 @dataclass(frozen=True)
 class Tip:
-    """One piece of general advice."""
+    """One sentence of general advice."""
 
     text: str
     setting: str = ""
@@ -73,7 +73,7 @@ class Tip:
 class Traits:
     """How a cause is treated, and its general advice."""
 
-    tips: tuple[Tip, ...]
+    tips: list[Tip]
     is_nonfinite: bool = False
     """It follows `action`, can be replayed, and may be the weights' doing."""
     is_health: bool = False
@@ -82,78 +82,50 @@ class Traits:
     """A person hears of it even when the guard only warns."""
 
 
-_TRACE = Tip("To learn the module where it begins, set", "replay: diagnose")
+_TRACE = Tip("To find the module where it begins, set", "replay: diagnose")
 _DROP = Tip("To lose only the bad rows, set", "rows.action: drop")
 _RECOVER = Tip("To have the run roll back by itself, set", "preset: unattended")
 LOWER_LR = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
-
-
 # Each of a monitor's incidents carries its own advice. This is for records that were written without.
-_HEALTH = Traits((Tip("If it is intended, list it under health.ignore."),), is_health=True, alerts=True)
-
+_HEALTH = Traits([Tip("If it is intended, list it under health.ignore.")], is_health=True, alerts=True)
 
 TRAITS: dict[Cause, Traits] = {
-    Cause.NONFINITE_LOSS: Traits(
-        (Tip("The forward pass is at fault. Look at the data of these batches."), _DROP, _TRACE), is_nonfinite=True
-    ),
+    Cause.NONFINITE_LOSS: Traits([_TRACE, Tip("Look at the data of these batches."), _DROP], is_nonfinite=True),
     Cause.NONFINITE_GRAD: Traits(
-        (
-            Tip(
-                "The backward pass is at fault. Look for sqrt, log, norm or a division at 0, "
-                "and for torch.where over a branch that is not finite."
-            ),
-            _TRACE,
-        ),
+        [_TRACE, Tip("Look for a sqrt, log, norm or division at 0, and for torch.where over a NaN branch.")],
         is_nonfinite=True,
     ),
     Cause.TRANSIENT: Traits(
-        (
-            Tip("The same input gave another result, which points at hardware. Run diagnostics on the host."),
-            Tip("To keep such steps, set", "replay: retry"),
-        ),
+        [Tip("Run hardware diagnostics on the host."), Tip("To keep such steps, set", "replay: retry")],
         is_nonfinite=True,
     ),
-    Cause.EMPTY_BATCH: Traits(
-        (Tip("Every label in these batches is ignored. `lossguard check` finds examples that truncate to no label."),)
-    ),
+    Cause.EMPTY_BATCH: Traits([Tip("Run `lossguard check` to find the examples that truncate to no label.")]),
     Cause.BAD_TOKEN: Traits(
-        (
-            Tip(
-                "Check that the data was made with this model's tokenizer, and that the embedding covers every "
-                "added token. `lossguard check` reads the whole dataset."
-            ),
+        [
+            Tip("Run `lossguard check`, and make sure that the data was made with this model's tokenizer."),
             _DROP,
-            Tip("To train on the rows with stand-ins for the bad ids, set", "tokens.action: replace"),
             Tip("If the model maps these values itself, set", "tokens.action: ignore"),
-        )
+        ]
     ),
-    Cause.BAD_ROW: Traits((Tip("To list the bad samples, run `lossguard report RUN --quarantine bad.txt`."), _DROP)),
+    Cause.BAD_ROW: Traits([Tip("To list the bad samples, run `lossguard report RUN --quarantine bad.txt`."), _DROP]),
     Cause.SPIKE: Traits(
-        (
+        [
             Tip("A spike that the loss comes back from needs no action."),
             Tip("To take such steps with a gradient of the usual size, set", "spikes.action: clip"),
-        )
+        ]
     ),
-    Cause.DIVERGENCE: Traits(
-        (_RECOVER,),
-        alerts=True,
-    ),
-    Cause.INSTABILITY: Traits(
-        (_RECOVER,),
-        alerts=True,
-    ),
-    Cause.SCALE_COLLAPSE: Traits((Tip("Values overflow float16. If the GPUs allow it, set precision: amp_bf16."),)),
+    Cause.DIVERGENCE: Traits([_RECOVER], alerts=True),
+    Cause.INSTABILITY: Traits([_RECOVER], alerts=True),
+    Cause.SCALE_COLLAPSE: Traits([Tip("Values overflow float16, so set precision: amp_bf16 if the GPUs allow it.")]),
     Cause.NONFINITE_STATE: Traits(
-        (Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _RECOVER)
+        [Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _RECOVER]
     ),
-    Cause.NONFINITE_EVAL: Traits(
-        (Tip("Check this evaluator's data and metric. If training is healthy, the weights are not to blame."),)
-    ),
+    Cause.NONFINITE_EVAL: Traits([Tip("Check this evaluator's data and its metric.")]),
     Cause.ROUTER_COLLAPSE: Traits(
-        (Tip("To balance the experts without a loss term, add moe_balancer: {} to the callbacks."),), alerts=True
+        [Tip("To balance the experts without a loss term, add moe_balancer: {} to the callbacks.")], alerts=True
     ),
     Cause.INVALID_LOSS: Traits(
-        (Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient."),)
+        [Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient.")]
     ),
     Cause.NOT_TRAINING: _HEALTH,
     Cause.FLAT_LOSS: _HEALTH,

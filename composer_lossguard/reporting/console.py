@@ -1,9 +1,10 @@
 """What rank 0 prints: the run's first line, incidents, and notices that are said once."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.text import say
 
@@ -22,13 +23,15 @@ class Console:
         self._held_back: Counter[str] = Counter()
         self._first_held_back = self._latest = 0
 
-    def send(self, incident: Incident) -> None:
+    def send(self, incident: Incident, advise: Callable[[], list[str]]) -> None:
         kind = f"{incident.cause} ({incident.action})"
         self._counts[kind] += 1
         if incident.is_alerted:
             self.sum_up()
         if incident.is_alerted or self._counts[kind] <= _PRINTED:
-            say(f"{incident.message} [{incident.cause}]")
+            # A halt's advice is in its error.
+            wants_advice = self._counts[kind] == 1 and not incident.advice and incident.action is not Action.HALT
+            say(" ".join([incident.message, *(advise()[:1] if wants_advice else ()), f"[{incident.cause}]"]))
         else:
             self._first_held_back = self._first_held_back if self._held_back else incident.batch
             self._held_back[kind] += 1
@@ -44,7 +47,7 @@ class Console:
     def sum_up(self) -> None:
         if self._held_back:
             kinds = ", ".join(f"{count} more {kind}" for kind, count in self._held_back.items())
-            say(f"batches {self._first_held_back} to {self._latest}: {kinds}; each is in the log")
+            say(f"batches {self._first_held_back} to {self._latest}: {kinds}. Each is in the log")
             self._held_back.clear()
 
 

@@ -15,15 +15,15 @@ MAX_TEXT = 300
 
 Detail = dict[str, Any]
 
-_VERBS = {
-    Action.WARN: "flagged",
-    Action.REPLACE: "repaired",
-    Action.DROP: "taken without its bad rows",
-    Action.CLIP: "clipped",
-    Action.RETRY: "retried",
-    Action.SKIP: "skipped",
-    Action.ROLLBACK: "rolled back",
-    Action.HALT: "halted",
+_COSTS = {
+    Action.WARN: "Training goes on",
+    Action.REPLACE: "The bad values were given stand-ins",
+    Action.DROP: "The step was taken without its bad rows",
+    Action.CLIP: "The gradient was clipped to its usual norm",
+    Action.RETRY: "The step was taken from its second run",
+    Action.SKIP: "The step was skipped",
+    Action.ROLLBACK: "The run was rolled back",
+    Action.HALT: "Training was halted",
 }
 
 
@@ -37,7 +37,10 @@ class Incident:
     details: list[Detail] = field(default_factory=list)
     batch: int = 0
     action: Action = Action.WARN
+    extent: str = ""
+    """Completes the sentence about the action, as "to the initial weights" does."""
     reason: str = ""
+    """Why the action was taken, as a clause that can follow "because"."""
     is_urgent: bool = False
     would: Action | None = None
     """In a dry run, the action that the guard would have taken."""
@@ -52,7 +55,7 @@ class Incident:
         )
 
     def decided(self, batch: int, action: Action, *reasons: str) -> "Incident":
-        return replace(self, batch=batch, action=action, reason=". ".join(filter(None, [self.reason, *reasons])))
+        return replace(self, batch=batch, action=action, reason=", and ".join(filter(None, [self.reason, *reasons])))
 
     def answered(self, batch: int, chosen: str, is_dry_run: bool, otherwise: Action = Action.WARN) -> "Incident":
         """For a finding outside the steps, given the action that its section of the options has chosen."""
@@ -62,9 +65,12 @@ class Incident:
 
     @property
     def message(self) -> str:
-        verb = f"would be {_VERBS[self.would]}" if self.would else _VERBS[self.action]
-        sentences = [printable(self.text, 2 * MAX_TEXT), self.reason, self.advice.removesuffix(".")]
-        return f"batch {self.batch} {verb}: {'. '.join(filter(None, sentences))}"
+        """What happened, what it cost, and what to do."""
+        cost = _COSTS[self.would or self.action]
+        if self.would:
+            cost = cost.replace(" was ", " would be ")
+        cost += (f" {self.extent}" if self.extent else "") + (f", because {self.reason}" if self.reason else "")
+        return f"batch {self.batch}: {printable(self.text, 2 * MAX_TEXT)}. {cost}. {self.advice}".rstrip()
 
     def as_record(self, **more: Any) -> dict[str, Any]:
         return {

@@ -163,7 +163,7 @@ class IncidentReporter:
     def _write_incident(self, incident: Incident) -> None:
         outlets, is_alerted = self._outlets, incident.is_alerted
         record = incident.as_record(run=self.counts.run, start=self._start)
-        self._console.send(incident)
+        self._console.send(incident, lambda: self._advice(incident, self.summarize()))
         self._is_unsent = True
         with self.only_warning(f"write {self.path / LOG_NAME}"):
             self._folder.add_record(record)
@@ -185,7 +185,7 @@ class IncidentReporter:
     def _footer(self, summary: RunSummary) -> list[str]:
         return [
             f"Last good checkpoint: {summary.last_good_checkpoint or 'none has been saved and then trained from'}",
-            f"For the whole story, run: lossguard report {self.path}",
+            f"For the full report, run: lossguard report {self.path}",
         ]
 
     def end_with_halt(self, incident: Incident) -> str:

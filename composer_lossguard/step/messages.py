@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.evidence import Decision
@@ -153,6 +153,8 @@ def of_spike(decision: Decision) -> Incident:
         if spike:
             parts.append(f"{subject} is {spike.value:.4g} where {spike.expected:.4g} was expected")
             details.append({"signal": signal, "value": spike.value, "expected": spike.expected, "score": spike.score})
+    if loss and loss.new_level is not None:
+        parts.append(f"it has stayed so high that spikes are now measured from {loss.new_level:.4g}")
     return Incident(Cause.SPIKE, ", and ".join(parts), details=details)
 
 
@@ -171,11 +173,11 @@ def with_spiking_rows(
 def incidents_of(step: Step, policy: StepPolicy) -> list[Incident]:
     """The one that decided the step comes last."""
     decision, found = step.decision, step.findings.incidents
-    reasons = {Action.REPLACE: "Stand-ins were used", Action.WARN: "Stand-ins were used"}
-    incidents = [found[x].decided(step.number, action, reasons.get(action, "")) for x, action in decision.lesser_faults]
+    incidents = [found[cause].decided(step.number, action) for cause, action in decision.lesser_faults]
     if share := policy.budgets.lasting_drop_share():
-        text = f"{share:.0%} of all rows are being dropped. So many usually means data made with another tokenizer"
-        incidents.append(Incident(Cause.BAD_ROW, text, batch=step.number, is_urgent=True))
+        text = f"{share:.0%} of all rows are being dropped"
+        advice = "Run `lossguard check`, since so many usually means data that was made with another tokenizer."
+        incidents.append(Incident(Cause.BAD_ROW, text, batch=step.number, is_urgent=True, advice=advice))
     if decision.cause is None:
         return incidents
     if decision.cause is Cause.SPIKE:

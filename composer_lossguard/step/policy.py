@@ -8,7 +8,6 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.curves import Curves
 from composer_lossguard.step.evidence import Decision, Evidence
-from composer_lossguard.step.spikes import SHIFT_STEPS
 
 # A spike's gradient is left alone within this factor of its usual norm, as the run's own clipping often leaves it.
 _CLIPPED_FROM = 3
@@ -48,7 +47,7 @@ class StepPolicy:
         if self.options.dry_run:
             decision = self._only_warn(decision, evidence)
         if decision.action is Action.SKIP and not can_undo:
-            reason = "The optimizer had already run its closure once, and what it did since cannot be taken back"
+            reason = "what the optimizer did after its first closure cannot be taken back"
             decision = Decision(Action.HALT, decision.cause, reason)
         if overflow or evidence.faults or evidence.dropped_rows:
             return replace(decision, overflow=overflow, lesser_faults=self._lesser_faults(evidence, decision))
@@ -122,9 +121,6 @@ class StepPolicy:
         is_known_source = loss_spike is not None and curves.is_known_source(loss_spike)
         if chosen == "ignore" or (is_known_source and not norm_spike):
             return replace(spiking, action=Action.TAKE, cause=None)
-        if loss_spike and loss_spike.new_level is not None:
-            reason = f"After {SHIFT_STEPS} such steps, spikes are measured from {loss_spike.new_level:.4g}"
-            spiking = replace(spiking, reason=reason)
         if chosen == "warn":
             return spiking
         if chosen == "skip" and not is_known_source:

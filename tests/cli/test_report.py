@@ -13,7 +13,7 @@ from composer_lossguard.cli.app import app
 from tests.support.models import Measured, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT, need
-from tests.support.training import At, evaluator, fault, stopping_at, train
+from tests.support.training import At, evaluator, fault, stopping_at, tells, train
 
 HOSTILE = "</title></svg><img src=x onerror='document.title=1'><script>alert(1)</script>[bold]\x1b[2J\u202e$x"
 
@@ -57,12 +57,12 @@ def test_a_real_run():
     [
         (
             [record(10 * i, rank=3) for i in range(4)],
-            "4 of 4 non-finite steps with a known origin began on host node-3",
+            "host node-3",
         ),
-        ([record(10 * i, rank=i, module="blocks.2") for i in range(4)], "began in the module blocks.2"),
-        ([record(40 + i, rank=i) for i in range(5)], "A burst of 5 incidents began at batch 40"),
-        ([record(5, "bad_token", id=50277, hint="resize")], "outside the vocabulary: 50277. Likely cause: resize"),
-        ([record(10 * i, "transient") for i in range(2)], "Host node-1 had 2 faults"),
+        ([record(10 * i, rank=i, module="blocks.2") for i in range(4)], "module blocks.2"),
+        ([record(40 + i, rank=i) for i in range(5)], "batch 40"),
+        ([record(5, "bad_token", id=50277, hint="resize")], "50277"),
+        ([record(10 * i, "transient") for i in range(2)], "node-1 had 2"),
     ],
 )
 def test_advice_follows_from_the_evidence(records, words):
@@ -122,7 +122,7 @@ def test_the_verdict_opens_the_report(options, verdict):
 def test_a_run_that_is_still_going():
     told = []
     train(guard={}, callbacks=[At("batch_end", lambda _: told.append(report("run").stdout), [4])])
-    assert "unfinished. It seems to be still going" in told[0] and "0 minutes ago" in told[0]
+    assert tells(told[0], "unfinished", "still going", "0 minutes")
 
 
 def test_what_was_lost_and_how_it_is_drawn():

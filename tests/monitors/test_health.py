@@ -94,7 +94,7 @@ class TestFlatLoss:
             return wrapped(made)
 
         guarded = run_text(model=model, optimizer=partial(torch.optim.AdamW, lr=1e-5))
-        assert f"log of the vocabulary of {VOCABULARY}" in only(guarded, "flat_loss")["message"]
+        assert f"vocabulary of {VOCABULARY}" in only(guarded, "flat_loss")["message"]
 
     def test_a_term_with_a_gradient_that_never_moves(self):
         def terms(mse, *_):

@@ -54,7 +54,7 @@ def test_omegaconf_containers_are_accepted():
         (
             LossGuard,
             "max_consecutive_skip: 3",
-            "unknown option 'max_consecutive_skip'; the nearest is 'max_consecutive_skips'",
+            "'max_consecutive_skips'",
         ),
         (LossGuard, "spikes: {treshold: 3}", "the nearest is 'spikes.threshold'"),
         (LossGuard, "spikes: {acton: skip}", "the nearest is 'spikes.action'"),

@@ -71,7 +71,7 @@ def test_diagnose_only_reports_a_glitch_and_calls_out_a_repeating_host():
     run = train(guard=DIAGNOSE, faults=faults)
     assert_same(run, train(without=[1, 4]))
     assert run.story == [(1, "transient", "skip"), (4, "transient", "skip")]
-    assert ["transient fault number 2 on host" in x["message"] for x in run.incidents] == [False, True]
+    assert ["number 2" in x["message"] for x in run.incidents] == [False, True]
 
 
 def test_diagnose_under_fp16():

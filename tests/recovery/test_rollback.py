@@ -82,7 +82,7 @@ def test_when_the_rollbacks_run_out_every_rank_halts_with_the_checkpoint_intact(
     saving = {"save_folder": "checkpoints", "save_interval": "2ba", "save_num_checkpoints_to_keep": 1}
     runs = on_ranks(2, lambda: train(12, guard=rolling(1), faults=[fault("nan_weight", 6, 1, repeat=9)], **saving))
     (message,) = {str(run.error) for run in runs}
-    assert actions(runs[0]) == [(6, "rollback"), (7, "halt")] and "No rollback is left" in message
+    assert actions(runs[0]) == [(6, "rollback"), (7, "halt")] and "no rollback" in message
     kept = Path("checkpoints/ep0-ba4-rank0.pt")
     assert f"Last good checkpoint: {kept}" in message
     assert all(x.isfinite().all() for x in torch.load(kept, weights_only=False)["state"]["model"].values())

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from tests.support.models import wrapped
-from tests.support.training import fault, train
+from tests.support.training import fault, tells, train
 from tests.support.zoo import core, prose
 
 
@@ -39,7 +39,7 @@ def test_an_eps_that_float16_cannot_hold():
 
 def test_the_module_is_found_without_replay_and_kept_in_the_message():
     run = train(14, guard={}, faults=[fault("nan_loss", 2, repeat=20, module="body.4")])
-    assert "it began in the forward pass of 'body.4'" in str(run.error).splitlines()[0]
+    assert tells(str(run.error).splitlines()[0], "forward", "'body.4'")
     assert "replay" not in str(run.error)
 
 

@@ -127,5 +127,5 @@ def test_two_nodes():
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
     state, oracle, error, story = first
-    assert state == oracle and "batch 5 halted" in error
+    assert state == oracle and "batch 5" in error and "halted" in error
     assert [batch for batch, _, _ in story] == [1, 4, 5]

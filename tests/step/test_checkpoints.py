@@ -16,7 +16,18 @@ from composer_lossguard import SetupError, TrainingHalted
 from composer_lossguard.cli.report.summary import read_run
 from tests.support.models import Net, mpt, regression_batch, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import FOLDER, At, assert_same, barrier, build, fault, guard_state, stopping_at, train
+from tests.support.training import (
+    FOLDER,
+    At,
+    assert_same,
+    barrier,
+    build,
+    fault,
+    guard_state,
+    stopping_at,
+    tells,
+    train,
+)
 
 SAVING = {"save_folder": "checkpoints", "save_interval": "2ba", "save_filename": "ba{batch}-rank{rank}.pt"}
 
@@ -72,7 +83,7 @@ def test_a_dry_run_goes_on_but_saves_nothing_bad():
 def test_a_ruined_weight_halts_at_once_instead_of_spending_the_budget():
     for run in on_ranks(2, lambda: train(guard={}, faults=[fault("nan_weight", 3, 1)])):
         assert run.story == [(3, "nonfinite_state", "halt")]
-        assert "the weight 'body.0.weight' is nan on rank 1" in str(run.error)
+        assert tells(run.error, "'body.0.weight'", "nan", "rank 1")
 
 
 def test_a_run_that_ends_with_ruined_weights_does_not_succeed():

@@ -7,7 +7,7 @@ from torchmetrics import MeanMetric
 
 from tests.support.models import Measured, edited, llama, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import assert_same, evaluator, train
+from tests.support.training import assert_same, evaluator, tells, train
 
 
 def evaluate(make_batch, **options):
@@ -34,7 +34,7 @@ def test_the_evaluator_and_the_rank_are_named():
         "warn",
         [1],
     )
-    assert "in evaluator 'held_out' on rank 1, output 'output' is nan, metric 'mse' is nan" in incident["message"]
+    assert tells(incident["message"], "'held_out'", "rank 1", "'output'", "'mse'", "nan")
 
 
 def test_raise_stops_every_rank():
@@ -106,4 +106,4 @@ def test_a_bad_token_in_evaluation_does_not_crash_one_rank():
     bad = edited(token_batch, [21], lambda batch: batch["input_ids"][0, 1].fill_(99), rank=1)
     run, _ = on_ranks(2, lambda: evaluate(bad, model=scored_llama, data=token_batch))
     assert run.story == [(2, "bad_token", "replace")]
-    assert "in evaluator 'held_out', input_ids on rank 1 holds 99" in run.incidents[0]["message"]
+    assert tells(run.incidents[0]["message"], "'held_out'", "input_ids", "rank 1", 99)

@@ -11,7 +11,7 @@ from composer_lossguard import TrainingHalted
 from tests.support.models import Net, edited, is_at, llama, mpt, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import foundry_optimizer
-from tests.support.training import At, adamw, assert_same, fault, train
+from tests.support.training import At, adamw, assert_same, fault, tells, train
 
 CLIPPING = {"norm": 0.5, "value": 0.05, "adaptive": 0.01}
 
@@ -144,16 +144,19 @@ def test_the_record_names_the_rank_the_microbatch_and_the_term():
     first, second = on_ranks(2, lambda: train(guard={}, model=partial(Net, terms)))
     (record,) = first.anonymous_incidents
     assert record["details"][0].pop("host")
+    message = record.pop("message")
+    assert tells(message, "batch 5", "'lbl'", "inf", "rank 1", "microbatch 1", "skipped")
     assert record == {
         "schema": 1,
         "batch": 5,
         "cause": "nonfinite_loss",
         "action": "skip",
         "ranks": [1],
-        "message": "batch 5 skipped: loss term 'lbl' is inf on rank 1, microbatch 1",
         "details": [{"rank": 1, "microbatch": 1, "term": "lbl", "value": "inf"}],
     }
-    assert (first.console, second.console) == ([f"lossguard: {record['message']} [nonfinite_loss]"], [])
+    (line,) = first.console
+    assert tells(line, message, "replay: diagnose", "[nonfinite_loss]") and not second.console
+    assert line.count(". ") == 3, "what happened, what it cost, and what to do"
     assert first.metrics["lossguard/skipped_total"] == [0, 0, 0, 0, 0, 1, 1, 1]
     assert first.metrics["lossguard/rollbacks"] == [0] * 8
     assert "lossguard/overflow" not in first.metrics
@@ -314,7 +317,7 @@ class TestActions:
         runs = on_ranks(2, lambda: train(guard={"max_consecutive_skips": 2}, faults=faults))
         (message,) = {str(run.error) for run in runs}
         assert [action for _, _, action in runs[0].story] == ["skip", "skip", "halt"]
-        for part in ("batch 4 halted", "max_consecutive_skips (2)", "batch 2 skipped", "What to try"):
+        for part in ("batch 4", "max_consecutive_skips (2)", "batch 2", "What to try"):
             assert part in message
 
     def test_the_window_of_the_second_budget_is_capped_at_the_length_of_the_run(self):

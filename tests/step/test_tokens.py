@@ -13,7 +13,7 @@ from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.step.tokens import TokenCheck
 from tests.support.models import SMALL, VOCABULARY, edited, llama, mpt, token_batch, tokenizer, wrapped
 from tests.support.ranks import on_ranks
-from tests.support.training import assert_same, fault, train
+from tests.support.training import assert_same, fault, tells, train
 
 run = partial(train, 3, model=llama, data=token_batch, device_train_microbatch_size=2)
 
@@ -147,7 +147,7 @@ def test_a_larger_tokenizer_is_called_out_at_the_start():
 
     start, incident = run(guard={}, model=model, data=with_value("input_ids", 66)).console
     assert "70 tokens" in start and "64 rows" in start
-    assert "the tokenizer has 70 tokens and the model only 64" in incident
+    assert tells(incident, "tokenizer", "70 tokens", 64)
 
 
 def findings(model, batch, **options):

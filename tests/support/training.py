@@ -264,6 +264,10 @@ def fault(kind, batch, rank=0, **more):
     return {"kind": kind, "batch": batch, "rank": rank, **more}
 
 
+def tells(message, *facts):
+    return all(str(fact) in str(message) for fact in facts)
+
+
 def assert_same(run, oracle):
     assert run.error is None
     assert oracle.is_finite
