@@ -13,14 +13,14 @@ from composer.callbacks import LRMonitor
 from torch import Tensor
 
 from composer_lossguard.data.samples import Samples
-from composer_lossguard.errors import InputError, SetupError
+from composer_lossguard.errors import InputError, LossError, SetupError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import expert_biases
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.hosts.train_state import TrainState, clock
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import MonitoredRun
@@ -58,7 +58,6 @@ from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import GuardedStep, StepExtension, report_or_halt
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.undo import StepUndo
-from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.stored import Stored
@@ -91,113 +90,125 @@ class Fit:
         patches: Patches,
         is_resumed: bool,
     ) -> None:
-        state, policy, machine, options = trainer.state, kept.policy, kept.machine, kept.policy.options
-        self._trainer, self._state, self._policy, self._machine = trainer, state, policy, machine
-        self._samples, self._reporter = samples, reporter
-        self.train_state = train_state = TrainState(state, patches)
-        feed, compiled, ignore_index = (
-            host.BatchFeed(trainer),
-            is_compiled(train_state.wrapper),
-            options.tokens.ignore_index,
-        )
+        self._trainer, self._state, self._ranks, self._kept = trainer, trainer.state, ranks, kept
+        self._policy, self._options, self._machine = kept.policy, kept.policy.options, kept.machine
+        self._samples, self._reporter, self._notices, self._patches = samples, reporter, notices, patches
+        self.train_state, self._feed = TrainState(trainer.state, patches), host.BatchFeed(trainer)
+        self._is_compiled, self._clock = is_compiled(trainer.state.model), clock(trainer.state)
         samples.record(patches)
-        self._quarantined = _read_quarantine(options.rows.quarantine, samples, ranks, patches)
-
-        # The step
-        moe_terms = MoETerms(train_state.model, options.loss, patches, notices.add)
-        self.repair = repair = MicrobatchRepair(
-            state,
-            options.loss,
-            moe_terms,
-            patches,
-            notices.add,
-            lambda error: self.passes.loss_failed(error),
-            ignore_index,
+        self._quarantined = _read_quarantine(self._options.rows.quarantine, samples, ranks, patches)
+        self._build_passes()
+        retry = self._build_recovery()
+        extensions = [retry, *self._build_monitors(is_resumed), self._recovery]
+        self._step = GuardedStep(
+            self.train_state,
+            ranks,
+            self.passes,
+            self._gradients,
+            self._state_check,
+            self._policy,
+            self._undo,
+            reporter,
+            extensions,
         )
-        self.tokens = tokens = TokenCheck(train_state.model, options.tokens, feed.is_transformed, compiled)
-        vocabulary, edits = tokens.vocabulary, EditDetector(train_state)
-        gradients = GradientCheck(train_state, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device))
-        with_samples = partial(name_rows, samples, vocabulary, reporter)
-        judge = Judge(train_state, ranks, gradients, notices, with_samples, edits.was_edited)
+        self._connect()
+
+    def _build_passes(self) -> None:
+        train_state, ranks, options, patches = self.train_state, self._ranks, self._options, self._patches
+        announce, ignore_index = self._notices.add, options.tokens.ignore_index
+
+        def fail(error: LossError) -> None:
+            self.passes.loss_failed(error)
+
+        moe_terms = MoETerms(train_state.model, options.loss, patches, announce)
+        self.repair = MicrobatchRepair(self._state, options.loss, moe_terms, patches, announce, fail, ignore_index)
+        self.tokens = TokenCheck(train_state.model, options.tokens, self._feed.is_transformed, self._is_compiled)
+        self._name_rows = partial(name_rows, self._samples, self.tokens.vocabulary, self._reporter)
+        self._edits = EditDetector(train_state)
+        self._gradients = GradientCheck(
+            train_state, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device)
+        )
+        judge = Judge(train_state, ranks, self._gradients, self._notices, self._name_rows, self._edits.was_edited)
         skips_backward = options.skip_backward and not options.dry_run
-        self.passes = passes = Passes(trainer, train_state, ranks, repair, tokens, judge, skips_backward)
-        undo, state_check = StepUndo(train_state, patches), StateCheck(train_state, ranks)
-        extra_passes = ExtraPasses(train_state, ranks, notices)
-        probe = Probe(
-            train_state,
-            extra_passes,
-            feed.prepare,
-            repair.total_of,
-            lambda batch: tokens.watching(lambda: batch, [], Violations()),
-        )
-        savers = find_savers(state, trainer.logger)
-        self.checkpoints = CheckpointKeeper(savers, machine.points)
+        self.passes = Passes(self._trainer, train_state, ranks, self.repair, self.tokens, judge, skips_backward)
+        self._undo, self._state_check = StepUndo(train_state, patches), StateCheck(train_state, ranks)
+        self._extra_passes = ExtraPasses(train_state, ranks, self._notices)
+        self._probe = Probe(train_state, self._extra_passes, self._feed.prepare, self.repair.total_of, self.tokens)
 
-        # Recovery
-        replayer = Replayer(state, train_state, ranks, passes, extra_passes, undo)
-        is_known_by_row = vocabulary.indexes_directly and (vocabulary.has_token_head or bool(vocabulary.classes))
-        by_row = False if not feed.splits_by_row else True if is_known_by_row else None
-        independence = RowIndependence(ranks, probe, by_row, vocabulary.shifts_labels, ignore_index)
-        loader = CheckpointLoader(CheckpointReader(state, trainer.logger, savers), ranks, notices)
-        self.snapshots = snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
-        probes = Probes(ranks, probe, replayer, snapshots, policy.curves.trend, feed.split, ignore_index)
-        self._recovery = recovery = RecoveryManager(
+    def _build_recovery(self) -> StepRetry:
+        state, train_state, ranks, policy, machine = (
+            self._state,
+            self.train_state,
+            self._ranks,
+            self._policy,
+            self._machine,
+        )
+        savers, ignore_index = find_savers(state, self._trainer.logger), self._options.tokens.ignore_index
+        self.checkpoints = CheckpointKeeper(savers, machine.points)
+        loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)
+        self.snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
+        replayer = Replayer(state, train_state, ranks, self.passes, self._extra_passes, self._undo)
+        probes = Probes(
+            ranks, self._probe, replayer, self.snapshots, policy.curves.trend, self._feed.split, ignore_index
+        )
+        self._recovery = RecoveryManager(
             train_state,
             ranks,
             policy,
             machine,
-            kept.signs,
+            self._kept.signs,
             probes,
-            snapshots,
-            edits,
-            state_check,
-            undo,
-            reporter,
-            kept.work,
-            partial(host.clock, state),
+            self.snapshots,
+            self._edits,
+            self._state_check,
+            self._undo,
+            self._reporter,
+            self._kept.work,
         )
-
-        # The monitors
-        gates = {x.gate_name: x.gate for x in find_routers(train_state.model) if x.top_k == 1 and x.normalizes_weights}
-        run = MonitoredRun(train_state, ranks, feed, probe, vocabulary, policy.curves.trend, options, is_resumed, gates)
-        self._monitors = Monitors(run, kept.monitors)
         self.verifier = StateVerifier(
             train_state,
             ranks,
             policy,
             machine,
-            recovery,
-            state_check,
+            self._recovery,
+            self._state_check,
             self.checkpoints,
             loader,
-            reporter,
-            self._batch_now,
+            self._reporter,
         )
-
-        extensions: list[StepExtension] = [
-            StepRetry(ranks, policy, passes, replayer, independence, reporter, compiled),
-            SpikeRows(ranks, policy.curves, probe, vocabulary.shifts_labels, lambda: state.outputs, with_samples),
-        ]
-        if options.stability.action != "ignore":
-            interval = options.stability.interval
-            extensions.append(Stability(trainer, train_state, ranks, policy.curves, kept.signs, interval, reporter))
-        self._step = step = GuardedStep(
-            train_state, ranks, passes, gradients, state_check, policy, undo, reporter, [*extensions, recovery]
+        independence = RowIndependence(
+            ranks, self._probe, self.tokens.vocabulary, self._feed.splits_by_row, ignore_index
         )
+        return StepRetry(ranks, policy, self.passes, replayer, independence, self._reporter, self._is_compiled)
 
+    def _build_monitors(self, is_resumed: bool) -> list[StepExtension]:
+        """Returns those that are a part of the step."""
+        train_state, ranks, options, curves = self.train_state, self._ranks, self._options, self._policy.curves
+        probe, vocabulary, signs = self._probe, self.tokens.vocabulary, self._kept.signs
+        gates = {x.gate_name: x.gate for x in find_routers(train_state.model) if x.top_k == 1 and x.normalizes_weights}
+        run = MonitoredRun(train_state, ranks, self._feed, probe, vocabulary, curves.trend, options, is_resumed, gates)
+        self._monitors = Monitors(run, self._kept.monitors)
+        spike_rows = SpikeRows(
+            ranks, curves, probe, vocabulary.shifts_labels, lambda: self._state.outputs, self._name_rows
+        )
+        if options.stability.action == "ignore":
+            return [spike_rows]
+        interval = options.stability.interval
+        return [spike_rows, Stability(self._trainer, train_state, ranks, curves, signs, interval, self._reporter)]
+
+    def _connect(self) -> None:
+        trainer, state, patches = self._trainer, self._state, self._patches
         host.wrap_batch(patches, trainer, self._run_batch)
-        host.wrap_attempt(patches, trainer, step.run_closure)
-        host.wrap_microbatch(patches, trainer, passes.run_microbatch)
+        host.wrap_attempt(patches, trainer, self._step.run_closure)
+        host.wrap_microbatch(patches, trainer, self.passes.run_microbatch)
         self.checkpoints.guard(patches, partial(self.verifier.admit_checkpoint, self._monitors.before_save))
-        share_gradient_pass(patches, state.algorithms, train_state.parameters, lambda: passes.current)
-        adapt_kill_loss_spike(
-            patches, state, lambda: None if step.current.findings.evidence.faults else repair.last_total()
-        )
+        share_gradient_pass(patches, state.algorithms, self.train_state.parameters, lambda: self.passes.current)
+        adapt_kill_loss_spike(patches, state, self._sound_total)
         for monitor in (callback for callback in state.callbacks if isinstance(callback, LRMonitor)):
             patches.wrap(monitor, "batch_end", self._with_scaled_lr)
 
-    def _batch_now(self) -> int:
-        return int(self._state.timestamp.batch)
+    def _sound_total(self) -> Tensor | None:
+        return None if self._step.current.findings.evidence.faults else self.repair.last_total()
 
     def _with_scaled_lr(self, call: Callable[..., Any], *args: Any) -> None:
         with Patches() as during:
@@ -207,18 +218,18 @@ class Fit:
     def begin(self, loaded: str | None) -> None:
         self._policy.run_length = run_length(self._state) or math.inf
         self.verifier.begin_fit(loaded)
-        report_or_halt(self._reporter, self._monitors.at_start(self._batch_now()))
+        report_or_halt(self._reporter, self._monitors.at_start(self.train_state.batch))
 
     def after_dataloader(self) -> None:
         """Check the batch, and give its bad ids stand-ins, before anything else reads it."""
         state, original = self._state, self._state.batch
         state.batch, bad_tokens = self.tokens.replace_bad_ids(original)
-        bad_rows = unwanted_rows(
-            original, self._quarantined, self._policy.options.rows.repetition, self._samples.padding
-        )
+        bad_rows = unwanted_rows(original, self._quarantined, self._options.rows.repetition, self._samples.padding)
         suspects = {Cause.BAD_TOKEN: bad_tokens, Cause.BAD_ROW: bad_rows}
         content = checksum(original) if self._monitors.is_on else 0
-        self._next_step = Step(self._batch_now(), int(state.timestamp.epoch), original, state.batch, suspects, content)
+        self._next_step = Step(
+            self.train_state.batch, int(state.timestamp.epoch), original, state.batch, suspects, content
+        )
 
     def _run_batch(self, train_batch: Callable[[bool], dict[str, Tensor]], is_scaled: bool) -> dict[str, Tensor]:
         step, state = self._next_step, self._state
@@ -232,9 +243,11 @@ class Fit:
 
     def end_batch(self) -> None:
         megablocks.clear_routing_counts()
-        self._recovery.count_work(self._step.current)
+        evidence, before, self._clock = self._step.current.findings.evidence, self._clock, clock(self._state)
+        work = [now - then for now, then in zip(self._clock, before, strict=True)]
+        self._kept.work.count_step(work, self._recovery.is_step_kept, evidence.dropped_rows / max(evidence.rows, 1))
         self.verifier.end_batch()
-        steps_left, lr = self._policy.run_length - self._batch_now(), self._machine.lr.current
+        steps_left, lr = self._policy.run_length - self.train_state.batch, self._machine.lr.current
         found = self._monitors.after_step(self._step.current, self._state, self.repair, lr, steps_left)
         report_or_halt(self._reporter, found)
 

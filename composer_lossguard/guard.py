@@ -16,6 +16,7 @@ from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
 from composer_lossguard.hosts.savers import loaded_path
+from composer_lossguard.hosts.train_state import clock
 from composer_lossguard.moe.balancer import BiasUse
 from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.monitors.signs import Signs
@@ -34,12 +35,12 @@ from composer_lossguard.step.setup import require_guardable, require_routing_cou
 from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.step.step import report_or_halt
 from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.stored import Stateful
 
 
 def _rates(state: State) -> list[float]:
-    return [
-        float(x.get("initial_lr", x.get("lr")) or 0) for optimizer in state.optimizers for x in optimizer.param_groups
-    ]
+    groups = (group for optimizer in state.optimizers for group in optimizer.param_groups)
+    return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
 
 
 class Guard(Callback):
@@ -70,12 +71,12 @@ class Guard(Callback):
         handlers = {
             Event.AFTER_LOSS: lambda: self.fit.repair.after_loss(),
             Event.AFTER_BACKWARD: lambda: self.fit.passes.after_backward(),
-            **dict.fromkeys(
-                (Event.EVAL_BEFORE_FORWARD, Event.EVAL_AFTER_FORWARD, Event.EVAL_BATCH_END),
-                self._until_next_event.close,
-            ),
+            Event.EVAL_BEFORE_FORWARD: self._until_next_event.close,
+            Event.EVAL_AFTER_FORWARD: self._until_next_event.close,
+            Event.EVAL_BATCH_END: self._until_next_event.close,
         }
-        sections = {
+        self._bias_use = BiasUse(state)
+        sections: dict[str, Stateful] = {
             "budgets": self._policy.budgets,
             "curves": self._policy.curves,
             "signs": signs,
@@ -84,9 +85,10 @@ class Guard(Callback):
             "restore_points": machine.points,
             "records": self._counts,
             "work": self._kept.work,
+            "moe": self._bias_use,
+            **self._kept.monitors,
         }
-        sections["moe"] = self._bias_use = BiasUse(state)
-        self._stored = StoredState("loss_guard", {**sections, **self._kept.monitors})  # type: ignore[dict-item]
+        self._stored = StoredState("loss_guard", sections)
         self._algorithm = LossGuardAlgorithm(handlers, self._stored)
         self._algorithm.inject(state)
 
@@ -106,25 +108,20 @@ class Guard(Callback):
             alerts=alerts.Alerts(url_env, str(self._state.run_name)) if url_env else None,
             on_incident=self._on_incident,
         )
-        reporter.summarize, reporter.before_halt, reporter.after_halt = (
-            self._summary,
-            self._before_halt,
-            self._after_halt,
-        )
+        reporter.summarize = self._summary
+        reporter.before_halt, reporter.after_halt = self._before_halt, self._after_halt
         return reporter
 
     def _summary(self) -> RunSummary:
         budgets, memory, lr = self._policy.budgets, self._machine.memory, self._machine.lr
         self._facts.good_steps, self._facts.tried = budgets.steps_taken, self._counts.recent_rollbacks
-        self._facts.lowered_rate, self._facts.is_lr_cleared = (
-            lr.cap if lr.cap < math.inf else None,
-            memory.is_lr_cleared,
-        )
+        self._facts.lowered_rate = lr.cap if lr.cap < math.inf else None
+        self._facts.is_lr_cleared = memory.is_lr_cleared
         checkpoint = self._machine.points.last_good_checkpoint(settled=memory.is_diverged)
         lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
         dataset = self._samples.description if self._samples else None
-        path, clock = checkpoint.path if checkpoint else None, host.clock(self._state)
-        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._kept.work.lost, clock)
+        path, now = checkpoint.path if checkpoint else None, clock(self._state)
+        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._kept.work.lost, now)
 
     def _before_halt(self) -> None:
         self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
@@ -172,9 +169,8 @@ class Guard(Callback):
                 trainer, self._ranks, self._kept, self._samples, reporter, self._notices, self._patches, is_resumed
             )
             self._note_facts(loaded)
-            rolls_back_from = (
-                fit.snapshots.allocate(self._options.rollback.snapshots) if self._machine.can_roll_back else None
-            )
+            snapshots = self._options.rollback.snapshots
+            rolls_back_from = fit.snapshots.allocate(snapshots) if self._machine.can_roll_back else None
             reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
             self._mention_tokens()
             reporter.begin_fit()

@@ -1,17 +1,11 @@
 """The algorithm that a callback injects, and the ordering that both depend on."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from composer import Algorithm, Callback, Event, Logger, State
 
-
-class Stateful(Protocol):
-    """What a checkpoint can hold."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+from composer_lossguard.utils.stored import Stateful
 
 
 class InjectedAlgorithm(Algorithm):

@@ -190,9 +190,3 @@ class BatchFeed:
 
         for name in ("get_num_samples_in_batch", "get_num_tokens_in_batch"):
             patches.wrap(self._spec, name, count)
-
-
-def clock(state: State) -> list[float]:
-    """The steps, samples, tokens and seconds that the run has been through."""
-    now = state.timestamp
-    return [int(now.batch), int(now.sample), int(now.token), now.total_wct.total_seconds()]

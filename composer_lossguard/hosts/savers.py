@@ -6,11 +6,13 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from composer import Logger, State
+from composer.algorithms import EMA
 from composer.callbacks import CheckpointSaver
 from composer.utils import checkpoint, format_name_with_dist, format_name_with_dist_and_time, parse_uri
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import foundry
+from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
 from composer_lossguard.hosts.foundry import is_foundry
 from composer_lossguard.utils.patching import Patches, absent
 
@@ -168,7 +170,7 @@ class CheckpointReader:
 
         with Patches() as patches:
             for algorithm in state.algorithms:
-                if type(algorithm).__name__ not in ("EMA", "MoEBalancerAlgorithm"):
+                if not isinstance(algorithm, EMA | MoEBalancerAlgorithm):
                     patches.set(algorithm, "load_state_dict", lambda stored: None)
             checkpoint.load_checkpoint(
                 name, state, self._logger, store, progress_bar=False, ignore_keys=keep_only_what_goes_back

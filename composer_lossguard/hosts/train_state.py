@@ -24,6 +24,12 @@ def missing_names() -> list[str]:
     return absent((EMA, "_ensure_training_weights_active"), (EMA, "_ensure_ema_weights_active"))
 
 
+def clock(state: State) -> list[float]:
+    """The steps, samples, tokens and seconds that the run has been through."""
+    now = state.timestamp
+    return [now.batch.value, now.sample.value, now.token.value, now.total_wct.total_seconds()]
+
+
 class Averaging:
     """Composer's EMA and SWA."""
 
@@ -71,11 +77,8 @@ class TrainState:
         """Every optimizer that holds state. The one that the Trainer steps is first, and one inside SAM follows it."""
         self.scaler, self.averaging = state.scaler, Averaging(state)
         self.tensor_parallel_degree = state.tp_config.tensor_parallel_degree if state.tp_config else 1
-        self.tensor_parallel_rank = (
-            state.device_mesh.get_local_rank("tensor_parallel")
-            if self.tensor_parallel_degree > 1 and state.device_mesh
-            else 0
-        )
+        mesh = state.device_mesh if self.tensor_parallel_degree > 1 else None
+        self.tensor_parallel_rank = mesh.get_local_rank("tensor_parallel") if mesh else 0
         fsdp.drop_gathered_weights(self.model)  # after an evaluation, FSDP2's root shows other parameters than its own
         self._size = 0
         # Walking the modules costs more than a step's checks do, so it is done again only when one gains something.
@@ -130,6 +133,11 @@ class TrainState:
     @property
     def moves_weights_between_closures(self) -> bool:
         return any(isinstance(optimizer, SAMOptimizer | LBFGS) for optimizer in self.optimizers)
+
+    @property
+    def batch(self) -> int:
+        """Composer's count of finished batches."""
+        return self._state.timestamp.batch.value
 
     def autocast(self) -> AbstractContextManager[Any]:
         return get_precision_context(self._state.precision, self._state.precision_config, fp8_autocast_enabled=False)

@@ -29,8 +29,7 @@ def require_guard_host(callback: str) -> None:
             f"llm-foundry 0.21 installs them, and found {composer.__version__} and {torch.__version__}. "
             "loss_sanitizer, which repairs the loss, works on these"
         )
-    from composer_lossguard.hosts import fsdp, savers
+    from composer_lossguard.hosts import fsdp, savers, train_state
     from composer_lossguard.hosts import torch as torch_host
-    from composer_lossguard.hosts import train_state as train_state
 
     _refuse([name for part in (composer_host, train_state, savers, torch_host, fsdp) for name in part.missing_names()])

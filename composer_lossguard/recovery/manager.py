@@ -1,7 +1,6 @@
 """Connects the recovery machine to the run: feeds it each step, takes the snapshots, and carries out its rollbacks."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from composer_lossguard.hosts.ranks import Ranks
@@ -49,13 +48,13 @@ class RecoveryManager(StepExtension):
         undo: StepUndo,
         reporter: IncidentReporter,
         work: LostWork,
-        clock: Callable[[], list[float]],
     ) -> None:
         self._train_state, self._ranks, self._policy, self._options = train_state, ranks, policy, policy.options
         self._machine, self._signs, self._probes, self._snapshots = machine, signs, probes, snapshots
         self._edits, self._state_check, self._undo, self._reporter = edits, state_check, undo, reporter
-        self._work, self._clock, self._clock_before = work, clock, clock()
-        self._is_step_kept = False
+        self._work = work
+        self.is_step_kept = False
+        """Whether the latest step is in the weights."""
         self._lr_scaler = LRScaler(train_state, self._options.lr_scale)
         self._scheduled_lr, self._alarm = 0.0, signs.runaway_alarm()
         self._step: Step | None = None
@@ -67,9 +66,6 @@ class RecoveryManager(StepExtension):
         machine.points.snapshots.clear()  # those of an earlier fit are gone
         if machine.can_roll_back:
             edits.reset()
-
-    def _batch_now(self) -> int:
-        return int(self._clock()[0])
 
     # Around a step
 
@@ -107,13 +103,12 @@ class RecoveryManager(StepExtension):
         lr_scale = self._options.lr_scale * machine.lr.factor(self._scheduled_lr)
         self._reporter.step(step.number, evidence.loss, evidence.grad_norm, self._scheduled_lr * lr_scale)
         self._remember(step)
-        self._is_step_kept = not decision.action.abandons_step
+        self.is_step_kept = not decision.action.abandons_step
         steps_left = max(0, self._policy.run_length - step.number - 1)
         if self._signs.have_run_away:
             self._alarm = self._signs.runaway_alarm()  # a rollback rewinds the signs
-        if outcome := machine.after_step(
-            StepResult(evidence, decision, self._scheduled_lr, steps_left, self._has_labels)
-        ):
+        result = StepResult(evidence, decision, self._scheduled_lr, steps_left, self._has_labels)
+        if outcome := machine.after_step(result):
             incidents = self._with_outcome(incidents, outcome, step.number)
             if outcome.action is Action.ROLLBACK and decision.is_taken and not self._options.dry_run:
                 self._undo.disown_step()
@@ -154,20 +149,13 @@ class RecoveryManager(StepExtension):
         )
         if outcome.action is Action.ROLLBACK and outcome.restored and not options.dry_run:
             self._work.go_back_to(outcome.restored.work)
-            self._is_step_kept = False
+            self.is_step_kept = False
             self._schedule_snapshot()
         elif outcome.is_new_baseline:
             self._snapshot_due_at = self._quiet_from = 0
         return message.added_to(incidents)
 
     # Between steps
-
-    def count_work(self, step: Step) -> None:
-        """Once the clock has moved past the step."""
-        now, evidence = self._clock(), step.findings.evidence
-        work = [after - before for after, before in zip(now, self._clock_before, strict=True)]
-        self._work.count_step(work, self._is_step_kept, evidence.dropped_rows / max(evidence.rows, 1))
-        self._clock_before = now
 
     @property
     def last_skipped_for(self) -> Cause | None:
@@ -176,14 +164,21 @@ class RecoveryManager(StepExtension):
 
     def describe_state(self) -> RestorePoint:
         budgets, curves, lr = self._policy.budgets, self._policy.curves, self._machine.lr
-        place = budgets.steps, self._batch_now(), budgets.steps_taken, curves.age
         return RestorePoint(
-            *place, curves.trend.level, lr.current, lr.peak, self._machine.is_settled, work=self._work.kept
+            step=budgets.steps,
+            batch=self._train_state.batch,
+            steps_taken=budgets.steps_taken,
+            age=curves.age,
+            level=curves.trend.level,
+            lr=lr.current,
+            peak_lr=lr.peak,
+            is_settled=self._machine.is_settled,
+            work=self._work.kept,
         )
 
     def recover(self, damage: Incident, batch: int) -> Incident:
         """For a state that was found not to be finite between steps."""
-        outcome = self._machine.state_is_nonfinite(max(0, self._policy.run_length - self._batch_now()))
+        outcome = self._machine.state_is_nonfinite(max(0, self._policy.run_length - self._train_state.batch))
         return self._with_outcome([damage], outcome, batch)[0]
 
     @property
@@ -202,9 +197,8 @@ class RecoveryManager(StepExtension):
             return
         if self._has_stepped:
             self._snapshots.note_written_buffers(self._undo.saved_buffers)
-        if machine.points.add_snapshot(
-            point, self._options.rollback.snapshots, machine.remedies.furthest_back + self._interval
-        ):
+        oldest_in_reach = machine.remedies.furthest_back + self._interval
+        if machine.points.add_snapshot(point, self._options.rollback.snapshots, oldest_in_reach):
             self._snapshots.take(point, machine.points.snapshots)
             self._curves_at = {x: self._curves_at[x] for x in machine.points.snapshots if x is not point}
             self._curves_at[point] = self._policy.curves.state_dict(), self._signs.state_dict()
@@ -221,7 +215,7 @@ class RecoveryManager(StepExtension):
     def _schedule_snapshot(self) -> None:
         """On a multiple of the interval, but not so soon that all the snapshots are of one moment."""
         half = self._interval // 2
-        wait = half + self._interval - (self._batch_now() + half) % self._interval
+        wait = half + self._interval - (self._train_state.batch + half) % self._interval
         self._snapshot_due_at = self._policy.budgets.steps + wait
 
     # What the machine asks

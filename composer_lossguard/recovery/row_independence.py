@@ -6,6 +6,7 @@ from typing import Any
 
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.tokens.vocabulary import Vocabulary
 from composer_lossguard.utils.batches import take_rows, token_ids
 
 _ROWS_TRIED = 4
@@ -23,11 +24,12 @@ def adds_up(together: float, alone: Sequence[float], label_counts: Sequence[int]
 class RowIndependence:
     """It is known for a library's own models. Any other is tried once, the first time that a row is bad."""
 
-    def __init__(self, ranks: Ranks, probe: Probe, answer: bool | None, shifts_labels: bool, ignore_index: int) -> None:
+    def __init__(self, ranks: Ranks, probe: Probe, words: Vocabulary, splits_by_row: bool, ignore_index: int) -> None:
         self._ranks, self._probe = ranks, probe
-        self._first_label, self._ignore_index = int(shifts_labels), ignore_index
-        self.answer = answer
-        self.is_certain = answer is True
+        self._first_label, self._ignore_index = int(words.shifts_labels), ignore_index
+        self.is_certain = splits_by_row and words.indexes_directly and (words.has_token_head or bool(words.classes))
+        self.answer = self.is_certain or (None if splits_by_row else False)
+        """None until it is known."""
 
     def holds(self, batch: Any, sound_rows: Sequence[int], microbatch_rows: int) -> bool:
         """The same on every rank. A rank with fewer than two sound rows makes the same calls, and has no say."""

@@ -32,19 +32,16 @@ class StateVerifier:
         checkpoints: CheckpointKeeper,
         loader: CheckpointLoader,
         reporter: IncidentReporter,
-        batch_now: Callable[[], int],
     ) -> None:
         self._train_state, self._ranks, self._budgets, self._machine = train_state, ranks, policy.budgets, machine
         self._recovery, self._state_check, self._checkpoints, self._loader = recovery, state_check, checkpoints, loader
-        self._reporter, self._batch_now = reporter, batch_now
+        self._reporter = reporter
         self._buffers_bad_at: int | None = None
 
     def begin_fit(self, loaded: str | None) -> None:
-        batch, points = self._batch_now(), self._machine.points
+        batch, points = self._train_state.batch, self._machine.points
         # The run has rotated since it wrote this list, or has moved to another machine.
-        if paths := [
-            checkpoint.path for checkpoint in points.checkpoints if checkpoint.path and checkpoint.can_be_loaded
-        ]:
+        if paths := [x.path for x in points.checkpoints if x.path and x.can_be_loaded]:
             points.forget_checkpoints(self._loader.missing(paths))
         if loaded and batch and not any(known.batch == batch for known in points.checkpoints):
             points.add_checkpoint(replace(self._recovery.describe_state(), path=loaded))
@@ -62,7 +59,7 @@ class StateVerifier:
 
     def admit_checkpoint(self, before_save: Callable[[], None]) -> RestorePoint | None:
         """Describes the state that is about to be saved, or gives None to keep it from being saved."""
-        batch, budgets = self._batch_now(), self._budgets
+        batch, budgets = self._train_state.batch, self._budgets
         has_state = any(optimizer.state for optimizer in self._train_state.optimizers)
         if budgets.steps and not budgets.steps_taken and not self._ranks.total(has_state):
             # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
@@ -82,7 +79,7 @@ class StateVerifier:
         cause = self._recovery.last_skipped_for
         if cause and memory.excused_skips and budgets.steps_taken < budgets.skipped_total:
             text = f"{budgets.skipped_total} of the run's {budgets.steps} steps were skipped for bad data"
-            report_or_halt(self._reporter, [Incident(cause, text).decided(self._batch_now() - 1, Action.HALT)])
+            report_or_halt(self._reporter, [Incident(cause, text).decided(self._train_state.batch - 1, Action.HALT)])
         if not (memory.is_diverged or budgets.consecutive_skips):
             self._machine.points.prove()  # no step will be taken from the final checkpoint
             self._checkpoints.release_pins()
@@ -97,7 +94,7 @@ class StateVerifier:
                 return False
         self._buffers_bad_at = None
         # Between steps the clock has moved on, and the damage belongs to the step before.
-        return damage is None or self._recover(damage, max(0, self._batch_now() - 1))
+        return damage is None or self._recover(damage, max(0, self._train_state.batch - 1))
 
     def _recover(self, damage: Incident, batch: int) -> bool:
         incident = self._recovery.recover(damage, batch)

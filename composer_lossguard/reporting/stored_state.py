@@ -2,20 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from composer_lossguard.errors import SetupError
+from composer_lossguard.utils.stored import Stateful
 
 FORMAT = 3
 Sections = dict[str, dict[str, Any]]
-
-
-class Owner(Protocol):
-    """Holds one section."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def _guard_format_1(state: dict[str, Any]) -> Sections:
@@ -83,7 +76,7 @@ _FROM_FORMAT_2 = {"loss_guard": _guard_format_2}
 class StoredState:
     """One callback's state. A field that is new to a section needs a default, and any other change a new FORMAT."""
 
-    def __init__(self, callback: str, owners: Mapping[str, Owner]) -> None:
+    def __init__(self, callback: str, owners: Mapping[str, Stateful]) -> None:
         self._callback, self._owners = callback, owners
         self._initial = self.state_dict()
 
@@ -99,9 +92,7 @@ class StoredState:
             )
         sections = _FROM_FORMAT_1[self._callback](state) if version == 1 else state["sections"]
         if version < 3:
-            sections = {
-                name: {key: x for key, x in part.items() if key != "version"} for name, part in sections.items()
-            }
+            sections = {name: {k: x for k, x in part.items() if k != "version"} for name, part in sections.items()}
             sections = _FROM_FORMAT_2.get(self._callback, dict)(sections)
         for name, fields in sections.items():
             self._owners[name].load_state_dict(fields)

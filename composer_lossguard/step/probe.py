@@ -1,7 +1,6 @@
 """A probe: forward passes without gradients, with the same random numbers each time, and without Composer's events."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +9,8 @@ from torch import Tensor
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.extra_pass import ExtraPasses
+from composer_lossguard.step.tokens import TokenCheck
+from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.randomness import RandomState
 
@@ -25,11 +26,11 @@ class Probe:
         extra_passes: ExtraPasses,
         prepare: Callable[[Any], Any],
         total_of: Callable[[Any, Any], Tensor],
-        defused: Callable[[Any], AbstractContextManager[None]],
+        tokens: TokenCheck,
     ) -> None:
-        """`total_of` takes a microbatch and what `loss()` returned, and `defused` keeps bad ids from the tables."""
+        """`total_of` takes a microbatch and what `loss()` returned."""
         self._train_state, self._extra_passes = train_state, extra_passes
-        self._prepare, self._total_of, self._defused = prepare, total_of, defused
+        self._prepare, self._total_of, self._tokens = prepare, total_of, tokens
 
     def read(
         self, purpose: str, microbatches: Sequence[Any], read: Callable[[Any, Any], T], in_eval_mode: bool = False
@@ -41,7 +42,8 @@ class Probe:
             RandomState().seed(0)
             microbatch = self._prepare(copy_to_host(microbatch))  # the model may write to it
             megablocks.clear_routing_counts()
-            with torch.no_grad(), self._train_state.autocast(), self._defused(microbatch):
+            without_bad_ids = self._tokens.watching(lambda: microbatch, [], Violations())
+            with torch.no_grad(), self._train_state.autocast(), without_bad_ids:
                 return read(microbatch, model(microbatch))
 
         def run_all() -> list[T]:

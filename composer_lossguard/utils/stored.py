@@ -1,7 +1,15 @@
 """A named part of what the guard keeps in a checkpoint."""
 
 import copy
-from typing import Any
+from typing import Any, Protocol
+
+
+class Stateful(Protocol):
+    """What a checkpoint can hold."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Stored:
