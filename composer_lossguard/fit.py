@@ -136,13 +136,8 @@ class Fit:
         self._probe = Probe(train_state, self._extra_passes, self._feed.prepare, self.repair.total_of, self.tokens)
 
     def _build_recovery(self) -> StepRetry:
-        state, train_state, ranks, policy, machine = (
-            self._state,
-            self.train_state,
-            self._ranks,
-            self._policy,
-            self._machine,
-        )
+        state, train_state, ranks = self._state, self.train_state, self._ranks
+        policy, machine = self._policy, self._machine
         savers, ignore_index = find_savers(state, self._trainer.logger), self._options.tokens.ignore_index
         self.checkpoints = CheckpointKeeper(savers, machine.points)
         loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)

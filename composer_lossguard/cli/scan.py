@@ -14,19 +14,15 @@ from composer_lossguard.step.spikes import Spike, SpikeRule
 from composer_lossguard.step.trend import Trend, has_fallen
 
 _ROWS_SHOWN = 50
+_COLUMNS = ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")
 _DEAD_ROWS = 3
 _ROUNDS_TO_ZERO = 0.01
 
 
 def _flag(spike: Spike, signal: str) -> dict[str, Any]:
     kind = "spike" if spike.new_level is None else "shift"
-    return {
-        "kind": kind,
-        "signal": signal,
-        "value": spike.value,
-        "expected": spike.expected,
-        "score": round(min(spike.score, 1e300), 2),
-    }
+    score = round(min(spike.score, 1e300), 2)
+    return {"kind": kind, "signal": signal, "value": spike.value, "expected": spike.expected, "score": score}
 
 
 def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
@@ -50,9 +46,8 @@ def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
             elif not diverged and not holds_norms and trend.has_risen(far):
                 diverged = {**curve.place(step), "best": trend.best}
         if flag:
-            flagged.append(
-                {**curve.place(step), **flag, **({"lr": float(f"{rate:.6g}")} if math.isfinite(rate) else {})}
-            )
+            lr = {"lr": float(f"{rate:.6g}")} if math.isfinite(rate) else {}
+            flagged.append({**curve.place(step), **flag, **lr})
     early = min(rule.warm_up, len(curve.steps))
     verdict, reason = _verdict(curve, trend, diverged, flagged, is_short=len(curve.steps) <= rule.warm_up)
     return {
@@ -85,10 +80,7 @@ def _verdict(
         return "diverged", "The loss ends non-finite."
     if zeros := _trailing_zeros(curve.losses):
         step = curve.place(curve.steps[-zeros])["step"]
-        return (
-            "diverged",
-            f"The loss drops to exactly 0 at step {step}, which is how the Hugging Face Trainer logs NaN.",
-        )
+        return "diverged", f"The loss drops to exactly 0 at step {step}, as the Hugging Face Trainer logs NaN."
     if diverged:
         at_rate = f" The learning rate peaks at {peak_rate:.3g}." if peak_rate else ""
         ending = f"The loss ends near {trend.level:.4g}, after a best of {diverged['best']:.4g}"
@@ -98,20 +90,12 @@ def _verdict(
     # A stretch from late in a run may rightly be level.
     is_from_start = curve.steps[0] <= 2 * (curve.steps[1] - curve.steps[0])
     norms = [norm for norm in curve.norms[:1000] if not math.isnan(norm)]
-    dead = (
-        "The learning rate is 0 throughout"
-        if peak_rate == 0
-        else "The gradient is 0"
-        if norms and not any(norms)
-        else None
-    )
-    if (
-        (dead or (is_from_start and not flagged))
-        and not is_norm(curve.name)
-        and not has_fallen(curve.losses, trend.noise)
-    ):
+    why = " The gradient is 0." if norms and not any(norms) else ""
+    why = " The learning rate is 0 throughout." if peak_rate == 0 else why
+    should_fall = not is_norm(curve.name) and (why or (is_from_start and not flagged))
+    if should_fall and not has_fallen(curve.losses, trend.noise):
         level = median(filter(math.isfinite, curve.losses[-1000:]))
-        return "flat", f"The loss has stayed near {level:.4g}." + (f" {dead}." if dead else "")
+        return "flat", f"The loss has stayed near {level:.4g}.{why}"
     return ("spiky", "The run comes back from what is flagged.") if flagged else ("healthy", "Nothing stands out.")
 
 
@@ -125,11 +109,7 @@ def show(result: dict[str, Any]) -> None:
     say(f"Verdict: {result['verdict']}. {result['reason']}", "bold")
     say(headline(result))
     if flagged:
-        keys = [
-            key
-            for key in ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")
-            if any(key in x for x in flagged)
-        ]
+        keys = [key for key in _COLUMNS if any(key in row for row in flagged)]
         rows = ([row.get(key, "") for key in keys] for row in flagged[:_ROWS_SHOWN])
         show_table(keys, ([f"{cell:.5g}" if isinstance(cell, float) else cell for cell in row] for row in rows))
     if len(flagged) > _ROWS_SHOWN:

@@ -35,6 +35,5 @@ def random_text(batch: Any, offset: int, ignore_index: int, seed: int) -> tuple[
     )
     kept = ids.shape[1] - offset
     ids[:, offset:] = own[:, :kept].where(is_target[:, :kept], ids[:, offset:]).to(ids.dtype)
-    return with_values(batch, {"input_ids": ids, "labels": own}), with_values(
-        batch, {"input_ids": ids, "labels": other}
-    )
+    leakable = with_values(batch, {"input_ids": ids, "labels": own})
+    return leakable, with_values(leakable, {"labels": other})

@@ -23,6 +23,11 @@ class QuarantineEntry:
     fingerprint: str | None
     remark: str = ""
 
+    def as_line(self) -> str:
+        sample = "" if self.sample is None else f"{self.sample} "
+        fingerprint = f"fp:{self.fingerprint} " if self.fingerprint else ""
+        return f"{sample}{fingerprint} # {printable(self.remark, 200)}\n"
+
 
 @dataclass(frozen=True)
 class Quarantine:
@@ -54,9 +59,8 @@ def read_quarantine(path: Path) -> Quarantine:
                 "one sample's index, such as 37, or fp: and a fingerprint of 16 digits"
             )
         elif content:
-            entries.append(
-                QuarantineEntry(int(entry["sample"]) if entry["sample"] else None, entry["fingerprint"], remark.strip())
-            )
+            sample = int(entry["sample"]) if entry["sample"] else None
+            entries.append(QuarantineEntry(sample, entry["fingerprint"], remark.strip()))
     return Quarantine(dataset, entries)
 
 
@@ -72,15 +76,10 @@ def write_quarantine(path: Path, dataset: str | None, entries: Iterable[Quaranti
     for entry in entries:
         if (entry.fingerprint if entry.sample is None else entry.sample) not in known:
             known |= {entry.sample, entry.fingerprint} - {None}
-            names = [str(entry.sample)] * (entry.sample is not None) + [f"fp:{entry.fingerprint}"] * bool(
-                entry.fingerprint
-            )
-            lines.append(f"{' '.join(names)}  # {printable(entry.remark, 200)}\n")
-    head = (
-        decode(path.read_bytes()).rstrip("\r\n") + "\n"
-        if path.exists()
-        else _HEAD + f"dataset: {dataset}\n" * bool(dataset)
-    )
+            lines.append(entry.as_line())
+    head = _HEAD + (f"dataset: {dataset}\n" if dataset else "")
+    if path.exists():
+        head = decode(path.read_bytes()).rstrip("\r\n") + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(head + "".join(lines), encoding="utf-8")
     return len(lines)

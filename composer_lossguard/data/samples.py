@@ -52,9 +52,8 @@ class _QuarantineCollator:
         except ValueError:
             collator = foundry.inner_collator(self)
             is_listed = (example_fingerprint(x, collator, self._padding) in self._quarantined for x in examples)
-            return self.base_collator(
-                [self.STAND_IN if listed else x for x, listed in zip(examples, is_listed, strict=True)]
-            )
+            pairs = zip(examples, is_listed, strict=True)
+            return self.base_collator([self.STAND_IN if listed else example for example, listed in pairs])
 
 
 class Samples:
@@ -63,9 +62,8 @@ class Samples:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         dataset = loader.dataset if isinstance(loader, DataLoader) else None
-        self._dataset: Any = (
-            dataset if datasets.is_streaming(dataset) or not isinstance(dataset, IterableDataset) else None
-        )
+        can_be_indexed = datasets.is_streaming(dataset) or not isinstance(dataset, IterableDataset)
+        self._dataset: Any = dataset if can_be_indexed else None
         self._served = None if self._dataset is None else datasets.ServedSamples(loader)
         self._collator = foundry.inner_collator(getattr(loader, "collate_fn", None))
         self.padding = getattr(getattr(self._collator, "tokenizer", None), "pad_token_id", None)
@@ -86,9 +84,7 @@ class Samples:
     def _served_with(self, wanted: str, deadline: float) -> int | None:
         """A sample that was served lately and has this fingerprint. None is read after the deadline."""
         served = self._served.latest() if self._served else []
-        known = self._fingerprints = {
-            index: self._fingerprints[index] for index in served if index in self._fingerprints
-        }
+        known = self._fingerprints = {x: self._fingerprints[x] for x in served if x in self._fingerprints}
         for index in sorted(served, key=lambda index: index not in known):
             if index not in known:
                 if time.monotonic() > deadline:
@@ -102,15 +98,12 @@ class Samples:
         """The row's fingerprint, and its sample where that is certain."""
         if token_ids(batch) is None:
             return {}
-        row, position = (
-            detail["row"],
-            detail.get("position") if detail.get("key", "input_ids") in ("input_ids", "labels") else None,
-        )
-        whole, *packed = row_fingerprints(batch, row, self.padding, position)
-        is_packed = packed and foundry.packs(getattr(self.loader, "collate_fn", None))
-        own = detail.get("fingerprint") or (
-            packed[0] if is_packed and len(packed) == 1 else None if is_packed else whole
-        )
+        position = detail.get("position") if detail.get("key", "input_ids") in ("input_ids", "labels") else None
+        own: str | None
+        own, *packed = row_fingerprints(batch, detail["row"], self.padding, position)
+        if packed and foundry.packs(getattr(self.loader, "collate_fn", None)):
+            own = packed[0] if len(packed) == 1 else None
+        own = detail.get("fingerprint") or own
         if own is None:
             return {"fingerprints": packed}
         if (index := self._served_with(own, deadline)) is None:

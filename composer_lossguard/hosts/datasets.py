@@ -12,9 +12,8 @@ from composer_lossguard.utils.patching import Patches
 
 
 def is_streaming(dataset: Any) -> bool:
-    return any(
-        cls.__name__ == "StreamingDataset" and cls.__module__.startswith("streaming.") for cls in type(dataset).__mro__
-    )
+    classes = type(dataset).__mro__
+    return any(x.__name__ == "StreamingDataset" and x.__module__.startswith("streaming.") for x in classes)
 
 
 def _kept(dataset: Any) -> np.ndarray | None:
@@ -25,9 +24,9 @@ def _kept(dataset: Any) -> np.ndarray | None:
 
 def source_size(dataset: Any) -> int:
     """Over all ranks, and before filtering or upsampling."""
-    return int(
-        dataset.num_samples if is_streaming(dataset) else len(dataset if _kept(dataset) is None else dataset.data)
-    )
+    if is_streaming(dataset):
+        return int(dataset.num_samples)
+    return len(dataset if _kept(dataset) is None else dataset.data)
 
 
 def index_of(dataset: Any, sample: int) -> int | None:

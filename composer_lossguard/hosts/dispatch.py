@@ -19,12 +19,8 @@ def _describe(name: str, args: Any) -> str:
     objects = (x for x in args if isinstance(x, ScriptObject))
     group = next((ProcessGroup.unbox(x) for x in objects if "ProcessGroup" in str(x._type())), None)
     has_split_sizes = any(isinstance(x, list) and x and isinstance(x[0], int) for x in args)
-    if (
-        group is None
-        or group.size() != get_world_size()
-        or has_split_sizes
-        or not name.strip("_").startswith(_EQUAL_SIZES)
-    ):
+    is_of_all_ranks = group is not None and group.size() == get_world_size()
+    if has_split_sizes or not (is_of_all_ranks and name.strip("_").startswith(_EQUAL_SIZES)):
         return name
     return f"{name} {next((tensor.numel() for _, tensor in tensors_in(args)), 0)}"
 

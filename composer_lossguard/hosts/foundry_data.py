@@ -97,9 +97,8 @@ def open_dataset(dataset: dict[str, Any], is_finetuning: bool, limit: int | None
             for first in range(0, count, size):
                 within = range(first, min(first + size, count))
                 place = {"shard": shard, "stream": stream, "shard_file": name}
-                portions.append(
-                    Portion(len(within), partial(_read_shard, local, remote, info, start, within), start, place)
-                )
+                read = partial(_read_shard, local, remote, info, start, within)
+                portions.append(Portion(len(within), read, start, place))
             start, shard = start + info["samples"], shard + 1
     return start, portions
 
@@ -125,10 +124,9 @@ def _examples(rows: Any, indices: range) -> Samples:
 
 def _fetch(local: str | None, remote: str | None, name: str, scratch: str) -> Path:
     """Where the file is, after a download to `scratch` if need be. The dataset's folders are never written to."""
-    if found := next(
-        (Path(folder, name) for folder in (local, remote) if folder and Path(folder, name).is_file()), None
-    ):
-        return found
+    for folder in filter(None, (local, remote)):
+        if Path(folder, name).is_file():
+            return Path(folder, name)
     if not remote or ":" not in remote:
         raise FileNotFoundError(f"there is no {name} in {remote or local}")
     from streaming.base.storage.download import CloudDownloader
@@ -140,10 +138,8 @@ def _fetch(local: str | None, remote: str | None, name: str, scratch: str) -> Pa
 def _read_index(local: str | None, remote: str | None) -> list[dict[str, Any]]:
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            return [
-                {**x, "samples": int(x["samples"])}
-                for x in json.loads(_fetch(local, remote, "index.json", scratch).read_bytes())["shards"]
-            ]
+            shards = json.loads(_fetch(local, remote, "index.json", scratch).read_bytes())["shards"]
+            return [{**shard, "samples": int(shard["samples"])} for shard in shards]
     except Exception as error:  # each store has errors of its own
         raise InputError(f"the index of the dataset in {remote or local} cannot be read: {error}") from None
 
@@ -158,11 +154,8 @@ def _read_shard(local: str | None, remote: str | None, info: dict[str, Any], sta
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             if info.get("zip_data") and not any(x and Path(x, name).is_file() for x in (local, remote)):
                 path = Path(scratch, Path(name).name)
-                path.write_bytes(
-                    decompress(
-                        info["compression"], _fetch(local, remote, info["zip_data"]["basename"], scratch).read_bytes()
-                    )
-                )
+                zipped = _fetch(local, remote, info["zip_data"]["basename"], scratch)
+                path.write_bytes(decompress(info["compression"], zipped.read_bytes()))
             else:
                 path = _fetch(local, remote, name, scratch)
             if path.stat().st_size != info["raw_data"]["bytes"]:

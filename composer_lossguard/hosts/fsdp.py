@@ -141,9 +141,8 @@ def shard_places(model: nn.Module) -> dict[str, tuple[int, ...]]:
         if isinstance(wrapper, FullyShardedDataParallel) and (handle := wrapper._handle) is not None:
             own = (handle.rank,) if handle.uses_sharded_strategy else ()
             for name, spec in zip(handle.flat_param._fqns, handle.flat_param._param_extensions, strict=True):
-                places[f"{prefix}.{name}".lstrip(".")] = own + (
-                    _mesh_place(spec) if hasattr(spec, "placements") else ()
-                )
+                on_mesh = _mesh_place(spec) if hasattr(spec, "placements") else ()
+                places[f"{prefix}.{name}".lstrip(".")] = own + on_mesh
     return places
 
 
@@ -167,11 +166,8 @@ class Piece:
         for index, start, size in zip(torch.unravel_index(positions, self.shape), self.corner, self.box, strict=True):
             in_box &= (index >= start) & (index < start + size)
             flat = flat * size + index - start
-        return (
-            flat[in_box & (flat >= self.local_range.start) & (flat < self.local_range.stop)]
-            - self.local_range.start
-            + self.offset
-        )
+        start, stop = self.local_range.start, self.local_range.stop
+        return flat[in_box & (flat >= start) & (flat < stop)] - start + self.offset
 
 
 def _box(shape: Sequence[int], layout: Any) -> tuple[tuple[int, ...], ...]:
@@ -196,9 +192,7 @@ def pieces(model: nn.Module) -> Iterator[Piece]:
             for index, info in enumerate(flat._shard_param_infos):
                 shape, corner, box = _box(flat._shapes[index], flat._param_extensions[index])
                 start, parameter = info.intra_param_start_idx or 0, flat._params[index] if flat._params else flat
-                local_range, offset = (
-                    range(start, start + (info.numel_in_shard or 0)),
-                    0 if flat._params else info.offset_in_shard,
-                )
+                local_range = range(start, start + (info.numel_in_shard or 0))
+                offset = 0 if flat._params else info.offset_in_shard
                 name = f"{prefix}.{flat._fqns[index]}".lstrip(".")
                 yield Piece(name, parameter, shape, corner, box, local_range, offset or 0, shards[id(parameter)])

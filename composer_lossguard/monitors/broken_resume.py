@@ -62,10 +62,8 @@ class BrokenResume(Monitor):
         if not self.run.is_resumed or step.count > _STEPS_COMPARED:
             return
         self._losses.append(step.terms["total"])
-        now, allowed = (
-            median(self._losses),
-            max(_HIGHER_BY * self.run.trend.yardstick(self._level), _SIGMAS * self._noise),
-        )
+        now = median(self._losses)
+        allowed = max(_HIGHER_BY * self.run.trend.yardstick(self._level), _SIGMAS * self._noise)
         if step.count == _STEPS_COMPARED and now - self._level > allowed:
             yield Incident(
                 self.cause,

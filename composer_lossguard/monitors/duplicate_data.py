@@ -66,9 +66,8 @@ class DuplicateData(Monitor):
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         self._latest.append(step.own_checksum)
-        if step.checksum and (
-            pairs := self.memory.observe(step.epoch, step.batch_in_epoch, step.number, step.checksum)
-        ):
+        position = step.epoch, step.batch_in_epoch, step.number
+        if step.checksum and (pairs := self.memory.observe(*position, step.checksum)):
             again, first = (listed(batches) for batches in zip(*pairs, strict=True))
             yield Incident(
                 self.cause,
@@ -80,12 +79,8 @@ class DuplicateData(Monitor):
             gathered = self.run.ranks.gather((list(self._latest), self._may_share(step.batch)))
             if ranks := sharing_ranks([latest for latest, _ in gathered], max(allowed for _, allowed in gathered)):
                 text = f"{named_ranks(ranks)} have read the same data in each of their last {len(self._latest)} batches"
-                yield Incident(
-                    self.cause,
-                    text,
-                    ranks,
-                    advice="Give each rank its own part of the data, with a distributed sampler.",
-                )
+                advice = "Give each rank its own part of the data, with a distributed sampler."
+                yield Incident(self.cause, text, ranks, advice=advice)
 
     def _may_share(self, batch: Any) -> int:
         """How many ranks rightly read the same rows, under tensor or sequence parallelism."""

@@ -52,9 +52,8 @@ class LabelLeak(Monitor):
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         run, level, start = self.run, self.run.trend.level, self.run.trend.start or 0
         has_fallen = level < 0.97 * start and level < 0.7 * self.memory.tested_at and self.memory.tested_at > 0.01
-        if not (step.is_due and step.count >= run.window // 2 and has_fallen) or is_encoder_decoder(
-            run.train_state.model
-        ):
+        is_time = step.is_due and step.count >= run.window // 2
+        if not (is_time and has_fallen) or is_encoder_decoder(run.train_state.model):
             return
         microbatch, ignore_index = copy_to_host(step.last_microbatch), run.options.tokens.ignore_index
         offset, is_suspect = label_offset(microbatch, ignore_index), _is_never_surprised(microbatch, step.outputs)

@@ -125,16 +125,13 @@ class ProgressCheck:
 
     def _count_moves(self) -> dict[str, tuple[int, int]]:
         now, gradients = dict(self._samples(gradients=False)), dict(self._samples(gradients=True))
-        names = [
-            x for x in gradients if x in self._start and self._start[x].shape == now[x].shape == gradients[x].shape
-        ]
+        known = (name for name in gradients if name in self._start)
+        names = [name for name in known if self._start[name].shape == now[name].shape == gradients[name].shape]
         if not names:
             return {}
         sizes = [len(now[name]) for name in names]
-        pushes, moves = (
-            torch.cat([gradients[name] for name in names]).abs().cpu(),
-            (torch.cat([now[name] for name in names]) != torch.cat([self._start[name] for name in names])).cpu(),
-        )
+        pushes = torch.cat([gradients[name] for name in names]).abs().cpu()
+        moves = (torch.cat([now[name] for name in names]) != torch.cat([self._start[name] for name in names])).cpu()
         # A key's bias, for one, has no gradient but rounding noise.
         is_pushed = pushes > 1e-3 * pushes.mean()
         pairs = zip(names, is_pushed.split(sizes), (moves & is_pushed).split(sizes), strict=True)

@@ -67,9 +67,8 @@ class ReplicaDrift(Monitor):
         for (_, place), value in own.items():
             by_place[place].append(value)
         # One number for each piece. The names travel only when those differ.
-        digests = [
-            x for found in run.ranks.gather([(place, hash(tuple(x))) for place, x in by_place.items()]) for x in found
-        ]
+        gathered = run.ranks.gather([(place, hash(tuple(values))) for place, values in by_place.items()])
+        digests = [digest for of_rank in gathered for digest in of_rank]
         self._has_replicas = len(dict(digests)) < len(digests)
         if len(dict(digests)) < len(set(digests)):
             yield from self._describe(run.ranks.gather((run.ranks.hostname, own)))

@@ -57,13 +57,7 @@ class Alarm:
         return f"{_WORDS[self.sign][0]}{where} {change} {self.value:.3g}"
 
     def detail(self) -> Detail:
-        return {
-            "sign": self.sign.value,
-            "layer": self.layer,
-            "value": self.value,
-            "first": self.first,
-            "remedy": self.remedy,
-        }
+        return {**vars(self), "sign": self.sign.value, "remedy": self.remedy}
 
 
 class Growth(NamedTuple):
@@ -124,9 +118,8 @@ class Signs(Stored):
         for sign in [sign for sign in _WORDS if readings.get(sign)]:
             by_layer, name = readings[sign], sign.value
             layer = self.layers[name] = sign.reported_layer(by_layer)
-            self.history[name] = thinned(
-                [*self.history.get(name, []), [age, by_layer[layer]]], lambda pair: int(pair[0])
-            )
+            past = [*self.history.get(name, []), [age, by_layer[layer]]]
+            self.history[name] = thinned(past, lambda pair: int(pair[0]))
             if growth := _GROWTH.get(sign):
                 has_shrunk = sign is Sign.WEIGHT_SIZE and by_layer[layer] < _SHRUNK_TO * self.history[name][0][1]
                 is_alarming = has_shrunk or self._has_grown(sign, growth.alarming)

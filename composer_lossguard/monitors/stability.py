@@ -63,9 +63,8 @@ class Stability(StepExtension):
         readings = self._metrics.after_step(getattr(self._trainer.state, "outputs", None))
         self._log(step.number, readings)
         # A small net without attention may rightly grow its weights from 0 to any size.
-        self._signs.weight_unit = (
-            self._metrics.sample.width**-0.5 if self._metrics.attention.has_attention else math.inf
-        )
+        has_attention = self._metrics.attention.has_attention
+        self._signs.weight_unit = self._metrics.sample.width**-0.5 if has_attention else math.inf
         alarms = self._signs.observe(self._curves.age, readings, self._interval)
         found = partial(Incident, Cause.INSTABILITY, batch=step.number)
         return [*(found(str(alarm), details=[alarm.detail()], advice=alarm.remedy) for alarm in alarms), *incidents]

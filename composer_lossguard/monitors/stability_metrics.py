@@ -24,6 +24,7 @@ T = TypeVar("T")
 # The cost must not grow with the model, so its layers, their tensors and those tensors' values are all sampled.
 _LAYERS, _TENSORS_A_LAYER, _VALUES = 128, 8, 1024
 _POSITIONS = 32
+_NO_MATRIX = re.compile(r"bias$|norm|\bln", re.IGNORECASE)
 
 
 def _layer_of(name: str) -> str:
@@ -42,9 +43,7 @@ class WeightSample:
     def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
         by_layer = defaultdict(list)
         for piece in sorted(fsdp.pieces(train_state.model), key=lambda piece: clean_name(piece.name)):
-            is_matrix = (
-                piece.shape and 0 not in piece.shape and not re.search(r"bias$|norm|\bln", piece.name, re.IGNORECASE)
-            )
+            is_matrix = piece.shape and 0 not in piece.shape and not _NO_MATRIX.search(piece.name)
             if is_matrix and piece.parameter.requires_grad:
                 by_layer[_layer_of(clean_name(piece.name))].append(piece)
         chosen = {layer: _spread(x, _TENSORS_A_LAYER) for layer, x in _spread([*by_layer.items()], _LAYERS)}
@@ -115,9 +114,8 @@ class StabilityMetrics:
         if eps := max((x["eps"] for x in self._train_state.groups if isinstance(x.get("eps"), float)), default=0):
             by_layer[Sign.GRAD_OVER_EPS] = push / pushed / eps**2
         readings = {sign: dict(zip(sample.layers, x.sqrt().tolist(), strict=True)) for sign, x in by_layer.items()}
-        *attention, output = self._highest(
-            [*map(self.attention.peaks.get, self.attention.names), _largest_output_logit(outputs)]
-        )
+        peaks = map(self.attention.peaks.get, self.attention.names)
+        *attention, output = self._highest([*peaks, _largest_output_logit(outputs)])
         readings[Sign.ATTENTION_LOGIT] = dict(zip(self.attention.names, attention, strict=True))
         readings[Sign.OUTPUT_LOGIT] = {"output": output}
         finite = {

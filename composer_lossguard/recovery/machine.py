@@ -93,12 +93,10 @@ class RecoveryMachine:
         found = Diagnosis(self._policy, self.symptoms, self.remedies, self.weights).of(suspicion, step)
         if found is None:
             return None
+        if found.blame is Blame.DATA and suspicion.symptom is Symptom.TOO_MANY_SKIPS:
+            return self._excuse_skips(found)
         if found.blame is Blame.DATA:
-            return (
-                self._excuse_skips(found)
-                if suspicion.symptom is Symptom.TOO_MANY_SKIPS
-                else self._clear(found, odd_data)
-            )
+            return self._clear(found, odd_data)
         self.memory.next_test_at = self._budgets.steps + self._steps_to_next_test(suspicion)
         found = replace(found, has_lr_evidence=self.symptoms.point_at_lr(suspicion) or self._signs.are_rising)
         if not self._is_urgent(found, step):

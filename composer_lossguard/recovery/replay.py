@@ -72,11 +72,8 @@ class Replayer:
         self._undo.undo_passes()
         findings = self._extra.run(purpose, passes, has_backward=True, replaces_attempt=replaces_attempt)
         if findings is None:  # Composer was stopped in the middle of a microbatch
-            self._state.batch, self._state.outputs, self._state.loss = (
-                batch,
-                (),
-                torch.full((), torch.nan, device=self._ranks.device),
-            )
+            self._state.batch, self._state.outputs = batch, ()
+            self._state.loss = torch.full((), torch.nan, device=self._ranks.device)
         if findings is None or not replaces_attempt:
             self._undo.undo_passes()
         return findings

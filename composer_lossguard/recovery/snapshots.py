@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -104,9 +105,7 @@ class Snapshots:
         written = {name for name in now if name not in before_step or before_step[name].shape != now[name].shape}
         if alike := [name for name in now if name not in written]:
             differ = [(now[name] != local_values(before_step[name])).any().to(self._ranks.device) for name in alike]
-            written |= {
-                name for name, is_written in zip(alike, torch.stack(differ).tolist(), strict=True) if is_written
-            }
+            written.update(compress(alike, torch.stack(differ).tolist()))
         self._written_by_steps = written | (self._written_by_steps or set())
 
     def restore(self, point: RestorePoint) -> bool:
@@ -120,9 +119,7 @@ class Snapshots:
         else:
             scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._train_state.groups]
             # The optimizer's part no longer fits if a group has been added since.
-            if not (
-                self._load(point.path, (*_SCALER_AND_EMA, "optimizers")) or self._load(point.path, _SCALER_AND_EMA)
-            ):
+            if not any(self._load(point.path, (*_SCALER_AND_EMA, *more)) for more in (["optimizers"], [])):
                 return False
             for group, values in zip(self._train_state.groups, scheduled, strict=True):
                 group.update(values)

@@ -25,11 +25,8 @@ class Symptoms:
         self.far_rise = math.inf if options.divergence.action == "ignore" else options.rollback.divergence_ratio - 1
         """The share by which a diverged loss is above its best."""
         self.watches_loss = self.far_rise < math.inf
-        self.tests_spikes = (
-            options.rollback.max_rollbacks > 0
-            or options.spikes.action == "skip"
-            or options.divergence.action == "raise"
-        )
+        acts_on_spikes = options.spikes.action == "skip" or options.divergence.action == "raise"
+        self.tests_spikes = acts_on_spikes or options.rollback.max_rollbacks > 0
 
     @property
     def is_far_up(self) -> bool:
@@ -80,9 +77,8 @@ class Symptoms:
     def of_last_step(self, step: StepResult) -> Suspicion | None:
         if step.steps_left or not (self._memory.rollbacks and self.watches_loss):
             return None
-        return Suspicion(
-            Symptom.LAST_STEP, self._budgets.steps - TUNING.microbatches, self._trend.best, self._trend.level
-        )
+        began = self._budgets.steps - TUNING.microbatches
+        return Suspicion(Symptom.LAST_STEP, began, self._trend.best, self._trend.level)
 
     def _edit(self, step: StepResult) -> Suspicion | None:
         memory, steps = self._memory, self._budgets.steps

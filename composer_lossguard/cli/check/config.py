@@ -58,15 +58,13 @@ def in_model(config: TrainingYaml) -> Iterator[ConfigFinding]:
 
 
 def in_data(config: TrainingYaml, settings: Settings, key: str, counts: Counter[str]) -> Iterator[ConfigFinding]:
-    length = settings.dataset["max_seq_len"]
+    length, length_key = settings.dataset["max_seq_len"], f"{key}.dataset.max_seq_len"
     is_padded = settings.is_finetuning and not settings.dataset.get("pad_to_longest")
     longest = length if is_padded else counts["longest"]
     name = next((name for name in _LENGTH_KEYS if isinstance(config.model_config.get(name), int)), None)
     if name and (limit := config.model_config[name]) < longest and not config.model_config.get("rope_scaling"):
         problem = f"rows have {longest} tokens, and the model's {name} is {limit}"
-        yield ConfigFinding(
-            "too_long", f"{key}.dataset.max_seq_len", problem, f"Lower it, or raise the model's {name}."
-        )
+        yield ConfigFinding("too_long", length_key, problem, f"Lower it, or raise the model's {name}.")
     if key != "train_loader":
         return
     tokens, responses = truncation(counts).values()
@@ -74,9 +72,7 @@ def in_data(config: TrainingYaml, settings: Settings, key: str, counts: Counter[
         problem = f"truncating to {length} tokens cuts {tokens:.0%} of the tokens"
         problem += f" and {responses:.0%} of the responses" * settings.is_finetuning
         severity = "error" if worst >= _TOO_MUCH else "warning"
-        yield ConfigFinding(
-            "truncation", f"{key}.dataset.max_seq_len", problem, "Raise it, or split the samples.", severity
-        )
+        yield ConfigFinding("truncation", length_key, problem, "Raise it, or split the samples.", severity)
     if settings.end_token is None or not counts["tokens"]:
         return
     if not counts["end_tokens"]:

@@ -29,6 +29,10 @@ class _Fault(Exception):
         self.finding: Finding = {"kind": kind, "problem": problem}
 
 
+def _wrong_type(problem: str) -> _Fault:
+    return _Fault("integer_type", f"{problem}; check token_encoding_type")
+
+
 @dataclass(frozen=True)
 class _Read:
     """A sample, as a row."""
@@ -69,16 +73,10 @@ class Inspector:
                 raise _Fault("integer_type", f"its tokens are stored as {values.dtype}, which is no integer type")
             return self._truncated(values)
         if len(stored) % self._type.itemsize:
-            raise _Fault(
-                "integer_type",
-                f"its {len(stored)} bytes are no whole number of {self._type}; check token_encoding_type",
-            )
+            raise _wrong_type(f"its {len(stored)} bytes are no whole number of {self._type}")
         values = self._truncated(np.frombuffer(stored, self._type))
         if len(values) >= 16 and not (values[1] or values[3]) and values[::2].any() and not values[1::2].any():
-            raise _Fault(
-                "integer_type",
-                f"every other id is 0, so it was written wider than {self._type}; check token_encoding_type",
-            )
+            raise _wrong_type(f"every other id is 0, so it was written wider than {self._type}")
         return values
 
     def _read(self, sample: int, stored: Mapping[str, Any]) -> _Read:
@@ -154,12 +152,8 @@ class Inspector:
                 hint = likely_cause(key, int(ids[position]), limit, ids.dtype == np.int16, self._settings.tokenizer)
                 problem = f"{key} holds {ids[position]} at position {position}, outside the range 0 to {limit - 1}"
                 kind = "integer_type" if hint and "-bit" in hint else "bad_id"
-                return {
-                    "kind": kind,
-                    "problem": problem + f"; {hint}" * bool(hint),
-                    "position": position,
-                    "id": int(ids[position]),
-                }
+                problem += f"; {hint}" if hint else ""
+                return {"kind": kind, "problem": problem, "position": position, "id": int(ids[position])}
         if repeat := longest_repeat(read.tokens, self._padding):
             return {"kind": "repetition", "problem": f"it {repeat}", "position": repeat.position}
         return None

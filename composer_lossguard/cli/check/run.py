@@ -194,9 +194,8 @@ def quarantine(result: Result, path: Path) -> int:
     """An unreadable shard, or an example that cannot be tokenized, stops the loader before the guard sees it."""
     usable = [x for x in result.bad + result.found if x["kind"] not in ("unreadable_shard", "malformed")]
     usable = [x for x in usable if x["kind"] != "integer_type" or "id" in x]
-    return write_quarantine(
-        path, result.dataset, (QuarantineEntry(x["sample"], x.get("fingerprint"), x.get("problem", "")) for x in usable)
-    )
+    entries = [QuarantineEntry(x["sample"], x.get("fingerprint"), x.get("problem", "")) for x in usable]
+    return write_quarantine(path, result.dataset, entries)
 
 
 def as_json(result: Result) -> dict[str, Any]:

@@ -27,17 +27,13 @@ def _steps(source: Source, is_file_log: bool) -> Iterator[tuple[int | None, dict
         found = _METRIC.search(line)
         header = None if found or is_file_log or "]:" not in line else _HEADER.search(line)
         found = found if found and bool(found[1]) == is_file_log else None
-        if header or (found and found[1] and int(found[1]) != step):
+        if header:
             yield step, metrics
-            # A header counts finished batches, so it is one ahead.
-            step = (
-                int(found[1])
-                if found
-                else int(header[3]) - 1
-                if header and header[2] == "batch" and not header[1]
-                else None
-            )
-            metrics = {}
+            counts_batches = header[2] == "batch" and not header[1]
+            step, metrics = int(header[3]) - 1 if counts_batches else None, {}  # it counts finished batches
+        elif found and found[1] and int(found[1]) != step:
+            yield step, metrics
+            step, metrics = int(found[1]), {}
         if found and not (source.is_torn and line.endswith(found[3])):
             metrics[found[2]] = found[3].rstrip(",")
             if found[2] == "time/batch" and not is_file_log and found[3].isdecimal():

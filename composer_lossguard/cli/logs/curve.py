@@ -50,9 +50,8 @@ class Curve:
                 self._offsets.append(steps[-1] + 1 - min(step, 0))
             else:
                 self._is_ordered = False
-                self._conflicts += (
-                    step + self._offsets[-1] == steps[-1] and loss != self.losses[-1] and not math.isnan(loss)
-                )
+                is_same_step = step + self._offsets[-1] == steps[-1]
+                self._conflicts += is_same_step and loss != self.losses[-1] and not math.isnan(loss)
         self._epoch = epoch
         steps.append(step + self._offsets[-1])
         self.losses.append(loss)
@@ -66,18 +65,14 @@ class Curve:
         if epoch is not None and self._epoch is not None:
             return epoch > self._epoch and self.steps[-1] > self.steps[0]
         first, latest = self.losses[0], median(self.losses[-_ENDS:])
-        return step <= self.steps[0] < self.steps[-1] and not (
-            first > 1.25 * latest > 0 and loss > (first + latest) / 2
-        )
+        is_rerun = first > 1.25 * latest > 0 and loss > (first + latest) / 2
+        return step <= self.steps[0] < self.steps[-1] and not is_rerun
 
     def drop_if_torn(self, cell: str, cell_before: str) -> None:
         """The last value ends the file. One that a crash cut short, 2.5e-05 to 2.5 say, is shorter and far off."""
-        if (
-            len(self.losses) > 1
-            and len(cell) < len(cell_before)
-            and not 0.5 < self.losses[-1] / (self.losses[-2] or 1) < 2
-            and math.isfinite(self.losses[-1])
-        ):
+        if len(self.losses) < 2 or len(cell) >= len(cell_before):
+            return
+        if math.isfinite(self.losses[-1]) and not 0.5 < self.losses[-1] / (self.losses[-2] or 1) < 2:
             for column in (self.steps, self.losses, self.norms, self.rates):
                 column.pop()
             self._was_torn = True
@@ -112,11 +107,11 @@ class Curve:
 
     @property
     def notes(self) -> list[str]:
+        repeats = 0 if self._allows_rewrites else self._repeats
         notes = {
             "No step column was found, so rows are numbered from 0.": not self._has_steps,
             f"The steps restart, and are read as {len(self._offsets)} epochs.": self._offsets[1:],
-            f"{self._repeats} rows repeat a step, as after a resume. The last row of each step is used.": self._repeats
-            and not self._allows_rewrites,
+            f"{repeats} rows repeat a step, as after a resume. The last row of each step is used.": repeats,
             f"{self.unreadable} lines that hold no step and loss were left out.": self.unreadable,
             "The last value looks cut short, and was left out.": self._was_torn,
         }

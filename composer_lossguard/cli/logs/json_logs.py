@@ -94,11 +94,8 @@ def read(source: Source, wanted: Wanted) -> Curve:
             continue
         try:
             if (value := parse_value(str(cell))) is not None:
-                curve.add(
-                    parse_step(str(flat[keys[0]])) if keys else None,
-                    value,
-                    *(optional_value(flat.get(name or "")) for name in others),
-                )
+                step = parse_step(str(flat[keys[0]])) if keys else None
+                curve.add(step, value, *(optional_value(flat.get(name or "")) for name in others))
         except ValueError:
             raise InputError(f"has a step or {curve.name!r} that is not a number, in record {number}") from None
     return curve

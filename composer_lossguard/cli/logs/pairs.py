@@ -30,9 +30,8 @@ def _number(cell: str) -> float:
 
 def read(source: Source, wanted: Wanted) -> Curve | None:
     """None if no line has a loss."""
-    marks = re.compile(
-        "loss|trl" if wanted.loss is None else re.escape(wanted.loss.split()[-1:][0]), re.IGNORECASE
-    ).search
+    word = "loss|trl" if wanted.loss is None else re.escape(wanted.loss.rpartition(" ")[2])
+    marks = re.compile(word, re.IGNORECASE).search
     lines = (pairs for pairs in map(_pairs, filter(marks, source.lines())) if wanted.loss_candidates(list(pairs)))
     sampled = list(islice(lines, _LINES_SAMPLED))
     if len(sampled) < 2:
@@ -40,9 +39,8 @@ def read(source: Source, wanted: Wanted) -> Curve | None:
     # A loss that is logged now and then, such as an estimate beside the validation loss, is not the curve.
     counts = Counter(name for pairs in sampled for name in pairs)
     most = max(counts[name] for pairs in sampled for name in wanted.loss_candidates(list(pairs)))
-    curve = Curve(
-        wanted.choose_loss([name for name, count in counts.items() if 2 * count > most]), allows_rewrites=True
-    )
+    frequent = [name for name, count in counts.items() if 2 * count > most]
+    curve = Curve(wanted.choose_loss(frequent), allows_rewrites=True)
     beside = Counter(name for pairs in sampled if curve.name in pairs for name in pairs)
     names = [name for name, count in beside.items() if 2 * count > counts[curve.name]]
     step_name, others = wanted.choose_step(names), companions(curve.name, names)

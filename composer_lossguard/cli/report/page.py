@@ -30,11 +30,8 @@ _MEASURED = {
 
 
 def _write(path: Path, **content: Any) -> None:
-    if (
-        path.exists()
-        and path.suffix not in (".html", ".htm")
-        and not path.read_bytes()[:15].lower().startswith(b"<!doctype html")
-    ):
+    is_other_file = path.exists() and path.suffix not in (".html", ".htm")
+    if is_other_file and not path.read_bytes()[:15].lower().startswith(b"<!doctype html"):
         raise InputError(f"--html would overwrite {path}, which is not a page")
     environment = Environment(
         autoescape=True,
@@ -43,27 +40,16 @@ def _write(path: Path, **content: Any) -> None:
         finalize=lambda value: printable(value, 2000) if type(value) is str else value,
     )
     environment.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
-    template = environment.from_string(
-        (files("composer_lossguard.cli.report") / "page.html").read_text(encoding="utf-8")
-    )
-    empty: dict[str, Any] = {
-        "facts": {},
-        "advice": [],
-        "counts": {},
-        "episodes": [],
-        "hidden": 0,
-        "samples": [],
-        "flagged": [],
-    }
+    source = (files("composer_lossguard.cli.report") / "page.html").read_text(encoding="utf-8")
+    empty: dict[str, Any] = {name: {} for name in ("facts", "advice", "counts", "episodes", "samples", "flagged")}
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(template.render({**empty, **content}), encoding="utf-8")
+    path.write_text(environment.from_string(source).render({**empty, "hidden": 0, **content}), encoding="utf-8")
 
 
 def _curves(curve: Curve, span: tuple[int, int], events: list[Event]) -> list[Chart | None]:
     columns = {"Loss": curve.losses, "Gradient norm": curve.norms, "Learning rate": curve.rates}
-    return [
-        chart(title, {"": zip(curve.steps, values, strict=True)}, span, events) for title, values in columns.items()
-    ]
+    points = {title: zip(curve.steps, values, strict=True) for title, values in columns.items()}
+    return [chart(title, {"": points[title]}, span, events) for title in columns]
 
 
 def _events(run: Run) -> list[Event]:
@@ -79,34 +65,25 @@ def _events(run: Run) -> list[Event]:
 def _run_up(history: Curve | None, episode: Episode, events: list[Event]) -> Chart | None:
     if history is None:
         return None
-    start, end = (
-        bisect_left(history.steps, episode.first - _RUN_UP),
-        bisect_right(history.steps, episode.last + _AFTERMATH),
-    )
+    start = bisect_left(history.steps, episode.first - _RUN_UP)
+    end = bisect_right(history.steps, episode.last + _AFTERMATH)
     steps, losses = history.steps[start:end], history.losses[start:end]
-    return (
-        chart("The loss around it", {"": zip(steps, losses, strict=True)}, (steps[0], steps[-1]), events)
-        if steps
-        else None
-    )
+    if not steps:
+        return None
+    return chart("The loss around it", {"": zip(steps, losses, strict=True)}, (steps[0], steps[-1]), events)
 
 
 def write_page(run: Run, path: Path) -> None:
     history, events, charts = run.history, _events(run), []
     if history is not None:
-        span = (
-            min(history.steps[0], *(x.first for x in events), 1 << 62),
-            max(history.steps[-1], *(x.last for x in events), 0),
-        )
+        batches = [history.steps[0], history.steps[-1], *(at for x in events for at in (x.first, x.last))]
+        span = min(batches), max(batches)
         loss, *others = _curves(history, span, events)
         measured = {name: {part: x.items() for part, x in parts.items()} for name, parts in run.measurements.items()}
         evaluated = measured.get("eval", {})
         losses = {part: x for part, x in evaluated.items() if is_loss(part)}
-        charts = [
-            loss,
-            chart("Evaluation loss" if losses else "Evaluation", losses or evaluated, span, events),
-            *others,
-        ]
+        evaluation = chart("Evaluation loss" if losses else "Evaluation", losses or evaluated, span, events)
+        charts = [loss, evaluation, *others]
         charts += [chart(title, measured.get(name, {}), span, events) for name, title in _MEASURED.items()]
     each = _EPISODES_AT_EACH_END
     hidden = max(0, len(run.episodes) - 2 * each)

@@ -78,9 +78,8 @@ class Run(RunFolder):
         ]
         actions += [f"would have halted at batch {x.batch}" for x in planned if x.would == "halt"][:1]
         steps = Counter(x.would for x in planned)
-        return actions + [
-            f"would have {did} {counted(steps[x], 'step')}" for x, did in _DONE_TO_STEPS.items() if steps[x]
-        ]
+        actions += [f"would have {did} {counted(steps[x], 'step')}" for x, did in _DONE_TO_STEPS.items() if steps[x]]
+        return actions
 
     @property
     def lost_counts(self) -> dict[str, int]:
@@ -112,9 +111,7 @@ class Run(RunFolder):
     @property
     def key_facts(self) -> dict[str, str]:
         steps, undone, rows = (self.lost_counts[key] for key in ("skipped_steps", "undone_steps", "dropped_rows"))
-        amounts = ", ".join(
-            counted(round(amount), unit[:-1]) for unit, amount in self.lost.items() if amount is not None
-        )
+        amounts = ", ".join(counted(round(x), unit[:-1]) for unit, x in self.lost.items() if x is not None)
         evaluated = (
             f"{name}: {x['first']:.4g} first, {x['best']:.4g} best, {x['last']:.4g} last"
             for name, x in self.eval_losses.items()

@@ -21,20 +21,15 @@ _SILENT_FOR = 600
 def judge(run: RunFolder) -> tuple[str, str]:
     status, halts = run.about.get("status"), [entry for entry in run.entries if entry.action == "halt"]
     if status == "halted" or (status is None and halts and halts[-1] is run.entries[-1]):
-        return (
-            "halted",
-            f"The guard stopped the run at batch {halts[-1].batch}." if halts else "The guard stopped the run.",
-        )
+        return "halted", f"The guard stopped the run{f' at batch {halts[-1].batch}' if halts else ''}."
     if _has_diverged(run):
         return "diverged", "The loss is far above the best that the run has held, or is not finite."
     if status == "failed":
         return "unfinished", "It ended with an error or an interrupt."
+    if status == "running" and time.time() - (whole(run.about.get("heard_at")) or 0) > _SILENT_FOR:
+        return "unfinished", "It has gone silent, and may have been killed."
     if status == "running":
-        is_silent = time.time() - (whole(run.about.get("heard_at")) or 0) > _SILENT_FOR
-        return (
-            "unfinished",
-            "It has gone silent, and may have been killed." if is_silent else "It seems to be still going.",
-        )
+        return "unfinished", "It seems to be still going."
     if "flat_loss" in run.counts["cause"]:
         return "flat", "The loss has not moved."
     if unmended := _unmended(run):
