@@ -57,7 +57,10 @@ class LossGuard(_LossRepairer):
     Args:
         preset (str): `unattended` adds replay, row drops, spike clipping and rollbacks.
         action (str): What a non-finite step gets: `skip` or `raise`. `warn` makes the whole guard a dry run.
-        max_consecutive_skips, max_skips, skip_window (int): How many skips the run may have before it halts.
+        max_consecutive_skips (int): One more skip in a row than this, and the run rolls back or halts.
+        max_skip_fraction (float), skip_window (int): The same limit, as a share of so many batches.
+        min_loss_scale (float): Under fp16, the run halts when the loss scale would fall below this.
+        skip_backward (bool): Leave out the backward passes of a lost step, at one all-reduce per microbatch.
         replay (str): Whether a bad step is run again, to `diagnose` it or to `retry` it.
         lr_scale (float): Multiplies the learning rate, in a resumed run too.
         loss, tokens, rows, spikes, divergence, stability, health, eval (dict): One section for each check.

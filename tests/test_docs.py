@@ -5,6 +5,7 @@ import re
 import pytest
 import yaml
 
+from composer_lossguard import LossGuard, LossSanitizer, MoEBalancer, MoEMonitor
 from composer_lossguard.options.sections import CALLBACK_OPTIONS, GuardOptions
 from composer_lossguard.options.values import parse_options, subsection
 from composer_lossguard.reporting.causes import Cause
@@ -63,3 +64,10 @@ def test_each_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings]
+
+
+@pytest.mark.parametrize("callback", [LossGuard, LossSanitizer, MoEBalancer, MoEMonitor])
+def test_the_docstring_lists_exactly_the_options(callback):
+    heads = re.findall(r"^ {8}(\w.*?\)):", callback.__doc__.split("Args:")[1], re.M)
+    listed = {name for head in heads for name in re.findall(r"\w+", re.sub(r"\(.*?\)", "", head))}
+    assert listed - {"on_incident"} == set(type(callback().options).model_fields)

@@ -1,4 +1,4 @@
-"""Pins the private names in composer_lossguard/host, and the facts about them that the guard relies on."""
+"""Pins the private names in composer_lossguard/hosts, and the facts about them that the guard relies on."""
 
 import ast
 import inspect
