@@ -144,9 +144,10 @@ class Balancer(Callback):
 
     def _choose(self, top_k: int, bias: Tensor, margins: Tensor, logits: Tensor) -> Tensor | None:
         biased = logits.float() + self.bias.strength * bias.to(logits.device)
+        best = biased.topk(top_k + 1).indices
         if self._is_counting:
-            quantiles.count_margins(margins, biased, top_k, tokens_to_count(biased, self._real_tokens))
-        return biased.topk(top_k).indices if self.bias.strength else None
+            quantiles.count_margins(margins, biased, best, tokens_to_count(biased, self._real_tokens))
+        return best[:, :top_k].contiguous() if self.bias.strength else None
 
     def batch_end(self, state: State, logger: Logger) -> None:
         bias, self._is_counting = self.bias, False

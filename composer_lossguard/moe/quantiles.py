@@ -12,11 +12,14 @@ _BINS_A_SIDE, _UNIT, _BIN_WIDTH = 20, 0.02, 0.4
 BINS = 2 * _BINS_A_SIDE
 
 
-def count_margins(histogram: Tensor, biased: Tensor, top_k: int, is_counted: Tensor) -> None:
-    """`histogram` is experts by BINS, from the lowest margin up. Its upper half counts the chosen."""
-    best = biased.topk(top_k + 1)
-    is_chosen = torch.zeros_like(biased, dtype=torch.bool).scatter_(-1, best.indices[:, :top_k], True)
-    line = torch.where(is_chosen, best.values[:, top_k:], best.values[:, top_k - 1 : top_k])
+def count_margins(histogram: Tensor, biased: Tensor, best: Tensor, is_counted: Tensor) -> None:
+    """`best` holds each token's chosen experts, and then its runner-up.
+
+    `histogram` is experts by BINS, from the lowest margin up. Its upper half counts the chosen.
+    """
+    last_chosen, runner_up = biased.gather(-1, best[:, -2:]).split(1, -1)
+    is_chosen = torch.zeros_like(biased, dtype=torch.bool).scatter_(-1, best[:, :-1], True)
+    line = torch.where(is_chosen, runner_up, last_chosen)
     distance = ((biased - line).abs().nan_to_num() / _UNIT).asinh().div(_BIN_WIDTH).clamp(max=_BINS_A_SIDE - 1).long()
     bins = torch.where(is_chosen, _BINS_A_SIDE + distance, _BINS_A_SIDE - 1 - distance)
     histogram.scatter_add_(1, bins.T, is_counted.to(histogram.dtype).expand(len(histogram), -1))

@@ -90,7 +90,7 @@ def test_padding_is_not_counted():
 def test_scores_that_are_not_finite_are_not_counted():
     histogram, logits = torch.zeros(4, quantiles.BINS, dtype=torch.int32), torch.randn(6, 4)
     logits[0], logits[1, 2] = torch.nan, torch.inf
-    quantiles.count_margins(histogram, logits, 2, logits.isfinite().all(-1))
+    quantiles.count_margins(histogram, logits, logits.topk(3).indices, logits.isfinite().all(-1))
     assert quantiles.loads(histogram).sum() == 8 and quantiles.shift_to_balance(histogram).isfinite().all()
     assert not quantiles.shift_to_balance(torch.zeros_like(histogram)).any()
 
