@@ -27,7 +27,7 @@ SETUPS = ((0.01, 125), (0.02, 125), (0.1, 125), (0.3, 125), (1.0, 125), (0.3, 0)
 
 
 def first_alarms(path: Path, setup: tuple[float, int], seed: int) -> dict[str, int]:
-    """With the defaults, so that nothing is mended."""
+    """With the defaults, so that nothing is rolled back."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     text, records = Text(path, 32), list[dict[str, Any]]()

@@ -25,11 +25,11 @@ class BadLabels(Monitor):
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
-        words = run.vocabulary
+        vocabulary = run.vocabulary
         # A loss of the user's own may shift and mask as it likes.
-        self._applies = words.indexes_directly and words.shifts_labels and not words.is_encoder_decoder
+        self._applies = vocabulary.indexes_directly and vocabulary.shifts_labels and not vocabulary.is_encoder_decoder
         self._ends = end_token_ids(run.train_state.model)
-        padding = getattr(words.tokenizer, "pad_token_id", None)
+        padding = getattr(vocabulary.tokenizer, "pad_token_id", None)
         self._padding = None if padding in self._ends else padding
         self._counts: Counter[str] = Counter(dict.fromkeys(_COUNTED, 0))
 

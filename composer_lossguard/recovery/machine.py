@@ -169,8 +169,8 @@ class RecoveryMachine:
             self._move(Trigger.HARDER_DATA, suspicion)
         elif suspicion.symptom not in _IN_THE_LOSS:  # those alone stay SUSPECT, and are tested again
             self._move(Trigger.CLEARED)
-        is_unmended = action is not Action.TAKE and (action is not Action.ROLLBACK or is_dry)
-        if is_unmended and self.symptoms.is_far(suspicion):
+        is_unfixed = action is not Action.TAKE and (action is not Action.ROLLBACK or is_dry)
+        if is_unfixed and self.symptoms.is_far(suspicion):
             memory.is_diverged, memory.next_test_at = True, steps + TUNING.patience
             self.points.unsettle_after(suspicion.began)
         return replace(found, action=action, restored=found.restored if action is Action.ROLLBACK else None)

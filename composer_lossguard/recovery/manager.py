@@ -111,7 +111,7 @@ class RecoveryManager(StepExtension):
         if outcome := machine.after_step(result):
             incidents = self._with_outcome(incidents, outcome, step.number)
             if outcome.action is Action.ROLLBACK and decision.is_taken and not self._options.dry_run:
-                self._undo.disown_step()
+                self._undo.pause_averaging_and_scaler()
         if machine.can_roll_back:
             self._edits.after_update()
         self._reporter.metrics({"rollbacks": machine.memory.rollbacks, "lr_scale": lr_scale})

@@ -5,7 +5,7 @@ from dataclasses import replace
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.row_independence import RowIndependence
-from composer_lossguard.recovery.saved_batches import save_offender
+from composer_lossguard.recovery.saved_batches import save_bad_microbatch
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
@@ -56,7 +56,7 @@ class StepRetry(StepExtension):
             leave_out_known_rows(step, self._droppable)
 
     def retry(self, step: Step, findings: Findings) -> Findings:
-        fault = self._policy.gravest_fault
+        fault = self._policy.worst_fault
         if fault(findings.evidence) in self._droppable:
             findings = self._without_bad_rows(step, findings) or findings
         if fault(findings.evidence) in NONFINITE and self._replays:
@@ -86,7 +86,7 @@ class StepRetry(StepExtension):
             incident = messages.of_transient(first, self._reporter.counts.transients_by_host)
             again = again.with_fault(incident)
         microbatches, limits = self._passes.plan(step).microbatches, self._options.saved_batches
-        save_offender(incident, step.number, microbatches, limits, self._ranks, self._reporter)
+        save_bad_microbatch(incident, step.number, microbatches, limits, self._ranks, self._reporter)
         return again
 
     def _with_origin(self, step: Step, findings: Findings) -> Findings:
@@ -123,7 +123,7 @@ class StepRetry(StepExtension):
             report = RankReport(self._ranks.rank, self._ranks.hostname, rows=list(details))
             _, named = collect(self._ranks.gather(report), lambda report: report.rows)
             return findings.with_fault(replace(incident, details=[*incident.details[:4], *named]))
-        if again and self._policy.gravest_fault(again.evidence) in NONFINITE:
+        if again and self._policy.worst_fault(again.evidence) in NONFINITE:
             # The fault has outlived the rows, so they are not blamed.
             return self._with_origin(
                 step, again.with_evidence(dropped_for=again.evidence.dropped_for - {Cause.BAD_ROW})

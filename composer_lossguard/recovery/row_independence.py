@@ -24,10 +24,12 @@ def adds_up(together: float, alone: Sequence[float], label_counts: Sequence[int]
 class RowIndependence:
     """It is known for a library's own models. Any other is tried once, the first time that a row is bad."""
 
-    def __init__(self, ranks: Ranks, probe: Probe, words: Vocabulary, splits_by_row: bool, ignore_index: int) -> None:
+    def __init__(
+        self, ranks: Ranks, probe: Probe, vocabulary: Vocabulary, splits_by_row: bool, ignore_index: int
+    ) -> None:
         self._ranks, self._probe = ranks, probe
-        self._first_label, self._ignore_index = int(words.shifts_labels), ignore_index
-        self.is_certain = splits_by_row and words.indexes_directly and (words.has_token_head or bool(words.classes))
+        self._first_label, self._ignore_index = int(vocabulary.shifts_labels), ignore_index
+        self.is_certain = splits_by_row and vocabulary.indexes_labels_directly
         self.answer = self.is_certain or (None if splits_by_row else False)
         """None until it is known."""
 

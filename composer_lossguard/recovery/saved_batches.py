@@ -14,7 +14,7 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
 
-def save_offender(
+def save_bad_microbatch(
     incident: Incident,
     batch: int,
     microbatches: Sequence[Any],

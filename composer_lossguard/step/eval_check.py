@@ -84,7 +84,7 @@ def empty_metrics(reports: list[EvalReport]) -> list[str]:
     return sorted({name for name, _ in views} - {name for name, view in views if view.saw_samples})
 
 
-def account_of(label: str, reports: list[EvalReport]) -> Incident | None:
+def incident_of(label: str, reports: list[EvalReport]) -> Incident | None:
     empty = empty_metrics(reports)
     located, unlocated = [], {}
     for report in reports:

@@ -14,7 +14,7 @@ from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages
-from composer_lossguard.step.eval_check import EvalCheck, account_of, empty_metrics
+from composer_lossguard.step.eval_check import EvalCheck, empty_metrics, incident_of
 from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.violations import Violations
@@ -91,6 +91,6 @@ class GuardedEvaluation:
         checked = [report for _, report in gathered if report]
         for name in empty_metrics(checked):
             self._reporter.note(f"metric {name!r} of evaluator {label!r} is empty: it saw no samples")
-        if nonfinite := account_of(label, checked):
+        if nonfinite := incident_of(label, checked):
             incidents.append(nonfinite.answered(batch, options.eval.action, options.dry_run))
         return incidents

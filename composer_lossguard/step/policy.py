@@ -11,7 +11,7 @@ from composer_lossguard.step.evidence import Decision, Evidence
 
 # A spike's gradient is left alone within this factor of its usual norm, as the run's own clipping often leaves it.
 _CLIPPED_FROM = 3
-_BY_GRAVITY = (
+_BY_SEVERITY = (
     Cause.INVALID_LOSS,
     Cause.NONFINITE_STATE,
     Cause.BAD_TOKEN,
@@ -41,7 +41,7 @@ class StepPolicy:
         return int(min(self.options.skip_window, self.run_length))
 
     def decide(self, evidence: Evidence, can_undo: bool = True) -> Decision:
-        cause = self.gravest_fault(evidence)
+        cause = self.worst_fault(evidence)
         overflow = self._overflows(evidence) and cause in (None, Cause.SCALE_COLLAPSE)
         decision = self._for_fault(cause, evidence) if cause else Decision() if overflow else self._for_spikes(evidence)
         if self.options.dry_run:
@@ -58,12 +58,12 @@ class StepPolicy:
         if decision.is_sound:
             self.curves.observe(evidence.loss, evidence.grad_norm)
 
-    def gravest_fault(self, evidence: Evidence) -> Cause | None:
+    def worst_fault(self, evidence: Evidence) -> Cause | None:
         """The fault that decides the step's fate."""
         if not evidence.faults and not evidence.dropped_rows:
             return None
         options, faults = self.options, set(evidence.faults)
-        # A dry run goes on with stand-ins for bad ids, so any other fault of the step is the graver one.
+        # A dry run goes on with stand-ins for bad ids, so any other fault of the step is the worse one.
         if options.tokens.action == "replace" or (options.dry_run and len(faults) > 1):
             faults.discard(Cause.BAD_TOKEN)
         if options.replay == "retry":
@@ -74,7 +74,7 @@ class StepPolicy:
             faults.add(Cause.SCALE_COLLAPSE)
         if self.loses_too_many_rows(evidence):
             faults |= evidence.dropped_for
-        return next((cause for cause in _BY_GRAVITY if cause in faults), None)
+        return next((cause for cause in _BY_SEVERITY if cause in faults), None)
 
     def loses_too_many_rows(self, evidence: Evidence, more: int = 0) -> bool:
         lost = evidence.dropped_rows + more

@@ -134,7 +134,7 @@ class GuardedStep:
     def _look_closer(self, step: Step, findings: Findings) -> Findings:
         """What the verdict alone cannot tell. A healthy step needs none of it."""
         policy, ranks = self._policy, self._ranks
-        if policy.gravest_fault(findings.evidence) not in (None, Cause.INVALID_LOSS):
+        if policy.worst_fault(findings.evidence) not in (None, Cause.INVALID_LOSS):
             if findings.evidence.faults & NONFINITE and (damage := self._state_check.damage(self._undo.saved_buffers)):
                 return findings.with_fault(damage)
             for extension in self._extensions:

@@ -60,9 +60,9 @@ class StepUndo:
         self._train_state.optimizers[0].zero_grad(set_to_none=True)
         for parameter in self._train_state.parameters():  # those that no optimizer clears would stay bad for ever
             parameter.grad = None
-        self.disown_step()
+        self.pause_averaging_and_scaler()
 
-    def disown_step(self) -> None:
+    def pause_averaging_and_scaler(self) -> None:
         """Keep what Composer does after a step from happening."""
         self._train_state.averaging.pause(self._until_next_step)
         self._rearm_scaler()
@@ -72,7 +72,7 @@ class StepUndo:
     def _rearm_scaler(self) -> None:
         """Make the scaler forget this step, and keep its scale and its growth counter."""
         if self._is_scaled and (scaler := self._train_state.scaler) is not None:
-            type(scaler).update(scaler, new_scale=scaler.get_scale())  # past `disown_step`'s patch
+            type(scaler).update(scaler, new_scale=scaler.get_scale())  # the instance's own may be paused
 
 
 def _is_from_torch(module: object) -> bool:

@@ -28,6 +28,6 @@ class Violations:
         return self._details
 
     def rows(self) -> set[int]:
-        """Empty if some offence is the whole batch's."""
+        """Empty if some bad value is the whole batch's."""
         details = self.details()
         return {detail["row"] for detail in details} if all("row" in detail for detail in details) else set()

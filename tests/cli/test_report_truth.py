@@ -35,7 +35,7 @@ def test_skips_rollbacks_and_restarts_are_counted_in_every_unit():
     assert told["lost"]["seconds"] > 0 and told["verdict"] == "recovered" and "ba14" in told["last_good_checkpoint"]
 
 
-def test_a_fault_that_is_not_mended_makes_the_run_warned_and_the_page_shows_the_load():
+def test_a_fault_that_is_not_fixed_makes_the_run_warned_and_the_page_shows_the_load():
     tokens_run(6, guard={}, model=skewed(torch_dmoe()), callbacks=[MoEMonitor(interval=1, collapse_threshold=0.5)])
     told = summary("run")
     assert told["verdict"] == "warned" and "moe_balancer" in told["advice"][0]

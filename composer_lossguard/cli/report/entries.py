@@ -45,7 +45,7 @@ class Entry:
         )
 
     @property
-    def gravity(self) -> int:
+    def severity(self) -> int:
         is_alerted = self.cause in KNOWN_CAUSES and KNOWN_CAUSES[self.cause].traits.alerts
         return {"halt": 4, "rollback": 3}.get(self.would or self.action, 2 if is_alerted else self.action != "warn")
 
@@ -95,12 +95,12 @@ class Episode:
         return listed([f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()])
 
     @property
-    def gravest(self) -> Entry:
-        return max(self.entries, key=lambda entry: entry.gravity)
+    def worst(self) -> Entry:
+        return max(self.entries, key=lambda entry: entry.severity)
 
     def highlights(self, count: int) -> list[Entry]:
-        """The first, and the gravest of the others, in order."""
-        others = sorted(range(1, len(self.entries)), key=lambda at: -self.entries[at].gravity)[: count - 1]
+        """The first, and the worst of the others, in order."""
+        others = sorted(range(1, len(self.entries)), key=lambda at: -self.entries[at].severity)[: count - 1]
         return [self.entries[at] for at in (0, *sorted(others))]
 
     def as_json(self) -> dict[str, Any]:
@@ -119,6 +119,6 @@ def grouped(entries: Iterable[Entry], gap: int) -> list[Episode]:
 
 
 def likeliest_cause(entries: list[Entry]) -> str | None:
-    """The commonest of the gravest."""
-    gravest = max((entry.gravity for entry in entries), default=0)
-    return next((cause for cause, _ in Counter(x.cause for x in entries if x.gravity == gravest).most_common()), None)
+    """The commonest of the worst."""
+    worst = max((entry.severity for entry in entries), default=0)
+    return next((cause for cause, _ in Counter(x.cause for x in entries if x.severity == worst).most_common()), None)

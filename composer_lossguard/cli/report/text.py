@@ -33,7 +33,7 @@ def _show_episodes(run: Run) -> None:
     episodes, each = run.episodes, _EPISODES_AT_EACH_END
     hidden = len(episodes) - 2 * each
     rows = [
-        (x.span, x.summary, printable(x.gravest.message, 400))
+        (x.span, x.summary, printable(x.worst.message, 400))
         for x in (episodes[:each] + episodes[-each:] if hidden > 0 else episodes)
     ]
     if hidden > 0:

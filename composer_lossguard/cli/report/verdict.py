@@ -10,10 +10,10 @@ from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.step.trend import ends_above_its_start
 from composer_lossguard.utils.text import listed
 
-_MENDS = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
+_FIXES = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
 # Warnings about one step, or about a rise that the run has come back from if it is not `diverged`.
 _PASSING = ("spike", "divergence", "transient", "nonfinite_eval")
-_MENDED_BY_ROLLBACK = ("instability", "nonfinite_state")
+_FIXED_BY_ROLLBACK = ("instability", "nonfinite_state")
 # A running guard writes at least twice a minute, apart from during an evaluation or a save.
 _SILENT_FOR = 600
 
@@ -32,9 +32,9 @@ def judge(run: RunFolder) -> tuple[str, str]:
         return "unfinished", "It seems to be still going."
     if "flat_loss" in run.counts["cause"]:
         return "flat", "The loss has not moved."
-    if unmended := _unmended(run):
-        return "warned", f"The run finished with a fault that was not mended: {listed(unmended)}."
-    if any(run.counts["action"][action] for action in _MENDS):
+    if unfixed := _unfixed(run):
+        return "warned", f"The run finished with a fault that was not fixed: {listed(unfixed)}."
+    if any(run.counts["action"][action] for action in _FIXES):
         return "recovered", "The run met faults, and came through them."
     if "spike" in run.counts["cause"]:
         return "spiky", "The run had spikes, and came back from them."
@@ -52,15 +52,15 @@ def _has_diverged(run: RunFolder) -> bool:
     return scan(run.history, SpikeOptions())["verdict"] == "diverged"
 
 
-def _unmended(run: RunFolder) -> list[str]:
-    """The faults that were named and are still there. A rollback mends the signs that came before it."""
+def _unfixed(run: RunFolder) -> list[str]:
+    """The faults that were named and are still there. A rollback fixes the signs that came before it."""
     rolled_back_at = max((entry.batch for entry in run.entries if entry.action == "rollback"), default=-1)
     lasting = [
         entry.cause
         for entry in run.entries
         if entry.action == "warn"
         and entry.cause not in _PASSING
-        and not (entry.cause in _MENDED_BY_ROLLBACK and entry.batch <= rolled_back_at)
+        and not (entry.cause in _FIXED_BY_ROLLBACK and entry.batch <= rolled_back_at)
     ]
     lasting += [entry.cause for entry in run.entries if entry.would in ("rollback", "halt")]
     if rolled_back_at >= 0 and run.history and ends_above_its_start(run.history.losses):

@@ -1,4 +1,4 @@
-"""Ids and labels that the model cannot index. Only what would really fail is an offence."""
+"""Ids and labels that the model cannot index. Only what would really fail is a fault."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext

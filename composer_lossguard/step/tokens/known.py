@@ -48,28 +48,29 @@ class KnownInputs:
 
     def _rules(self, tensors: dict[str, Tensor]) -> dict[str, tuple[int, int, frozenset[int]]]:
         """For each key that indexes something: its limit, its stand-in, and the values allowed outside the range."""
-        words = self._vocabulary
+        vocabulary = self._vocabulary
         label_limit = None
         if (labels := tensors.get("labels")) is not None:
-            is_per_token = words.is_encoder_decoder or labels.shape == tensors["input_ids"].shape
+            is_per_token = vocabulary.is_encoder_decoder or labels.shape == tensors["input_ids"].shape
             # Floats may be a regression target, unless they are to be looked up in the output layer.
-            if not labels.is_floating_point() or (words.has_token_head and is_per_token):
-                label_limit = words.classes or (words.outputs if is_per_token and labels.ndim > 1 else None)
+            if not labels.is_floating_point() or (vocabulary.has_token_head and is_per_token):
+                label_limit = vocabulary.classes or (vocabulary.outputs if is_per_token and labels.ndim > 1 else None)
+        decoder_stand_in = vocabulary.stand_in % (vocabulary.decoder_inputs or 1)
         rules: dict[str, tuple[int | None, int, frozenset[int]]] = {
-            "input_ids": (words.inputs, words.stand_in, frozenset()),
-            "decoder_input_ids": (words.decoder_inputs, words.stand_in % (words.decoder_inputs or 1), frozenset()),
-            "token_type_ids": (words.token_types, 0, frozenset()),
-            "position_ids": (words.positions, 0, frozenset()),
-            "labels": (label_limit, self._options.ignore_index, words.ignored_labels),
+            "input_ids": (vocabulary.inputs, vocabulary.stand_in, frozenset()),
+            "decoder_input_ids": (vocabulary.decoder_inputs, decoder_stand_in, frozenset()),
+            "token_type_ids": (vocabulary.token_types, 0, frozenset()),
+            "position_ids": (vocabulary.positions, 0, frozenset()),
+            "labels": (label_limit, self._options.ignore_index, vocabulary.ignored_labels),
         }
         return {key: (limit, new, allowed) for key, (limit, new, allowed) in rules.items() if limit and key in tensors}
 
     def _defuse_ids(
         self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: Violations
     ) -> Tensor:
-        dtype, words = ids.dtype, self._vocabulary
+        dtype, vocabulary = ids.dtype, self._vocabulary
         # Only a Hugging Face model is sure to index with the tensor as it is. Others may convert it themselves.
-        is_used_as_it_is = words.indexes_directly and (key != "labels" or words.has_token_head or words.classes)
+        is_used_as_it_is = vocabulary.indexes_labels_directly if key == "labels" else vocabulary.indexes_directly
         if dtype not in (torch.int64, torch.int32) or (key == "labels" and dtype != torch.int64):
             if is_used_as_it_is:
                 findings.add(1, lambda: [{"key": key, "dtype": str(dtype), "hint": "convert it to torch.int64"}])
@@ -81,31 +82,31 @@ class KnownInputs:
         bad = (values < 0) | (values >= limit)
         for value in allowed:
             bad &= values != value
-        if key == "labels" and words.shifts_labels and wide.ndim > 1:
+        if key == "labels" and vocabulary.shifts_labels and wide.ndim > 1:
             bad[..., 0] = False  # nothing predicts it
         usable = wide if is_used_as_it_is and (dtype != torch.int32 or key == "labels") else ids
         if wide.is_cpu and not bad.any():
             return usable
         mask = torch.as_tensor(bad)
-        describe = partial(describe_bad_ids, key, wide, mask, limit, dtype, words)
+        describe = partial(describe_bad_ids, key, wide, mask, limit, dtype, vocabulary)
         findings.add(int(bad.sum()) if wide.is_cpu else mask.sum(), describe)
         return wide.masked_fill(mask, stand_in).to(usable.dtype)
 
     def _cut_to_length(self, tensors: dict[str, Tensor], findings: Violations) -> None:
-        words = self._vocabulary
-        if words.longest is None or ("position_ids" in tensors and words.positions is not None):
+        vocabulary = self._vocabulary
+        if vocabulary.longest is None or ("position_ids" in tensors and vocabulary.positions is not None):
             return
-        for keys in (_ENCODER_KEYS, _DECODER_KEYS) if words.is_encoder_decoder else (("input_ids", *tensors),):
+        for keys in (_ENCODER_KEYS, _DECODER_KEYS) if vocabulary.is_encoder_decoder else (("input_ids", *tensors),):
             key = next((key for key in keys if key in tensors), None)
-            if key is None or tensors[key].ndim < 2 or (width := tensors[key].shape[-1]) <= words.longest:
+            if key is None or tensors[key].ndim < 2 or (width := tensors[key].shape[-1]) <= vocabulary.longest:
                 continue
             ids = tensors[key]
-            if words.unpositioned_id is not None and width <= (words.positions or 0):
-                used = (ids.numpy() != words.unpositioned_id).sum(-1).max() if ids.is_cpu else 0
-                if used <= words.longest:
+            if vocabulary.unpositioned_id is not None and width <= (vocabulary.positions or 0):
+                used = (ids.numpy() != vocabulary.unpositioned_id).sum(-1).max() if ids.is_cpu else 0
+                if used <= vocabulary.longest:
                     continue
             hint = "truncate the data, or raise the model's maximum sequence length"
-            findings.add(1, partial(list, [{"key": key, "length": width, "limit": words.longest, "hint": hint}]))
+            findings.add(1, partial(list, [{"key": key, "length": width, "limit": vocabulary.longest, "hint": hint}]))
             for name in keys:
                 if name in tensors and tensors[name].ndim > 1 and tensors[name].shape[-1] == width:
-                    tensors[name] = tensors[name][..., : words.longest].contiguous()
+                    tensors[name] = tensors[name][..., : vocabulary.longest].contiguous()

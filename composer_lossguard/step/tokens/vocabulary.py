@@ -50,6 +50,11 @@ class Vocabulary:
     tokenizer: Any = field(default=None, compare=False)
 
     @property
+    def indexes_labels_directly(self) -> bool:
+        """Whether each label is known to go to a cross-entropy as it is."""
+        return self.indexes_directly and (self.has_token_head or bool(self.classes))
+
+    @property
     def tokenizer_size(self) -> int | None:
         return len(self.tokenizer) if hasattr(self.tokenizer, "__len__") else None
 
