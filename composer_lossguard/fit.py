@@ -32,12 +32,12 @@ from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
 from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.manager import RecoveryManager
-from composer_lossguard.recovery.probed_weights import Probes
 from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.retry import StepRetry
 from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.verifier import StateVerifier
+from composer_lossguard.recovery.weight_probes import WeightProbes
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.lost_work import LostWork
@@ -143,9 +143,8 @@ class Fit:
         loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)
         self.snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
         replayer = Replayer(state, train_state, ranks, self.passes, self._extra_passes, self._undo)
-        probes = Probes(
-            ranks, self._probe, replayer, self.snapshots, policy.curves.trend, self._feed.split, ignore_index
-        )
+        trend, split = policy.curves.trend, self._feed.split
+        probes = WeightProbes(ranks, self._probe, replayer, self.snapshots, trend, split, ignore_index)
         self._recovery = RecoveryManager(
             train_state,
             ranks,

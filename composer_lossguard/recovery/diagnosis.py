@@ -3,7 +3,7 @@
 import math
 
 from composer_lossguard.recovery.remedies import Remedies
-from composer_lossguard.recovery.states import Blame, Outcome, StepResult, Suspicion, Symptom, Weights
+from composer_lossguard.recovery.states import Blame, Outcome, Probes, StepResult, Suspicion, Symptom
 from composer_lossguard.recovery.symptoms import Symptoms
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.step.policy import StepPolicy
@@ -12,8 +12,8 @@ from composer_lossguard.step.policy import StepPolicy
 class Diagnosis:
     """Where it finds damage, the outcome's `restored` is the newest restore point that is known to be better."""
 
-    def __init__(self, policy: StepPolicy, symptoms: Symptoms, remedies: Remedies, weights: Weights) -> None:
-        self._policy, self._symptoms, self._remedies, self._weights = policy, symptoms, remedies, weights
+    def __init__(self, policy: StepPolicy, symptoms: Symptoms, remedies: Remedies, probes: Probes) -> None:
+        self._policy, self._symptoms, self._remedies, self._probes = policy, symptoms, remedies, probes
 
     def of(self, suspicion: Suspicion, step: StepResult) -> Outcome | None:
         """None if it takes another step to tell."""
@@ -31,17 +31,17 @@ class Diagnosis:
     def _paired_test(self, suspicion: Suspicion) -> Outcome | None:
         symptom, points = suspicion.symptom, self._remedies.points_before(suspicion.began)[: TUNING.points_tried]
         # The losses from training stand in for the earlier weights, until it looks as if those might be better.
-        if (rough := self._weights.compare(suspicion.began, None)) is None:
+        if (rough := self._probes.compare(suspicion.began, None)) is None:
             return Outcome(suspicion, Blame.UNKNOWN)
         may_memorise = points and symptom in (Symptom.LOSS_RISE, Symptom.LAST_STEP) and rough.gap > TUNING.memorised
-        if (gap := self._weights.gap_before_update() if may_memorise else math.nan) is None:
+        if (gap := self._probes.gap_before_update() if may_memorise else math.nan) is None:
             return None
         looks_sound = rough.damage < TUNING.least_damage and not rough.shows_memorisation(gap)
         if looks_sound and symptom is not Symptom.LAST_STEP:
             return Outcome(suspicion, Blame.DATA, rough)
         is_edit, is_in_doubt = symptom is Symptom.WEIGHTS_EDITED, False
         for point in points:
-            if (paired := self._weights.compare(suspicion.began, point)) is None:
+            if (paired := self._probes.compare(suspicion.began, point)) is None:
                 continue
             paired = paired.without_memorisation(gap)
             is_comparable = is_edit or paired.is_like_for_like
@@ -59,16 +59,16 @@ class Diagnosis:
         """With that much evidence, no progress is damage enough."""
         reach = self._policy.options.rollback.max_steps_undone or math.inf
         steps_back = math.ceil(min(TUNING.stall_share * self._policy.curves.age, reach / 2))
-        compared = self._weights.compare(suspicion.began - steps_back, None)
+        compared = self._probes.compare(suspicion.began - steps_back, None)
         return Outcome(suspicion, Blame.WEIGHTS if compared and not compared.is_better else Blame.UNKNOWN, compared)
 
     def _of_odd_data(self, suspicion: Suspicion, step: StepResult) -> Outcome:
         """It is undone only if it did harm and taught nothing. No rule here knows what noise looks like."""
         steps, harmless = self._policy.budgets.steps, Outcome(suspicion, Blame.DATA)
         point = next((x for x in self._remedies.points_before(steps) if x.is_settled), None)
-        if point is None or self._weights.has_learnt_from(suspicion.began, steps - 1) is not False:
+        if point is None or self._probes.has_learnt_from(suspicion.began, steps - 1) is not False:
             return harmless
-        if (compared := self._weights.compare(suspicion.began, point)) is None:
+        if (compared := self._probes.compare(suspicion.began, point)) is None:
             return harmless
         # While it goes on, the weights that were trained on it do better on the latest microbatch.
         has_ended = compared.earlier_new and compared.current_new[-1] > compared.earlier_new[-1]
@@ -81,5 +81,5 @@ class Diagnosis:
         if not (step.decision.cause and step.decision.cause.traits.is_nonfinite):
             return Outcome(suspicion, Blame.DATA)
         points = self._remedies.points_before(suspicion.began)[: TUNING.points_tried]
-        blame, point = self._weights.blame_for_nan(points)
+        blame, point = self._probes.blame_for_nan(points)
         return Outcome(suspicion, blame, restored=point or next((x for x in points if x.is_proven), None))

@@ -15,13 +15,14 @@ from composer_lossguard.recovery.states import (
     TRANSITIONS,
     Blame,
     Outcome,
+    Probes,
     RecoveryMemory,
     RecoveryState,
+    Restore,
     StepResult,
     Suspicion,
     Symptom,
     Trigger,
-    Weights,
 )
 from composer_lossguard.recovery.symptoms import Symptoms
 from composer_lossguard.recovery.tuning import TUNING
@@ -36,7 +37,9 @@ _IN_THE_LOSS = (Symptom.WEIGHTS_EDITED, Symptom.LOSS_SPIKE, Symptom.LOSS_RISE)
 class RecoveryMachine:
     """Without rollbacks it still follows the loss, to warn of a divergence and to keep the last good checkpoint."""
 
-    weights: Weights
+    probes: Probes
+    restore: Restore
+    """Both are set for each `fit()`."""
 
     def __init__(self, policy: StepPolicy, signs: Signs) -> None:
         self._policy, self._options, self._signs = policy, policy.options, signs
@@ -90,7 +93,7 @@ class RecoveryMachine:
     def _investigate(self, suspicion: Suspicion, step: StepResult) -> Outcome | None:
         odd_data = self.memory.suspicion if self.state is RecoveryState.ODD_DATA else None
         self._move(Trigger.SYMPTOM, suspicion)
-        found = Diagnosis(self._policy, self.symptoms, self.remedies, self.weights).of(suspicion, step)
+        found = Diagnosis(self._policy, self.symptoms, self.remedies, self.probes).of(suspicion, step)
         if found is None:
             return None
         if found.blame is Blame.DATA and suspicion.symptom is Symptom.TOO_MANY_SKIPS:
@@ -146,7 +149,7 @@ class RecoveryMachine:
 
     def _remedy(self, found: Outcome, steps_left: float) -> Outcome:
         suspicion = found.suspicion
-        done = self.remedies.apply(found, self.symptoms.point_at_lr(suspicion), steps_left, self.weights)
+        done = self.remedies.apply(found, self.symptoms.point_at_lr(suspicion), steps_left, self.restore)
         if done.action is Action.ROLLBACK:
             return self._conclude(done, Action.ROLLBACK)
         may_halt = self.can_roll_back or self._options.divergence.action == "raise"

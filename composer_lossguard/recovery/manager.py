@@ -6,16 +6,15 @@ from typing import Any
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.signs import Signs
-from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.lr_scaler import LRScaler
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.messages import OutcomeMessage
 from composer_lossguard.recovery.probe_batches import TrainedBatch
-from composer_lossguard.recovery.probed_weights import Probes
 from composer_lossguard.recovery.snapshots import Snapshots
-from composer_lossguard.recovery.states import Blame, Outcome, StepResult
+from composer_lossguard.recovery.states import Outcome, StepResult
 from composer_lossguard.recovery.tuning import TUNING
+from composer_lossguard.recovery.weight_probes import WeightProbes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.lost_work import LostWork
@@ -32,7 +31,7 @@ from composer_lossguard.utils.tensors import tensors_in
 
 
 class RecoveryManager(StepExtension):
-    """For one `fit()`. It is also the `Weights` that the machine asks."""
+    """For one `fit()`."""
 
     def __init__(
         self,
@@ -41,7 +40,7 @@ class RecoveryManager(StepExtension):
         policy: StepPolicy,
         machine: RecoveryMachine,
         signs: Signs,
-        probes: Probes,
+        probes: WeightProbes,
         snapshots: Snapshots,
         edits: EditDetector,
         state_check: StateCheck,
@@ -62,7 +61,7 @@ class RecoveryManager(StepExtension):
         self._trainable = self._trainable_now()
         self._snapshot_due_at = self._quiet_from = 0
         self._has_stepped = self._has_labels = self._has_new_trainable = False
-        machine.weights = self
+        machine.probes, machine.restore = probes, self._restore
         machine.points.snapshots.clear()  # those of an earlier fit are gone
         if machine.can_roll_back:
             edits.reset()
@@ -218,23 +217,7 @@ class RecoveryManager(StepExtension):
         wait = half + self._interval - (self._train_state.batch + half) % self._interval
         self._snapshot_due_at = self._policy.budgets.steps + wait
 
-    # What the machine asks
-
-    def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
-        return self._probes.compare(before_step, point)
-
-    def gap_before_update(self) -> float | None:
-        assert self._step is not None
-        return self._probes.gap_before_update(self._step)
-
-    def has_learnt_from(self, first_step: int, last_step: int) -> bool | None:
-        return self._probes.has_learnt_from(first_step, last_step)
-
-    def blame_for_nan(self, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
-        assert self._step is not None
-        return self._probes.blame_for_nan(self._step, points)
-
-    def restore(self, point: RestorePoint) -> bool:
+    def _restore(self, point: RestorePoint) -> bool:
         if not self._snapshots.restore(point) or self._state_check.damage():  # no snapshot holds the frozen weights
             return False
         curves = self._policy.curves

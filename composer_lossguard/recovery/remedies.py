@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from composer_lossguard.recovery.lr_backoff import LRBackoff
-from composer_lossguard.recovery.states import Outcome, RecoveryMemory, Symptom, Weights
+from composer_lossguard.recovery.states import Outcome, RecoveryMemory, Restore, Symptom
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step.policy import StepPolicy
@@ -41,7 +41,7 @@ class Remedies:
         if memory.calm_steps >= TUNING.calm_intervals * max(self._options.interval, TUNING.calm_intervals):
             memory.calm_steps, memory.spent, memory.excused_skips = 0, max(0, memory.spent - 1), 0
 
-    def apply(self, found: Outcome, has_lr_evidence: bool, steps_left: float, weights: Weights) -> Outcome:
+    def apply(self, found: Outcome, has_lr_evidence: bool, steps_left: float, restore: Restore) -> Outcome:
         """`found` with a rollback, or the reason for none. `found.restored` is the newest point known to be good."""
         memory, suspicion, limit = self._memory, found.suspicion, self._options.max_rollbacks
         if memory.spent >= limit:
@@ -55,7 +55,7 @@ class Remedies:
         for point in self._targets(found, by_updates, is_repeat, steps_left):
             undone = min(self._policy.curves.age - point.age, self._budgets.steps_taken - point.steps_taken)
             failing_lr = self._lr.current
-            if self._policy.options.dry_run or weights.restore(point):
+            if self._policy.options.dry_run or restore(point):
                 done = replace(found, action=Action.ROLLBACK, restored=point, steps_undone=max(0, undone))
                 return self._remember(done, failing_lr, by_updates, is_proven, is_repeat)
             self._points.give_up(point)

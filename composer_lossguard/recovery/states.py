@@ -1,6 +1,7 @@
 """The states of recovery, the table of transitions between them, and what the machine is told and answers."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
@@ -114,7 +115,7 @@ class Outcome:
     """Why there is no rollback."""
 
 
-class Weights(Protocol):
+class Probes(Protocol):
     """What the machine can ask of the real model. Every answer is the same on all ranks, and None is a failed probe."""
 
     def compare(self, before_step: int, point: RestorePoint | None) -> Comparison | None:
@@ -129,8 +130,9 @@ class Weights(Protocol):
     def blame_for_nan(self, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
         """For the non-finite step that has just been skipped, with a restore point that gets through its data."""
 
-    def restore(self, point: RestorePoint) -> bool:
-        """False if it cannot be loaded, or is not finite."""
+
+Restore = Callable[[RestorePoint], bool]
+"""Puts the training state back. False if the point cannot be loaded, or is not finite."""
 
 
 @dataclass

@@ -35,12 +35,8 @@ class SimulatedRun:
     """The loss is 2, plus how hard the data is, plus the harm in the weights. A rate above 1 adds harm."""
 
     def __init__(self, options, events, length=120, harm_per_step=0.0):
-        self.options, self.events, self.length, self.harm_per_step = (
-            GuardOptions(**options),
-            events,
-            length,
-            harm_per_step,
-        )
+        self.options, self.events = GuardOptions(**options), events
+        self.length, self.harm_per_step = length, harm_per_step
         self.harm = self.hardness = 0.0
         self.lr, self.bad_until, self.bad_cause, self.failing = 0.5, 0, None, set()
         self.trained, self.saved, self.outcomes = [], {}, []
@@ -51,7 +47,7 @@ class SimulatedRun:
         self.policy = StepPolicy(self.options)
         self.policy.run_length = self.length
         self.machine = machine = RecoveryMachine(self.policy, Signs())
-        machine.weights = self
+        machine.probes, machine.restore = self, self.restore
         owners = {
             "budgets": self.policy.budgets,
             "curves": self.policy.curves,
@@ -88,10 +84,8 @@ class SimulatedRun:
         self.harm += {"edited weights": size, "bad update": size, "nan weights": math.inf}.get(event, 0)
         self.lr *= 20 if event == "rate jumps" else 1
         if event in ("no labels", "nan data"):
-            self.bad_until, self.bad_cause = (
-                step + 10 * size,
-                Cause.EMPTY_BATCH if event == "no labels" else Cause.NONFINITE_LOSS,
-            )
+            self.bad_until = step + 10 * size
+            self.bad_cause = Cause.EMPTY_BATCH if event == "no labels" else Cause.NONFINITE_LOSS
         hardness = self.hardness + (size if event == "one hard batch" else 0)
         loss = 2 + hardness + self.harm + 0.02 * math.sin(step**2)
         faults = {self.bad_cause} if step < self.bad_until else set()

@@ -26,8 +26,10 @@ from composer_lossguard.step.trend import Trend
 _PURPOSE = "compare the current weights with earlier ones"
 
 
-class Probes:
-    """The probing half of the machine's `Weights`. Every answer is the same on all ranks."""
+class WeightProbes:
+    """The machine's `Probes`, on the real model. Every answer is the same on all ranks."""
+
+    _step: Step
 
     def __init__(
         self,
@@ -47,16 +49,16 @@ class Probes:
         self._loss_before_update: float | None = None
 
     def before_step(self, step: Step) -> None:
-        self._loss_before_update = None
+        self._step, self._loss_before_update = step, None
         if self.wants_gap:
             self.wants_gap = False
             self._loss_before_update = (self._losses(self._split(step.batch)[:1]) or [math.nan])[0]
 
-    def gap_before_update(self, step: Step) -> float | None:
+    def gap_before_update(self) -> float | None:
         if self._loss_before_update is None:
             self.wants_gap = True
             return None
-        return self._means(step.attempt.losses.totals[:1])[0] - self._loss_before_update
+        return self._means(self._step.attempt.losses.totals[:1])[0] - self._loss_before_update
 
     def weights_have_changed(self) -> None:
         self._current.clear()
@@ -104,7 +106,8 @@ class Probes:
             return None
         return sum(losses[: len(batches)]) < (1 - TUNING.least_learnt) * sum(losses[len(batches) :])
 
-    def blame_for_nan(self, step: Step, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
+    def blame_for_nan(self, points: list[RestorePoint]) -> tuple[Blame, RestorePoint | None]:
+        step = self._step
         microbatch = step.attempt.plan.microbatches[min(step.attempt.losses.bad_microbatches(), default=0)]
         now = self._losses([microbatch])
         if now and not math.isfinite(now[0]):
