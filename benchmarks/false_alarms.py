@@ -6,19 +6,21 @@ The fine-tuning runs download their models from the Hugging Face hub.
 import argparse
 import multiprocessing
 import random
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
-from composer import Trainer
+from composer import ComposerModel, Trainer
 from composer.algorithms import GradientClipping
+from composer.models import HuggingFaceModel
 from composer.optim import CosineAnnealingWithWarmupScheduler
 
-from benchmarks.text_model import Batch, Text, Wrapped, llama
+from benchmarks.text_model import Batch, Text, llama
 from composer_lossguard import LossGuard
 from composer_lossguard.cli.report.summary import read_run
 
-Setup = tuple[Wrapped, list[Batch], float]
+Setup = tuple[ComposerModel, list[Batch], float]
 
 
 def passages(path: Path) -> list[str]:
@@ -44,13 +46,12 @@ def language_model(name: str, path: Path, rows: int) -> Setup:
     """Passages of very different lengths, as in instruction tuning."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.eos_token
-    texts, batches = passages(path), []
+    texts, batches = [text + tokenizer.eos_token for text in passages(path)], []
+    encode = partial(tokenizer, padding=True, truncation=True, max_length=32, return_tensors="pt")
     for start in range(0, 300 * rows, rows):
-        batch = dict(
-            tokenizer(texts[start : start + rows], padding=True, truncation=True, max_length=32, return_tensors="pt")
-        )
+        batch = encode(texts[start : start + rows])
         batches.append({**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)})
-    return Wrapped(transformers.AutoModelForCausalLM.from_pretrained(name).train()), batches, 5e-5
+    return HuggingFaceModel(transformers.AutoModelForCausalLM.from_pretrained(name).train(), tokenizer), batches, 5e-5
 
 
 def classifier(path: Path, rows: int) -> Setup:
@@ -63,10 +64,11 @@ def classifier(path: Path, rows: int) -> Setup:
         examples = [chance.choice(texts).split()[:16] for _ in labels]
         shown = [" ".join(chance.sample(x, len(x)) if label else x) for x, label in zip(examples, labels, strict=True)]
         batches.append({**tokenizer(shown, padding=True, return_tensors="pt"), "labels": torch.tensor(labels)})
-    return Wrapped(transformers.AutoModelForSequenceClassification.from_pretrained(name).train()), batches, 5e-5
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name).train()
+    return HuggingFaceModel(model, tokenizer), batches, 5e-5
 
 
-RUNS = [(smollm2, 1), (distilgpt2, 1), (classifier, 4), (from_scratch, 16), (from_scratch, 1)]
+RUNS = [(smollm2, 1), (distilgpt2, 2), (classifier, 4), (from_scratch, 16), (from_scratch, 1)]
 
 
 def count_alarms(job: tuple[int, Path, Path]) -> str:
@@ -92,16 +94,8 @@ def count_alarms(job: tuple[int, Path, Path]) -> str:
     run = read_run(folder)
     causes, actions = run.counts["cause"], run.counts["action"]
     others = ", ".join(cause for cause in causes if cause != "spike") or "none"
-    cells = (
-        setup.__name__,
-        rows,
-        len(batches),
-        causes["spike"],
-        actions["clip"],
-        actions["skip"],
-        actions["rollback"],
-        others,
-    )
+    counts = causes["spike"], actions["clip"], actions["skip"], actions["rollback"]
+    cells = setup.__name__, rows, len(batches), *counts, others
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
