@@ -8,6 +8,7 @@ import time
 import warnings
 from itertools import product
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -19,9 +20,16 @@ from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 from benchmarks.text_model import Text, Wrapped
 from composer_lossguard import MoEBalancer
 
-STEPS, ROWS, LENGTH, SEEDS = 400, 32, 32, (0, 1, 2)
+STEPS, ROWS, LENGTH, SEEDS = 400, 32, 32, range(5)
 ROUTERS = {"top-2 of 16": (16, 2), "top-1 of 8": (8, 1)}
 ARMS = ("no balancing", "auxiliary loss", "moe_balancer", "moe_balancer from step 200")
+
+
+def two_sources(path: Path) -> Text:
+    """The file and Python's documentation, in turns. Experts have more to gain from two kinds of text."""
+    sources = path.read_text(encoding="utf-8"), "".join(topics.values())
+    starts = range(0, min(map(len, sources)), 1000)
+    return Text("".join(source[start : start + 1000] for start in starts for source in sources), LENGTH)
 
 
 def moe(vocabulary: int, experts: int, top_k: int) -> Wrapped:
@@ -65,7 +73,7 @@ def train(path: Path, router: str, arm: str, seed: int) -> tuple[list[float], fl
     """The load at each step, the loss of the final weights in a model without the plugin, and the seconds a step."""
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    text = Text(path, LENGTH)
+    text = two_sources(path)
     model = moe(text.size, *ROUTERS[router])
     load = Load(model, 0.01 * (arm == ARMS[1]))
     trainer = Trainer(
@@ -114,17 +122,15 @@ def main() -> None:
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         results = iter(pool.starmap(train, [(args.text, *job) for job in product(ROUTERS, ARMS, SEEDS)], chunksize=1))
     runs = {key: [next(results) for _ in SEEDS] for key in product(ROUTERS, ARMS)}
-    print("| Router | Method | Load | Load at the end | Loss | Step | Steps to a load of 2 |\n" + "| --- " * 7 + "|")
+    print("| Router | Method | Load | Load at the end | Loss | Over the auxiliary loss | Step | Steps to a load of 2 |")
     for (router, arm), seeds in runs.items():
         loads, losses, seconds = zip(*seeds, strict=True)
-        middle, end = (
-            statistics.fmean(y for x in loads for y in x[span]) for span in (slice(220, 340), slice(-20, None))
-        )
-        revived = [next((at for at, y in enumerate(x[STEPS // 2 :]) if y < 2), STEPS) for x in loads]
-        cells = f"{middle:.2f} | {end:.2f} | {statistics.fmean(losses):.3f} ({max(losses):.3f})"
-        print(
-            f"| {router} | {arm} | {cells} | {1000 * min(seconds):.1f} ms | {max(revived) if arm == ARMS[3] else ''} |"
-        )
+        middle, end = (torch.tensor(loads)[:, span].mean() for span in (slice(220, 340), slice(-20, None)))
+        costs = [loss / other[1] - 1 for loss, other in zip(losses, runs[router, ARMS[1]], strict=True)]
+        revived = max(next((at for at, y in enumerate(x[STEPS // 2 :]) if y < 2), STEPS) for x in loads)
+        cells = [router, arm, f"{middle:.2f}", f"{end:.2f}", f"{statistics.fmean(losses):.3f}"]
+        cells += [f"{statistics.fmean(costs):+.1%} ({max(costs):+.1%})", f"{1000 * min(seconds):.0f} ms"]
+        print("| " + " | ".join(cells) + f" | {revived if arm == ARMS[3] else ''} |")
     if args.plot:
         plot(runs, args.plot)
 

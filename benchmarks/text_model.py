@@ -12,11 +12,11 @@ Batch = dict[str, Tensor]
 
 
 class Text:
-    """A text file as ids: the tokenizer's, or one for each character."""
+    """A text or a text file as ids: the tokenizer's, or one for each character."""
 
-    def __init__(self, path: Path, length: int = 64, tokenizer: Any = None) -> None:
+    def __init__(self, source: Path | str, length: int = 64, tokenizer: Any = None) -> None:
         self._length = length
-        text = path.read_text(encoding="utf-8")
+        text = source.read_text(encoding="utf-8") if isinstance(source, Path) else source
         alphabet = {char: index for index, char in enumerate(sorted(set(text)))}
         self.size = len(tokenizer or alphabet)
         ids = torch.tensor(tokenizer(text)["input_ids"] if tokenizer else [alphabet[char] for char in text])
