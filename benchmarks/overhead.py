@@ -1,9 +1,9 @@
 """Measures what the guard adds to a healthy step: python -m benchmarks.overhead [SETUP ...]
 
 Four trainers live in each of 2 ranks and take single steps in turn, in a new order each round, so that a
-drift in the machine's speed hits them alike. The result is the ratio of the total times, so that
-the steps on which the guard looks closer are averaged in. The runs begin at step 1,000, where those come at their
-usual intervals. The guard's own code is also timed directly, as the step's time outside the passes and the optimizer.
+drift in the machine's speed hits them alike. The result is the ratio of the total times from step 50 on, so that
+snapshots and the checks on an interval are averaged in. The guard's own code is also timed directly, as the step's
+time outside the passes and the optimizer.
 """
 
 import argparse
@@ -18,13 +18,14 @@ from functools import partial
 import torch
 from composer import Callback, Logger, State, Trainer
 from composer.algorithms import GradientClipping
+from composer.models import HuggingFaceModel
 from composer.utils import dist
 
 from benchmarks.text_model import llama
 from composer_lossguard import LossGuard
 from tests.support.ranks import on_ranks
 
-WARM_UP = 12
+WARM_UP = 50
 ARMS = ("unguarded", "unguarded again", "defaults", "preset")
 
 
@@ -78,13 +79,7 @@ class Turn(Callback):
         self.in_passes[-1] += time.perf_counter()
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        optimizer = state.optimizers[0]
-        optimizer.register_step_post_hook(self.end_pass)
-        for algorithm in state.algorithms:
-            if type(algorithm).__name__ == "LossGuardAlgorithm":  # as far on as the clock is
-                stored = algorithm.state_dict()
-                stored["sections"]["curves"]["age"] = 1000
-                algorithm.load_state_dict(stored)
+        state.optimizers[0].register_step_post_hook(self.end_pass)
 
     before_forward, after_backward, after_train_batch = begin_pass, end_pass, begin_pass
 
@@ -104,7 +99,7 @@ def time_steps(setup: Setup, folder: str) -> tuple[list[list[float]], list[float
     turns = []
     for callbacks in ([], [], [LossGuard(folder=folder)], [LossGuard(preset="unattended", folder=folder + "/preset")]):
         torch.manual_seed(0)
-        model, turn = llama(4096, setup.width, setup.layers), Turn()
+        model, turn = HuggingFaceModel(llama(4096, setup.width, setup.layers).model), Turn()
         if setup.small_tensors:
             model.model.model.norm = SmallTensors(model.model.model.norm, setup.small_tensors)
         trainer = Trainer(
