@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from composer_lossguard.hosts.transformers import end_token_ids
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
@@ -13,6 +12,7 @@ from composer_lossguard.monitors.setup_rules import Mistake, unlabelled_end_toke
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.batches import token_ids
+from composer_lossguard.utils.tensors import numpy_if_on_cpu
 
 _COUNTED = ("labels", "as_input", "as_next_input", "on_padding", "endings", "labelled_endings")
 _ENOUGH_LABELS, _PADDING_SHARE = 32, 0.02
@@ -37,25 +37,26 @@ class BadLabels(Monitor):
         if step.count > self.run.window:
             return
         # A rank that does not count still joins the sum: a hook of the user's may be on one rank alone.
-        ids, labels = token_ids(step.batch) if self._applies else None, token_ids(step.batch, "labels")
-        if ids is not None and labels is not None and ids.shape == labels.shape and "shift_labels" not in step.batch:
-            self._counts.update(self._count(ids, labels, token_ids(step.batch, "attention_mask")))
+        ids, labels, mask = (token_ids(step.batch, key) for key in ("input_ids", "labels", "attention_mask"))
+        if self._applies and ids is not None and labels is not None and "shift_labels" not in step.batch:
+            mask = mask if mask is not None and mask.shape == ids.shape else torch.ones_like(ids)
+            if ids.shape == labels.shape and ids.device == labels.device == mask.device:
+                self._counts.update(self._count(*map(numpy_if_on_cpu, (ids, labels, mask))))
         if step.is_due and step.count > 1:
             yield from map(self.incident, self._mistakes(self.run.ranks.sum(self._counts)))
 
-    def _count(self, ids: Tensor, labels: Tensor, mask: Tensor | None) -> dict[str, Any]:
-        is_label = labels != self.run.options.tokens.ignore_index
-        is_real = mask != 0 if mask is not None and mask.shape == ids.shape else torch.ones_like(is_label)
+    def _count(self, ids: Any, labels: Any, mask: Any) -> dict[str, Any]:
+        is_label, is_real = labels != self.run.options.tokens.ignore_index, mask != 0
         is_padding = ~is_real if self._padding is None else ~is_real | (ids == self._padding)
-        ends = torch.tensor(self._ends, device=ids.device, dtype=ids.dtype)
+        follows_label = is_real[:, 1:] & is_label[:, :-1]
         return {
             "labels": is_label[:, :-1].sum(),
             "as_input": (labels == ids)[:, :-1].sum(),
             "as_next_input": (labels[:, :-1] == ids[:, 1:]).sum(),
             # One labelled token after the text is a way to teach the model to stop.
             "on_padding": (is_label[:, 1:] & is_padding[:, 1:] & is_padding[:, :-1]).sum(),
-            "endings": (torch.isin(ids, ends)[:, 1:] & is_real[:, 1:] & is_label[:, :-1]).sum(),
-            "labelled_endings": torch.isin(labels[:, 1:], ends).sum(),
+            "endings": sum(((ids[:, 1:] == end) & follows_label).sum() for end in self._ends),
+            "labelled_endings": sum((labels[:, 1:] == end).sum() for end in self._ends),
         }
 
     def _mistakes(self, counts: dict[str, float]) -> Iterator[Mistake]:

@@ -54,6 +54,11 @@ def is_plain(value: Any) -> TypeGuard[Tensor]:
     return type(value) is Tensor and value.layout == torch.strided and not value.is_nested
 
 
+def numpy_if_on_cpu(tensor: Tensor) -> Any:
+    """On a batch's few values numpy is several times quicker than torch, and reading its result is no sync."""
+    return tensor.numpy() if tensor.is_cpu else tensor
+
+
 def bounds(tensors: Sequence[Tensor]) -> list[tuple[float, float]]:
     """Least and greatest value of each tensor; both NaN if it holds one. One host sync per device and dtype."""
     groups = defaultdict(list)

@@ -12,7 +12,7 @@ from composer_lossguard.step.tokens.details import describe_bad_ids
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
 from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import with_values
-from composer_lossguard.utils.tensors import is_plain
+from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu
 
 _ENCODER_KEYS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DECODER_KEYS = ("decoder_input_ids", "decoder_attention_mask", "labels")
@@ -77,8 +77,7 @@ class KnownInputs:
             elif ids.is_floating_point() or ids.is_complex() or dtype == torch.bool:
                 return ids
         wide = ids.nan_to_num(-1, -1, -1).long() if ids.is_floating_point() else ids.long()
-        # numpy reads a batch on the host without anything that looks like a sync.
-        values = wide.numpy() if wide.is_cpu else wide
+        values = numpy_if_on_cpu(wide)
         bad = (values < 0) | (values >= limit)
         for value in allowed:
             bad &= values != value

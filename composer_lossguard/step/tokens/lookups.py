@@ -17,7 +17,7 @@ from composer_lossguard.step.tokens.details import describe_bad_ids
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
 from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import is_plain, tensors_in
+from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu, tensors_in
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 # A column with more values than this outside every table indexes nothing.
@@ -78,7 +78,7 @@ class Lookups:
             if not is_plain(indices) or indices.dtype not in _INDEX_TYPES:
                 return indices
             self.ceiling = max(self.ceiling, limit)
-            values = indices.numpy() if indices.is_cpu else indices  # numpy reads without what looks like a sync
+            values = numpy_if_on_cpu(indices)
             bad = (values < 0) | (values >= limit)
             bad = bad if ignored is None else bad & (values != ignored)
             if indices.is_cpu and not bad.any():
