@@ -13,9 +13,8 @@ from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSa
 from torch import nn
 
 from composer_lossguard import LossSanitizer, SetupError
-from composer_lossguard.hosts import composer, fsdp, savers
+from composer_lossguard.hosts import composer, fsdp, savers, train_state
 from composer_lossguard.hosts import torch as torch_host
-from composer_lossguard.hosts import train_state as train_state
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -23,17 +22,8 @@ from tests.support.training import build, train
 
 
 def test_the_installed_hosts_have_every_name():
-    assert (
-        composer.missing_names()
-        + train_state.missing_names()
-        + savers.missing_names()
-        + torch_host.missing_names()
-        + fsdp.missing_names()
-        == []
-    )
-    assert hasattr(HuggingFaceCheckpointer, "_save_checkpoint") and hasattr(
-        MonolithicCheckpointSaver, "_save_checkpoint"
-    )
+    assert [name for host in (composer, train_state, savers, torch_host, fsdp) for name in host.missing_names()] == []
+    assert all(hasattr(saver, "_save_checkpoint") for saver in (HuggingFaceCheckpointer, MonolithicCheckpointSaver))
 
 
 def test_a_host_that_lacks_a_name_is_refused(monkeypatch):
