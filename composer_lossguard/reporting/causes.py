@@ -104,6 +104,7 @@ TRAITS: dict[Cause, Traits] = {
         [
             Tip("Run `lossguard check`, and make sure that the data was made with this model's tokenizer."),
             _DROP,
+            Tip("To train on the rows with the unknown token in place of bad ids, set", "tokens.action: replace"),
             Tip("If the model maps these values itself, set", "tokens.action: ignore"),
         ]
     ),
