@@ -65,14 +65,14 @@ class Symptoms:
         return None
 
     def of_sound_step(self, step: StepResult, pending: Suspicion | None) -> Suspicion | None:
-        """What is sudden is tested at once, and what is gradual when its next test is due."""
+        """What is sudden is tested at once, and what is gradual when its next test is due or it has worsened."""
         if sudden := self._edit(step) or self._spike(step):
             return sudden
         is_due = self._budgets.steps >= self._memory.next_test_at or not step.steps_left
         if pending and pending.symptom is Symptom.ODD_DATA_ENDED:
             # Weights that the data has harmed may do no better on good data, so the loss need not show its end.
             return pending if is_due or self._has_dropped(step.evidence.loss, pending.expected) else None
-        return self._gradual(pending) if is_due else None
+        return self._gradual(pending) if is_due or (pending and self._has_worsened(pending)) else None
 
     def of_last_step(self, step: StepResult) -> Suspicion | None:
         if step.steps_left or not (self._memory.rollbacks and self.watches_loss):
@@ -105,6 +105,11 @@ class Symptoms:
         recent = self._trend.recent[:-1]
         is_back = loss - level_before < self.far_rise / 2 * self._trend.yardstick(level_before)
         return is_back or (len(recent) >= _LAG and loss < min(recent) - TUNING.standard_errors * self._trend.noise)
+
+    def _has_worsened(self, pending: Suspicion) -> bool:
+        """The wait between two tests of a mild symptom must not hide a grave one."""
+        now = self._gradual(pending) or pending
+        return now.symptom is not pending.symptom or (self.is_far(now) and not self.is_far(pending))
 
     def _gradual(self, pending: Suspicion | None) -> Suspicion | None:
         """A runaway sign and a mild rise are worth a test only where a lower learning rate could cure them."""

@@ -285,3 +285,14 @@ def test_a_run_that_was_rolled_back_does_not_end_with_worse_weights_than_it_has_
     run = SimulatedRun({**PRESET, "spikes": "off"}, {25: ("nan weights", 0), 117: ("bad update", 0.06)}).run()
     step, last = run.having(Action.ROLLBACK)[-1]
     assert (step, last.suspicion.symptom, run.harm) == (119, Symptom.LAST_STEP, 0) and not run.cuts
+
+
+def test_the_wait_between_tests_of_a_mild_rise_does_not_hide_a_divergence():
+    def first_rollback(at):
+        events = {45: ("bad update", 0.15), at: ("bad update", 3)}
+        run = SimulatedRun({**PRESET, "spikes": "off"}, events, length=300)
+        compare = run.compare
+        run.compare = lambda *args: compare(*args) if run.harm > 1 else None  # the mild rise stays unexplained
+        return run.run().having(Action.ROLLBACK)[0][0]
+
+    assert all(first_rollback(at) < at + 10 for at in range(100, 200, 20))
