@@ -40,7 +40,8 @@ class Diagnosis:
         if looks_sound and symptom is not Symptom.LAST_STEP:
             return Outcome(suspicion, Blame.DATA, rough)
         is_edit, is_in_doubt = symptom is Symptom.WEIGHTS_EDITED, False
-        for point in points:
+        # After a long symptom nothing from before it is in reach, and the oldest point may still be better.
+        for point in points or self._remedies.points_before(self._policy.budgets.steps)[-1:]:
             if (paired := self._probes.compare(suspicion.began, point)) is None:
                 continue
             paired = paired.without_memorisation(gap)

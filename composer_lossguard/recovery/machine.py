@@ -175,6 +175,7 @@ class RecoveryMachine:
         is_unfixed = action is not Action.TAKE and (action is not Action.ROLLBACK or is_dry)
         if is_unfixed and self.symptoms.is_far(suspicion):
             memory.is_diverged, memory.next_test_at = True, steps + TUNING.patience
+        if memory.is_diverged or self.state is RecoveryState.SUSPECT:
             self.points.unsettle_after(suspicion.began)
         return replace(found, action=action, restored=found.restored if action is Action.ROLLBACK else None)
 

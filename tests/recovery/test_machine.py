@@ -287,12 +287,24 @@ def test_a_run_that_was_rolled_back_does_not_end_with_worse_weights_than_it_has_
     assert (step, last.suspicion.symptom, run.harm) == (119, Symptom.LAST_STEP, 0) and not run.cuts
 
 
-def test_the_wait_between_tests_of_a_mild_rise_does_not_hide_a_divergence():
-    def first_rollback(at):
-        events = {45: ("bad update", 0.15), at: ("bad update", 3)}
-        run = SimulatedRun({**PRESET, "spikes": "off"}, events, length=300)
-        compare = run.compare
-        run.compare = lambda *args: compare(*args) if run.harm > 1 else None  # the mild rise stays unexplained
-        return run.run().having(Action.ROLLBACK)[0][0]
+class UnexplainedRise(SimulatedRun):
+    """The loss rises mildly at step 45, which no probe can explain. From `diverges_at` it climbs ever faster."""
 
-    assert all(first_rollback(at) < at + 10 for at in range(100, 200, 20))
+    def __init__(self, diverges_at, **rollback):
+        climb = {diverges_at + step: ("bad update", 0.002 * step) for step in range(40)}
+        options = {**PRESET, "spikes": {"threshold": 1000}, "rollback": {"interval": 10, **rollback}}
+        super().__init__(options, {45: ("bad update", 0.15), **climb}, length=600)
+
+    def compare(self, before_step, point):
+        return super().compare(before_step, point) if self.harm > 1 else None
+
+
+@pytest.mark.parametrize("at", [100, 150, 200, 250])
+def test_a_divergence_after_a_long_mild_rise_is_tested_at_once_and_undone_with_it(at):
+    step, rollback = UnexplainedRise(at).run().having(Action.ROLLBACK)[0]
+    assert step < at + 40 and rollback.restored.step == 40
+
+
+def test_where_the_start_of_a_rise_is_out_of_reach_the_oldest_better_snapshot_serves():
+    run = UnexplainedRise(200, max_steps_undone=100).run()
+    assert run.having(Action.ROLLBACK)[0][1].restored.step > 45 and not run.having(Action.HALT)
