@@ -2,8 +2,8 @@
 
 Four trainers live in each of 2 ranks and take single steps in turn, in a new order each round, so that a
 drift in the machine's speed hits them alike. The result is the ratio of the total times from step 50 on, so that
-snapshots and the checks on an interval are averaged in. The guard's own code is also timed directly, as the step's
-time outside the passes and the optimizer.
+snapshots and the checks on an interval are averaged in. The guard's own code is also timed directly, as the CPU time
+of the training thread outside the passes and the optimizer. That leaves out the wait for gloo, and is what a GPU pays.
 """
 
 import argparse
@@ -63,20 +63,20 @@ class Turn(Callback):
     def __init__(self) -> None:
         self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
         self.seconds: list[float] = []
-        self.in_passes: list[float] = []
+        self.cpu_outside_passes: list[float] = []
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self.done.release()
         self.go.acquire()
         dist.barrier()
-        self.in_passes.append(0.0)
+        self.cpu_outside_passes.append(-time.thread_time())
         self._start = time.perf_counter()
 
     def begin_pass(self, *_: object) -> None:
-        self.in_passes[-1] -= time.perf_counter()
+        self.cpu_outside_passes[-1] += time.thread_time()
 
     def end_pass(self, *_: object) -> None:
-        self.in_passes[-1] += time.perf_counter()
+        self.cpu_outside_passes[-1] -= time.thread_time()
 
     def fit_start(self, state: State, logger: Logger) -> None:
         state.optimizers[0].register_step_post_hook(self.end_pass)
@@ -84,6 +84,7 @@ class Turn(Callback):
     before_forward, after_backward, after_train_batch = begin_pass, end_pass, begin_pass
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        self.cpu_outside_passes[-1] += time.thread_time()
         self.seconds.append(time.perf_counter() - self._start)
 
     def take(self) -> None:
@@ -121,7 +122,7 @@ def time_steps(setup: Setup, folder: str) -> tuple[list[list[float]], list[float
     for _ in range(steps):
         for turn in order.sample(turns, len(turns)):
             turn.take()
-    outside = [statistics.fmean(x.seconds[WARM_UP:]) - statistics.fmean(x.in_passes[WARM_UP:steps]) for x in turns]
+    outside = [statistics.fmean(x.cpu_outside_passes[WARM_UP:steps]) for x in turns]
     return [x.seconds[WARM_UP:] for x in turns], outside
 
 
