@@ -215,7 +215,7 @@ class Fit:
         report_or_halt(self._reporter, self._monitors.at_start(self.train_state.batch))
 
     def after_dataloader(self) -> None:
-        """Check the batch, and give its bad ids stand-ins, before anything else reads it."""
+        """Check the batch, and replace its bad ids, before anything else reads it."""
         state, original = self._state, self._state.batch
         state.batch, bad_tokens = self.tokens.replace_bad_ids(original)
         bad_rows = unwanted_rows(original, self._quarantined, self._options.rows.repetition, self._samples.padding)

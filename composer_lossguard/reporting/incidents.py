@@ -17,7 +17,7 @@ Detail = dict[str, Any]
 
 _COSTS = {
     Action.WARN: "Training goes on",
-    Action.REPLACE: "The bad values were given stand-ins",
+    Action.REPLACE: "The bad values were replaced",
     Action.DROP: "The step was taken without its bad rows",
     Action.CLIP: "The gradient was clipped to its usual norm",
     Action.RETRY: "The step was taken from its second run",
