@@ -32,7 +32,9 @@ class OutcomeMessage:
             is_of_spike = symptom is Symptom.LOSS_SPIKE
             return [self._tested_spike(x) if is_of_spike and x.cause is Cause.SPIKE else x for x in incidents]
         if symptom not in (Symptom.NONFINITE_STATE, Symptom.TOO_MANY_SKIPS):
-            incidents = [*incidents, self._what_happened()]
+            new = self._what_happened()
+            # A sign's own warning would say that training goes on.
+            incidents = [*(x for x in incidents if (x.cause, x.details) != (new.cause, new.details)), new]
         *others, own = incidents
         own = replace(own, details=[*own.details[:_KEPT_DETAILS], *self._test_result()])
         if outcome.action is Action.SKIP:
