@@ -11,6 +11,13 @@ from composer_lossguard.utils.text import counted
 _KEPT_DETAILS = 12
 
 
+def _joined(incidents: list[Incident], new: Incident) -> list[Incident]:
+    """It takes in the step's warnings about early signs, which would say that training goes on."""
+    warnings = [x for x in incidents if x.cause is new.cause is Cause.INSTABILITY]
+    signs = [detail for x in warnings for detail in x.details if detail not in new.details]
+    return [*(x for x in incidents if x not in warnings), replace(new, details=[*new.details, *signs])]
+
+
 @dataclass(frozen=True)
 class OutcomeMessage:
     """An outcome, and what else its message tells."""
@@ -32,9 +39,7 @@ class OutcomeMessage:
             is_of_spike = symptom is Symptom.LOSS_SPIKE
             return [self._tested_spike(x) if is_of_spike and x.cause is Cause.SPIKE else x for x in incidents]
         if symptom not in (Symptom.NONFINITE_STATE, Symptom.TOO_MANY_SKIPS):
-            new = self._what_happened()
-            # A sign's own warning would say that training goes on.
-            incidents = [*(x for x in incidents if (x.cause, x.details) != (new.cause, new.details)), new]
+            incidents = _joined(incidents, self._what_happened())
         *others, own = incidents
         own = replace(own, details=[*own.details[:_KEPT_DETAILS], *self._test_result()])
         if outcome.action is Action.SKIP:

@@ -212,8 +212,8 @@ class TestTooHighARate:
 
     def test_a_sign_that_sets_off_a_rollback_is_told_once(self):
         incidents = text_run(60, 1.0, guard=PRESET, schedulers=None).having(cause="instability")
-        told = [(x["batch"], x["details"][0]["sign"]) for x in incidents]
-        assert "rollback" in [x["action"] for x in incidents] and len(told) == len(set(told))
+        batches = [x["batch"] for x in incidents if x["action"] == "rollback"]
+        assert batches and not any(x["batch"] in batches for x in incidents if x["action"] == "warn")
 
     def test_a_stalled_run_starts_again_only_if_it_has_the_time(self):
         first = text_run(200, 0.3, guard=PRESET).having(action="rollback")[0]
