@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.util import find_spec
@@ -116,9 +117,10 @@ def check(
             raise LossGuardError(
                 "check reads llm-foundry's datasets. Install composer-lossguard with its foundry extra"
             )
-        from composer_lossguard.cli.check import run
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():  # the libraries would bury the result
+            warnings.simplefilter("ignore")
+            from composer_lossguard.cli.check import run
 
-        with redirect_stdout(sys.stderr):  # libraries print
             result = run.check(train_yaml, overrides or [], limit, find or [])
         if quarantine is not None:
             _wrote(quarantine, f"{run.quarantine(result, quarantine)} new samples to ")

@@ -137,7 +137,7 @@ def _check_evaluations(config: TrainingYaml, limit: int | None, result: Result) 
 
 
 def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Sequence[str]) -> Result:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
     config = TrainingYaml(path, overrides)
     loader = {key: config.value(f"train_loader.{key}") for key in ("name", "dataset")}
     result, size = _read_loader(config, loader, "train_loader", limit, sought)
