@@ -38,6 +38,13 @@ def test_the_demo():
     assert "blocks.1.ffn" in Path("out/report.html").read_text()
 
 
+@pytest.mark.parametrize("name", ["composer_lossguard/cli/demo/demo.yaml", "yamls/cpu.yaml", "yamls/cpu_moe.yaml"])
+def test_the_cpu_examples_pass_the_check(name):
+    write_data(Path())
+    result = CliRunner().invoke(app, ["check", str(ROOT / name), "--json"])
+    assert result.exit_code == 0 and json.loads(result.stdout)["config"] == []
+
+
 def test_check_then_train_on_real_shards():
     """Sample 9 is found beforehand and put in quarantine. Sample 41 is past --limit, and is met in training."""
     write_shards("data", range(64), bad={9, 41})

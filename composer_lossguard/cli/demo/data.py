@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 from tokenizers import ByteLevelBPETokenizer
 
 VOCABULARY = 512
-_WORDS_PER_EXAMPLE = 24
+_WORDS_PER_EXAMPLE, _MOST_TOKENS = 24, 63
 
 
 def write_data(folder: Path) -> None:
@@ -20,6 +20,9 @@ def write_data(folder: Path) -> None:
     tokenizer = ByteLevelBPETokenizer()
     texts = map(" ".join, examples)
     tokenizer.train_from_iterator(texts, VOCABULARY, show_progress=False, special_tokens=list(special.values()))
+    for example in examples:  # each fits max_seq_len, with its end token
+        while len(tokenizer.encode(" ".join(example))) > _MOST_TOKENS:
+            example.pop()
     for name in ("tokenizer", "data"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"))
