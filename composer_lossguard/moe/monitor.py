@@ -10,7 +10,7 @@ from composer import Callback, Logger, State
 from torch import Tensor
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm
+from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, expert_biases
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
@@ -68,6 +68,16 @@ class Streaks(Stored):
 
     streaks: dict[str, int] = field(default_factory=dict)
     """For each layer, how many measurements in a row were concentrated."""
+
+
+def _advice(state: State) -> str:
+    """Empty where the general advice holds, which is to add the balancer."""
+    biases = expert_biases(state)
+    if any(bias.strength < 1 for bias in biases):
+        return "moe_balancer is giving up its bias for the final weights: to keep it, set moe_balancer.release: 0."
+    if biases:
+        return "moe_balancer has not kept up with this router: to hold its logits down, set loss.router_zloss."
+    return ""
 
 
 class RouterMonitor(Callback):
@@ -138,7 +148,7 @@ class RouterMonitor(Callback):
         if loads:
             self._log(loads)
             self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
-            self._watch_for_collapse(loads, batch)
+            self._watch_for_collapse(loads, batch, _advice(state))
 
     def _log(self, loads: dict[str, Load]) -> None:
         metrics = {}
@@ -149,7 +159,7 @@ class RouterMonitor(Callback):
                 metrics.update(by_layer)
         self._reporter.metrics(metrics)
 
-    def _watch_for_collapse(self, loads: dict[str, Load], batch: int) -> None:
+    def _watch_for_collapse(self, loads: dict[str, Load], batch: int, advice: str) -> None:
         options, streaks = self._options, self.streaks.streaks
         for name, load in loads.items():
             streaks[name] = (streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
@@ -166,4 +176,4 @@ class RouterMonitor(Callback):
             {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
             for name in collapsed
         ]
-        self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch))
+        self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice))

@@ -8,14 +8,15 @@ import torch
 from composer.callbacks import NaNMonitor
 from llmfoundry.callbacks import KillLossSpike, MegaBlocksMoE_TokPerExpert
 
-from composer_lossguard import LossSanitizer, MoEMonitor, SetupError
+from composer_lossguard import LossSanitizer, MoEBalancer, MoEMonitor, SetupError
+from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.moe.monitor import Load
 from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
 from tests.support.models import Net, edited, mixtral, mpt, qwen_moe, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.tools import need_megablocks
-from tests.support.training import At, assert_same, evaluator, fault, train
+from tests.support.training import FOLDER, At, assert_same, evaluator, fault, train
 
 EXPERTS = {"moe_num_experts": 4, "moe_top_k": 2}
 small_batch = partial(token_batch, rows=2, length=4)
@@ -140,7 +141,7 @@ class TestMonitor:
         def collapse(state):
             gate = state.model.model.model.layers[1].block_sparse_moe.gate
             favour = torch.tensor([9.0, 9.0] + [0.0] * 6)
-            gate.register_forward_hook(lambda module, inputs, logits: logits + favour)
+            gate.register_forward_hook(lambda module, inputs, logits: logits + favour, prepend=True)
 
         model = partial(mixtral, num_local_experts=8, router_aux_loss_coef=0.0)
 
@@ -153,6 +154,9 @@ class TestMonitor:
         assert collapsed.story == [(7, "router_collapse", "warn")]
         assert [x["layer"] for x in collapsed.incidents[0]["details"]] == ["model.model.layers.1.block_sparse_moe"]
         assert figures(collapsed, -1) == pytest.approx({"max_load": 4, "dead_experts": 6, "entropy": 1 / 3})
+        assert "add moe_balancer" in read_run(FOLDER).advice[0]
+        run(At("batch_start", collapse, [2]), MoEBalancer(release=0.9))
+        assert "moe_balancer.release: 0" in read_run(FOLDER).advice[0]
         healthy = run()
         assert (healthy.incidents, healthy.console) == ([], [])
 

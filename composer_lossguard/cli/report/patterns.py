@@ -41,7 +41,7 @@ def _on_cause(cause: Cause, run: RunFolder) -> list[str]:
     shards_of_rows = ([x["shard_file"]] for entry in own for x in entry.details if isinstance(x.get("shard_file"), str))
     if cause is Cause.SPIKE and (shard := _dominant(shards_of_rows)):
         return [f"{shard[1]} rows with the highest loss are from {shard[0]}. Check that this shard is sound."]
-    if cause.traits.is_health and any(entry.advice for entry in own):
+    if (cause.traits.is_health or cause is Cause.ROUTER_COLLAPSE) and any(entry.advice for entry in own):
         return list(dict.fromkeys(entry.advice for entry in own if entry.advice))
     signs = [entry for entry in reversed(run.entries) if entry.cause == "instability" and cause is Cause.DIVERGENCE]
     return advise(cause, run.facts, [detail for entry in own + signs for detail in entry.details][:100])
