@@ -72,7 +72,8 @@ class Symptoms:
         if pending and pending.symptom is Symptom.ODD_DATA_ENDED:
             # Weights that the data has harmed may do no better on good data, so the loss need not show its end.
             return pending if is_due or self._has_dropped(step.evidence.loss, pending.expected) else None
-        return self._gradual(pending) if is_due or (pending and self._has_worsened(pending)) else None
+        gradual = self._gradual(pending) if is_due or pending else None
+        return gradual if is_due or (pending and gradual and self._has_worsened(pending, gradual)) else None
 
     def of_last_step(self, step: StepResult) -> Suspicion | None:
         if step.steps_left or not (self._memory.rollbacks and self.watches_loss):
@@ -106,9 +107,8 @@ class Symptoms:
         is_back = loss - level_before < self.far_rise / 2 * self._trend.yardstick(level_before)
         return is_back or (len(recent) >= _LAG and loss < min(recent) - TUNING.standard_errors * self._trend.noise)
 
-    def _has_worsened(self, pending: Suspicion) -> bool:
+    def _has_worsened(self, pending: Suspicion, now: Suspicion) -> bool:
         """The wait between two tests of a mild symptom must not hide a grave one."""
-        now = self._gradual(pending) or pending
         return now.symptom is not pending.symptom or (self.is_far(now) and not self.is_far(pending))
 
     def _gradual(self, pending: Suspicion | None) -> Suspicion | None:
