@@ -148,7 +148,7 @@ class RouterMonitor(Callback):
         if loads:
             self._log(loads)
             self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
-            self._watch_for_collapse(loads, batch, _advice(state))
+            self._watch_for_collapse(loads, batch, state)
 
     def _log(self, loads: dict[str, Load]) -> None:
         metrics = {}
@@ -159,7 +159,7 @@ class RouterMonitor(Callback):
                 metrics.update(by_layer)
         self._reporter.metrics(metrics)
 
-    def _watch_for_collapse(self, loads: dict[str, Load], batch: int, advice: str) -> None:
+    def _watch_for_collapse(self, loads: dict[str, Load], batch: int, state: State) -> None:
         options, streaks = self._options, self.streaks.streaks
         for name, load in loads.items():
             streaks[name] = (streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
@@ -176,4 +176,5 @@ class RouterMonitor(Callback):
             {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
             for name in collapsed
         ]
+        advice = _advice(state)
         self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice))
