@@ -37,9 +37,8 @@ _IN_THE_LOSS = (Symptom.WEIGHTS_EDITED, Symptom.LOSS_SPIKE, Symptom.LOSS_RISE)
 class RecoveryMachine:
     """Without rollbacks it still follows the loss, to warn of a divergence and to keep the last good checkpoint."""
 
-    probes: Probes
-    restore: Restore
-    """Both are set for each `fit()`."""
+    _probes: Probes
+    _restore: Restore
 
     def __init__(self, policy: StepPolicy, signs: Signs) -> None:
         self._policy, self._options, self._signs = policy, policy.options, signs
@@ -60,6 +59,12 @@ class RecoveryMachine:
 
     def _move(self, trigger: Trigger, pending: Suspicion | None = None) -> None:
         self.memory.state, self.memory.suspicion = TRANSITIONS[self.state, trigger].value, pending
+
+    def begin_fit(self, probes: Probes, restore: Restore) -> None:
+        self._probes, self._restore = probes, restore
+        self.points.snapshots.clear()  # those of an earlier fit are gone
+        if self.state is RecoveryState.HALTED:
+            self._move(Trigger.NEW_FIT)
 
     def after_step(self, step: StepResult) -> Outcome | None:
         self._follow(step)
@@ -93,7 +98,7 @@ class RecoveryMachine:
     def _investigate(self, suspicion: Suspicion, step: StepResult) -> Outcome | None:
         odd_data = self.memory.suspicion if self.state is RecoveryState.ODD_DATA else None
         self._move(Trigger.SYMPTOM, suspicion)
-        found = Diagnosis(self._policy, self.symptoms, self.remedies, self.probes).of(suspicion, step)
+        found = Diagnosis(self._policy, self.symptoms, self.remedies, self._probes).of(suspicion, step)
         if found is None:
             return None
         if found.blame is Blame.DATA and suspicion.symptom is Symptom.TOO_MANY_SKIPS:
@@ -149,7 +154,7 @@ class RecoveryMachine:
 
     def _remedy(self, found: Outcome, steps_left: float) -> Outcome:
         suspicion = found.suspicion
-        done = self.remedies.apply(found, self.symptoms.point_at_lr(suspicion), steps_left, self.restore)
+        done = self.remedies.apply(found, self.symptoms.point_at_lr(suspicion), steps_left, self._restore)
         if done.action is Action.ROLLBACK:
             return self._conclude(done, Action.ROLLBACK)
         may_halt = self.can_roll_back or self._options.divergence.action == "raise"

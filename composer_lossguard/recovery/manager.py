@@ -61,8 +61,7 @@ class RecoveryManager(StepExtension):
         self._trainable = self._trainable_now()
         self._snapshot_due_at = self._quiet_from = 0
         self._has_stepped = self._has_labels = self._has_new_trainable = False
-        machine.probes, machine.restore = probes, self._restore
-        machine.points.snapshots.clear()  # those of an earlier fit are gone
+        machine.begin_fit(probes, self._restore)
         if machine.can_roll_back:
             edits.reset()
 

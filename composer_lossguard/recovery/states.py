@@ -34,6 +34,8 @@ class Trigger(StoredEnum):
     HARDER_DATA = "harder_data"
     ROLLED_BACK = "rolled_back"
     NO_REMEDY = "no_remedy"
+    NEW_FIT = "new_fit"
+    """The user has caught the halt, or saved after it, and trains on."""
 
 
 TRANSITIONS: dict[tuple[RecoveryState, Trigger], RecoveryState] = {
@@ -46,6 +48,7 @@ TRANSITIONS: dict[tuple[RecoveryState, Trigger], RecoveryState] = {
     (RecoveryState.SUSPECT, Trigger.HARDER_DATA): RecoveryState.ODD_DATA,
     (RecoveryState.SUSPECT, Trigger.ROLLED_BACK): RecoveryState.PROBATION,
     (RecoveryState.SUSPECT, Trigger.NO_REMEDY): RecoveryState.HALTED,
+    (RecoveryState.HALTED, Trigger.NEW_FIT): RecoveryState.HEALTHY,
 }
 
 

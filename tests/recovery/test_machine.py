@@ -47,7 +47,7 @@ class SimulatedRun:
         self.policy = StepPolicy(self.options)
         self.policy.run_length = self.length
         self.machine = machine = RecoveryMachine(self.policy, Signs())
-        machine.probes, machine.restore = self, self.restore
+        machine.begin_fit(self, self.restore)
         owners = {
             "budgets": self.policy.budgets,
             "curves": self.policy.curves,
@@ -224,9 +224,8 @@ def test_mild_damage_is_given_time_to_heal_and_is_then_undone_without_a_cut():
     assert step >= 45 + 15 and rollback.restored.step == 40 and not run.cuts
 
 
-def test_every_state_can_be_reached_and_only_a_halt_is_final():
-    assert set(TRANSITIONS.values()) == set(RecoveryState)
-    assert {state for state, _ in TRANSITIONS} == set(RecoveryState) - {RecoveryState.HALTED}
+def test_every_state_can_be_reached_and_left():
+    assert set(TRANSITIONS.values()) == {state for state, _ in TRANSITIONS} == set(RecoveryState)
 
 
 def test_a_cut_at_a_trough_or_without_proof_does_not_cap_the_rest_of_the_schedule():

@@ -5,7 +5,7 @@ import pytest
 import torch
 from composer.algorithms import EMA
 
-from composer_lossguard import SetupError
+from composer_lossguard import SetupError, TrainingHalted
 from composer_lossguard.recovery import host_memory
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
@@ -179,3 +179,16 @@ def test_a_limit_on_a_cgroup_above_the_process_counts(tmp_path, line, job, limit
     (tmp_path / job / limit).write_text("5000\n")
     (tmp_path / "membership").write_text(f"{line}/slurm/job_7/step_0\n")
     assert host_memory.available_bytes(tmp_path, tmp_path / "membership") == 4000
+
+
+def test_a_run_can_be_trained_on_after_its_halt():
+    def drive(trainer):
+        with pytest.raises(TrainingHalted):
+            trainer.fit()
+        trainer.state.model.load_state_dict(Net().state_dict())
+        trainer.state.callbacks.append(At("batch_end", lambda state: state.model.head.bias.data.fill_(torch.nan), [6]))
+        with pytest.raises(TrainingHalted):
+            trainer.fit()
+
+    damage = At("batch_end", lambda state: state.model.head.bias.data.fill_(torch.nan), [3])
+    assert actions(train(guard={}, callbacks=[damage], drive=drive)) == [(3, "halt"), (6, "halt")]
