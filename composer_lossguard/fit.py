@@ -142,6 +142,7 @@ class Fit:
         self.checkpoints = CheckpointKeeper(savers, machine.points)
         loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)
         self.snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
+        self._patches.callback(self.snapshots.release)
         replayer = Replayer(state, train_state, ranks, self.passes, self._extra_passes, self._undo)
         trend, split = policy.curves.trend, self._feed.split
         probes = WeightProbes(ranks, self._probe, replayer, self.snapshots, trend, split, ignore_index)

@@ -213,7 +213,7 @@ class Guard(Callback):
     def _release(self) -> None:
         self._patches.close()
         self._until_next_event.close()
-        vars(self).pop("fit", None)  # it holds the snapshots
+        vars(self).pop("fit", None)
 
     def close(self, state: State, logger: Logger) -> None:
         self._release()

@@ -75,6 +75,11 @@ class Snapshots:
         self._spare = [StateCopy(train_state, HostStorage(self._ranks.device, block)) for _ in range(count)]
         return description
 
+    def release(self) -> None:
+        """Give the memory back now. What follows a fit, such as an export or another fit, may need it."""
+        self._taken, self._spare = {}, []
+        self._set_aside = StateCopy(self._train_state, HostStorage(self._ranks.device))
+
     def _shortage(self, own_bytes: float) -> str | None:
         everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), host_memory.usable_bytes()))
         needed: Counter[str] = Counter()

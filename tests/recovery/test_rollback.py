@@ -1,3 +1,5 @@
+import gc
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -192,3 +194,20 @@ def test_a_run_can_be_trained_on_after_its_halt():
 
     damage = At("batch_end", lambda state: state.model.head.bias.data.fill_(torch.nan), [3])
     assert actions(train(guard={}, callbacks=[damage], drive=drive)) == [(3, "halt"), (6, "halt")]
+
+
+def test_the_snapshots_are_freed_when_the_fit_ends(monkeypatch):
+    blocks, allocate = weakref.WeakSet(), host_memory._allocate
+    monkeypatch.setattr(host_memory, "_allocate", lambda *args: (blocks.add(block := allocate(*args)), block)[1])
+    during = []
+
+    def drive(trainer):
+        trainer.fit()
+        return len(blocks)
+
+    gc.disable()  # a second fit must not have to wait for the collector to get its memory
+    try:
+        run = train(guard=rolling(), callbacks=[At("batch_end", lambda _: during.append(len(blocks)))], drive=drive)
+    finally:
+        gc.enable()
+    assert during[-1] >= 2 and run.extra == 0
