@@ -91,6 +91,8 @@ def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]
     elif any("learning rate" in str(x["remedy"]) for x in signs) or any(x.get("lr_evidence") for x in details):
         if not signs:
             yield "Lower the learning rate: it had jumped, or an early sign was growing, before the loss rose."
+        if facts.tried and facts.option("rollback.lr_factor") == 1:
+            yield "To have a rollback lower the learning rate, set rollback.lr_factor: 0.25."
         yield from filter(None, [_worded(LOWER_LR, facts, details)])
     elif any(detail.get("outside_update") for detail in details):
         yield "Look at the callbacks and the hardware, since something wrote to the weights between two steps."
@@ -112,8 +114,6 @@ def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[st
         yield "No step has been good yet, so check the initial weights and the inputs."
     if facts.precision == "amp_fp16" and cause is not Cause.SCALE_COLLAPSE:
         yield "float16 overflows above 65504, so set precision: amp_bf16 if the GPUs allow it."
-    if facts.tried and facts.option("rollback.lr_factor") == 1:
-        yield "To have each rollback lower the learning rate, set rollback.lr_factor: 0.25."
 
 
 def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:

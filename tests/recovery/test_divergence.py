@@ -93,7 +93,7 @@ class TestDamagedWeights:
         guarded = run(guard=rolling(1), callbacks=corrupt(41, 72), **SAVING)
         assert [x[::2] for x in guarded.story if x[1] == "divergence"] == [(41, "rollback"), (72, "halt")]
         assert kept() == ["ep0-ba70-rank0.pt"]
-        for words in ("ep0-ba70-rank0.pt", "no rollback", "batch 41", "lr_factor: 0.25"):
+        for words in ("ep0-ba70-rank0.pt", "no rollback", "batch 41", "callbacks and the hardware"):
             assert words in str(guarded.error)
 
     def test_by_default_it_warns_keeps_the_good_checkpoint_and_says_so_last(self):

@@ -4,6 +4,8 @@ from functools import partial
 
 import torch
 
+from composer_lossguard.reporting.advice import Facts, advise
+from composer_lossguard.reporting.causes import Cause
 from tests.support.models import wrapped
 from tests.support.training import fault, tells, train
 from tests.support.zoo import core, prose
@@ -47,3 +49,10 @@ def test_what_is_already_on_is_not_suggested():
     faults = [fault("nan_weight", 2, repeat=20)]
     assert "preset: unattended" in advice(guard={}, faults=faults)
     assert "preset" not in advice(guard={"preset": "unattended"}, faults=faults)
+
+
+def test_a_cut_is_suggested_only_with_evidence_against_the_learning_rate():
+    facts = Facts({"rollback": {"max_rollbacks": 1, "lr_factor": 1}}, tried=["a rollback"])
+    for cause in (Cause.NONFINITE_LOSS, Cause.NONFINITE_STATE, Cause.DIVERGENCE):
+        assert "lr_factor" not in " ".join(advise(cause, facts, [{"outside_update": True}]))
+    assert "rollback.lr_factor: 0.25" in " ".join(advise(Cause.DIVERGENCE, facts, [{"lr_evidence": True}]))

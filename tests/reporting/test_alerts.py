@@ -49,7 +49,7 @@ def test_rollbacks_and_the_halt_are_sent_at_a_limited_rate_and_skips_are_not(hoo
     rollback, halt = sorted((post["text"] for post in hook.posts), key=lambda text: "halted" in text)
     for words in ("nonfinite_state", "batch 3", "rolled back", "lossguard report"):
         assert words in rollback
-    for words in ("batch 6", "lr_factor", "2 x rollback"):
+    for words in ("batch 6", "writes to the weights", "2 x rollback"):
         assert words in halt
 
 
