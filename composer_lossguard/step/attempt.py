@@ -33,9 +33,6 @@ class LossRecord:
         self.totals.append(sum(parts[1:], parts[0]) if len(parts) > 1 else parts[0].clone())
         self._terms.append([(name, term.detach()) for name, term in loss.terms.items() if name != TOTAL])
 
-    def count_nonfinite(self) -> Tensor:
-        return (~torch.stack(self.totals).isfinite()).sum()
-
     def bad_microbatches(self) -> set[int]:
         return {detail["microbatch"] for detail in self.details()}
 

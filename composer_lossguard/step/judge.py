@@ -43,7 +43,6 @@ class Judge:
         """Runs after the last backward pass and before clipping."""
         measured = self._gradients.measure()
         counts: Counts[Any] = Counts(
-            bad_losses=attempt.losses.count_nonfinite(),
             bad_tokens=step.suspects[Cause.BAD_TOKEN].count + attempt.lookups.count,
             bad_rows=step.suspects[Cause.BAD_ROW].count,
             dropped_rows=len(step.dropped),
@@ -63,7 +62,7 @@ class Judge:
         return self._conclude(verdict, reports)
 
     def _report(self, step: Step, attempt: Attempt, verdict: Verdict) -> RankReport:
-        losses = attempt.losses.details() if verdict.sums.bad_losses else []
+        losses = [] if math.isfinite(verdict.sums.loss) else attempt.losses.details()
         gradients = Inspection([]) if math.isfinite(verdict.sums.gradient_square) else self._gradients.inspect()
         bad_tokens, bad_rows = [step.suspects[Cause.BAD_TOKEN], attempt.lookups], step.suspects[Cause.BAD_ROW]
         tokens = [*step.left_out.get(Cause.BAD_TOKEN, []), *(detail for x in bad_tokens for detail in x.details())]
@@ -100,7 +99,7 @@ class Judge:
             Cause.BAD_TOKEN: sums.bad_tokens,
             Cause.BAD_ROW: sums.bad_rows,
             Cause.EMPTY_BATCH: not sums.supervised and not square > 0,  # a teacher, say, needs no labels
-            Cause.NONFINITE_LOSS: sums.bad_losses,
+            Cause.NONFINITE_LOSS: any(report.losses for report in reports),
             Cause.NONFINITE_GRAD: bad_gradients,
         }
         scale = reports[0].loss_scale if reports else None

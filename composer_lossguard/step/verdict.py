@@ -17,7 +17,6 @@ Number = TypeVar("Number")
 class Counts(Generic[Number]):
     """One rank's, whose tensors stay on their device, or the sums over all ranks."""
 
-    bad_losses: Number
     bad_tokens: Number
     bad_rows: Number
     dropped_rows: Number
@@ -28,6 +27,7 @@ class Counts(Generic[Number]):
     content: Number
     """A checksum of the rows."""
     loss: Number
+    """The logged total, which is not finite if that of any microbatch is not."""
     gradient_square: Number
 
 
@@ -42,8 +42,8 @@ class Verdict:
     @property
     def needs_reports(self) -> bool:
         sums = self.sums
-        found_something = sums.bad_losses or sums.bad_tokens or sums.bad_rows or sums.dropped_rows or sums.messages
-        return bool(found_something) or not self.keys_agree or not math.isfinite(sums.gradient_square)
+        found_something = sums.bad_tokens or sums.bad_rows or sums.dropped_rows or sums.messages
+        return bool(found_something) or not self.keys_agree or not math.isfinite(sums.loss + sums.gradient_square)
 
 
 def all_equal(total: float, total_of_squares: float, count: int) -> bool:
