@@ -48,7 +48,7 @@ class Ranks:
         vector = torch.tensor(on_host, dtype=self.wide).to(self.device, non_blocking=True)
         for index, value in enumerate(everything.values()):
             if isinstance(value, Tensor):
-                vector[index].copy_(value.reshape(()), non_blocking=not vector.is_cpu)
+                vector[index] = value
         self.sum_in_place(vector[: len(values)])
         return dict(zip(everything, vector.tolist(), strict=True))
 

@@ -73,7 +73,8 @@ class GradientCheck:
         for (shards, dtype, _), gradients in groups.items():
             is_shareable &= dtype.itemsize >= 4
             norm = torch.linalg.vector_norm(norms(gradients))
-            square = square + norm.to(square).square() * (shards / self._rank_count)
+            on_device = norm.to(square.device)
+            square = square.addcmul(on_device, on_device, value=shards / self._rank_count)
         return Measurement(square, norm if is_shareable and len(groups) == 1 else None)
 
     def _pieces(self) -> Iterator[tuple[str, Tensor, Tensor]]:

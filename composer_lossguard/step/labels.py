@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.step.loss_terms import Loss
-from composer_lossguard.utils.tensors import is_plain, tensors_in
+from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu, tensors_in
 
 
 def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor:
@@ -15,9 +15,11 @@ def is_supervised(batch: Any, ignore_index: int, shifted: bool) -> bool | Tensor
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if not is_plain(labels) or labels.dtype not in (torch.int32, torch.int64):
         return True
-    if shifted and labels.ndim > 1 and labels.shape[-1] > 1:
-        labels = labels[..., 1:]
-    return bool((labels.numpy() != ignore_index).any()) if labels.is_cpu else (labels != ignore_index).any()
+    values = numpy_if_on_cpu(labels)
+    if shifted and values.ndim > 1 and values.shape[-1] > 1:
+        values = values[..., 1:]
+    is_any = (values != ignore_index).any()
+    return bool(is_any) if labels.is_cpu else is_any
 
 
 class _Void(torch.autograd.Function):
