@@ -6,7 +6,6 @@ and reach the loss dict in the same way with and without fp16.
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import composer
@@ -104,30 +103,30 @@ def on_failure(patches: Patches, trainer: Trainer, failed: Callable[[], None]) -
     """Call `failed` while an error leaves `fit()`. Composer has no event for that, and `fit()` is already running."""
     latest_event = None
 
-    @contextmanager
-    def fatal() -> Iterator[None]:
+    def run_or_fail(run: Callable[..., Any], event: Event, is_fatal: bool = True) -> Any:
         try:
-            yield
-        except BaseException as error:
-            # The loop drops its iterator on any error in it, and also when it ends early after a checkpoint event.
-            if not (isinstance(error, GeneratorExit) and latest_event and latest_event.value.endswith("checkpoint")):
+            return run(event)
+        except BaseException:
+            if is_fatal:
                 failed()
             raise
 
     def run_event(run: Callable[..., Any], event: Event) -> Any:
         nonlocal latest_event
         latest_event = event
-        if event not in _FATAL_EVENTS:
-            return run(event)
-        with fatal():
-            return run(event)
+        return run_or_fail(run, event, event in _FATAL_EVENTS)
 
     def training_batches(batches: Iterator[Any]) -> Iterator[Any]:
-        with fatal():
+        try:
             yield from batches
+        except BaseException as error:
+            # The loop drops its iterator on any error in it, and also when it ends early after a checkpoint event.
+            if not (isinstance(error, GeneratorExit) and latest_event and latest_event.value.endswith("checkpoint")):
+                failed()
+            raise
 
     patches.wrap(trainer.engine, "run_event", run_event)
-    patches.wrap(trainer, "_run_evaluators", fatal()(lambda run, event: run(event)))
+    patches.wrap(trainer, "_run_evaluators", run_or_fail)
     patches.wrap(
         trainer,
         "_iter_dataloader",

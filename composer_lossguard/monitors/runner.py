@@ -93,7 +93,7 @@ class Monitors:
             lr=lr,
             is_warming_up=is_warming_up,
         )
-        active = (monitor for monitor in self._monitors if monitor.cause.value not in self._reported)
+        active = (monitor for monitor in self._monitors if monitor.cause not in self._reported)
         return self._new([incident for monitor in active for incident in monitor.after_step(taken)], step.number)
 
     def before_save(self) -> None:
