@@ -11,10 +11,9 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.evidence import NONFINITE
 from composer_lossguard.step.microbatch_plan import row_by_row
 from composer_lossguard.step.passes import Passes
-from composer_lossguard.step.policy import StepPolicy
+from composer_lossguard.step.policy import NONFINITE, StepPolicy
 from composer_lossguard.step.rank_report import RankReport, collect
 from composer_lossguard.step.rows import leave_out_known_rows
 from composer_lossguard.step.step import StepExtension

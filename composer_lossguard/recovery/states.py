@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.reporting.causes import Action, StoredEnum
-from composer_lossguard.step.evidence import Decision, Evidence
+from composer_lossguard.step.policy import Decision, Evidence
 from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.utils.stored import Stored
 

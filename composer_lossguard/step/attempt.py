@@ -8,9 +8,9 @@ from torch import Tensor
 
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step.evidence import Decision, Evidence
 from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.step.microbatch_plan import MicrobatchPlan
+from composer_lossguard.step.policy import Decision, Evidence
 from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.trace import Tracer

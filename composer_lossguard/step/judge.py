@@ -15,8 +15,8 @@ from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.evidence import Evidence
 from composer_lossguard.step.gradients import GradientCheck, Inspection
+from composer_lossguard.step.policy import Evidence
 from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.verdict import Counts, Verdict, agree
 from composer_lossguard.utils.batches import has_rows, row_count

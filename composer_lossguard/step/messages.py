@@ -7,8 +7,7 @@ from dataclasses import replace
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.evidence import Decision
-from composer_lossguard.step.policy import StepPolicy
+from composer_lossguard.step.policy import Decision, StepPolicy
 from composer_lossguard.step.rank_report import RankReport, collect
 from composer_lossguard.utils.text import listed, named_ranks
 

@@ -15,8 +15,7 @@ from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.states import TRANSITIONS, Blame, RecoveryState, StepResult, Symptom
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.evidence import Evidence
-from composer_lossguard.step.policy import StepPolicy
+from composer_lossguard.step.policy import Evidence, StepPolicy
 from composer_lossguard.step.restore_points import RestorePoint
 
 DATA_EVENTS = ("harder data", "one hard batch", "no labels", "nan data")

@@ -6,7 +6,7 @@ import pytest
 
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step import messages
-from composer_lossguard.step.evidence import Decision
+from composer_lossguard.step.policy import Decision
 from composer_lossguard.step.rank_report import RankReport
 from composer_lossguard.step.spikes import Spike
 from composer_lossguard.step.verdict import all_equal

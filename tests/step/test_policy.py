@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import TRAITS, Action, Cause
-from composer_lossguard.step.evidence import Evidence
-from composer_lossguard.step.policy import StepPolicy
+from composer_lossguard.step.policy import Evidence, StepPolicy
 
 
 def faulty(*causes, **more):
