@@ -10,8 +10,8 @@ from composer_lossguard.cli.logs.columns import is_norm
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
+from composer_lossguard.step.curves import Trend, has_fallen
 from composer_lossguard.step.spikes import Spike, SpikeRule
-from composer_lossguard.step.trend import Trend, has_fallen
 
 _ROWS_SHOWN = 50
 _COLUMNS = ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")

@@ -8,8 +8,8 @@ from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.states import RecoveryMemory, StepResult, Suspicion, Symptom
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.step.curves import LEVEL_STEPS
 from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.trend import LEVEL_STEPS
 
 # The loss's level is a median, which lags by half its window.
 _LAG = LEVEL_STEPS // 2

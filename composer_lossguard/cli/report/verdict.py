@@ -7,7 +7,7 @@ from composer_lossguard.cli.report.entries import whole
 from composer_lossguard.cli.report.folder import RunFolder
 from composer_lossguard.cli.scan import scan
 from composer_lossguard.options.sections import SpikeOptions
-from composer_lossguard.step.trend import ends_above_its_start
+from composer_lossguard.step.curves import ends_above_its_start
 from composer_lossguard.utils.text import listed
 
 _FIXES = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
