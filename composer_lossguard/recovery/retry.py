@@ -14,10 +14,9 @@ from composer_lossguard.step.attempt import Attempt, Findings, Step
 from composer_lossguard.step.microbatch_plan import row_by_row
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import NONFINITE, StepPolicy
-from composer_lossguard.step.rank_report import RankReport, collect
+from composer_lossguard.step.rank_report import RankReport, Violations, collect
 from composer_lossguard.step.rows import leave_out_known_rows
 from composer_lossguard.step.step import StepExtension
-from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import copy_to_host, deep_copy, has_rows, row_count, take_rows
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState

@@ -11,10 +11,9 @@ from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.step.microbatch_plan import MicrobatchPlan
 from composer_lossguard.step.policy import Decision, Evidence
-from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.rank_report import RankReport, Violations
 from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.trace import Tracer
-from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.randomness import RandomState
 from composer_lossguard.utils.tensors import nonfinite
 

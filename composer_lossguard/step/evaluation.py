@@ -15,9 +15,8 @@ from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages
 from composer_lossguard.step.eval_check import EvalCheck, empty_metrics, incident_of
-from composer_lossguard.step.rank_report import RankReport
+from composer_lossguard.step.rank_report import RankReport, Violations
 from composer_lossguard.step.tokens import TokenCheck
-from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import tensors_in

@@ -9,8 +9,8 @@ from torch import Tensor
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.extra_pass import ExtraPasses
+from composer_lossguard.step.rank_report import Violations
 from composer_lossguard.step.tokens import TokenCheck
-from composer_lossguard.step.violations import Violations
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.randomness import RandomState
 

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.step.rank_report import Violations
 from composer_lossguard.step.tokens.known import KnownInputs
 from composer_lossguard.step.tokens.lookups import Lookups
 from composer_lossguard.step.tokens.vocabulary import is_known, read_vocabulary
-from composer_lossguard.step.violations import Violations
 
 
 class TokenCheck:
