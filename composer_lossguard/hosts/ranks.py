@@ -85,3 +85,8 @@ class Ranks:
         box = [value]
         dist.broadcast_object_list(box, src=source)
         return box[0]
+
+
+def all_equal(total: float, total_of_squares: float, count: int) -> bool:
+    """Whether `count` whole numbers with these sums are all the same: their variance is exactly zero."""
+    return int(total) ** 2 == count * int(total_of_squares)

@@ -4,10 +4,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.ranks import Ranks, all_equal
 from composer_lossguard.hosts.torch import forget_forward
 from composer_lossguard.step.loss_terms import Loss
-from composer_lossguard.step.verdict import all_equal
 
 
 class BackwardSkipper:

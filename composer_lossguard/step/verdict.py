@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.ranks import Ranks, all_equal
 
 Number = TypeVar("Number")
 
@@ -44,11 +44,6 @@ class Verdict:
         sums = self.sums
         found_something = sums.bad_tokens or sums.bad_rows or sums.dropped_rows or sums.messages
         return bool(found_something) or not self.keys_agree or not math.isfinite(sums.loss + sums.gradient_square)
-
-
-def all_equal(total: float, total_of_squares: float, count: int) -> bool:
-    """Whether `count` whole numbers with these sums are all the same: their variance is exactly zero."""
-    return int(total) ** 2 == count * int(total_of_squares)
 
 
 def agree(ranks: Ranks, counts: Counts[float | Tensor], loss_keys: Iterable[str]) -> Verdict:
