@@ -47,7 +47,6 @@ from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.clipping import share_gradient_pass
 from composer_lossguard.step.extra_pass import ExtraPasses
 from composer_lossguard.step.gradients import GradientCheck
-from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import StepPolicy
@@ -58,6 +57,7 @@ from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import GuardedStep, StepExtension, report_or_halt
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.undo import StepUndo
+from composer_lossguard.step.verdict import Judge
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.stored import Stored

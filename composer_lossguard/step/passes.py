@@ -15,13 +15,13 @@ from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import has_batch_norm
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.judge import Judge
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.microbatch_plan import MicrobatchPlan, without_rows
 from composer_lossguard.step.rank_report import Violations
 from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.state_copy import Buffers, DeviceStorage, StateCopy
 from composer_lossguard.step.tokens import TokenCheck
+from composer_lossguard.step.verdict import Judge
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches
 
