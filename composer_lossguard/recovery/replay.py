@@ -5,9 +5,8 @@ from composer import State
 
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step
 from composer_lossguard.step.extra_pass import ExtraPasses
-from composer_lossguard.step.microbatch_plan import MicrobatchPlan
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.trace import Tracer
 from composer_lossguard.step.undo import StepUndo

@@ -10,8 +10,7 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages
-from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.microbatch_plan import row_by_row
+from composer_lossguard.step.attempt import Attempt, Findings, Step, row_by_row
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import NONFINITE, StepPolicy
 from composer_lossguard.step.rank_report import RankReport, Violations, collect

@@ -16,9 +16,8 @@ from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.states import Blame
 from composer_lossguard.recovery.tuning import TUNING
-from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.attempt import MicrobatchPlan, Step
 from composer_lossguard.step.curves import Trend
-from composer_lossguard.step.microbatch_plan import MicrobatchPlan
 from composer_lossguard.step.policy import NONFINITE
 from composer_lossguard.step.probe import Probe
 from composer_lossguard.step.restore_points import RestorePoint

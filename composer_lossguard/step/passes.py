@@ -14,9 +14,8 @@ from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import has_batch_norm
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.step.attempt import Attempt, Findings, Step
+from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
 from composer_lossguard.step.loss_repair import MicrobatchRepair
-from composer_lossguard.step.microbatch_plan import MicrobatchPlan, without_rows
 from composer_lossguard.step.rank_report import Violations
 from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.state_copy import Buffers, DeviceStorage, StateCopy
