@@ -45,12 +45,11 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.clipping import share_gradient_pass
-from composer_lossguard.step.extra_pass import ExtraPasses
+from composer_lossguard.step.extra_pass import ExtraPasses, Probe
 from composer_lossguard.step.gradients import GradientCheck
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.probe import Probe
 from composer_lossguard.step.rows import name_rows, unwanted_rows
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.step.state_check import StateCheck

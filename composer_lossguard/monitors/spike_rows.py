@@ -16,7 +16,7 @@ from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.curves import Curves
-from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.batches import token_ids
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.step.probe import Probe
+from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
 from composer_lossguard.utils.batches import take_rows, token_ids
 

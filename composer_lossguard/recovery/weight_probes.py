@@ -18,8 +18,8 @@ from composer_lossguard.recovery.states import Blame
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.step.attempt import MicrobatchPlan, Step
 from composer_lossguard.step.curves import Trend
+from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.policy import NONFINITE
-from composer_lossguard.step.probe import Probe
 from composer_lossguard.step.restore_points import RestorePoint
 
 _PURPOSE = "compare the current weights with earlier ones"
