@@ -17,7 +17,7 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step import messages
-from composer_lossguard.step.labels import is_supervised
+from composer_lossguard.step.loss_repair import is_supervised
 from composer_lossguard.step.rank_report import RankReport, Violations
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.utils.batches import row_count
