@@ -44,9 +44,8 @@ from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
-from composer_lossguard.step.clipping import share_gradient_pass
 from composer_lossguard.step.extra_pass import ExtraPasses, Probe
-from composer_lossguard.step.gradients import GradientCheck
+from composer_lossguard.step.gradients import GradientCheck, share_gradient_pass
 from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import StepPolicy

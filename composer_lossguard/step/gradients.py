@@ -1,19 +1,26 @@
-"""The global gradient norm under any layout, and which gradients are not finite or are too large."""
+"""One pass over the gradients: their global norm under any layout, which are bad, and clipping that reuses it."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from composer import Algorithm
+from composer.algorithms import GradientClipping
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.utils import clip_grads_with_norm_
 
 from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.algorithms import InjectedAlgorithm
 from composer_lossguard.hosts.torch import clean_name, norms
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
+from composer_lossguard.step.attempt import Attempt
+from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
 
 
@@ -134,3 +141,32 @@ def _summed(gradient: Tensor) -> Tensor:
             placements=[Replicate() if how.is_partial() else how for how in gradient.placements]
         )
     return gradient
+
+
+def share_gradient_pass(
+    patches: Patches,
+    algorithms: Sequence[Algorithm],
+    parameters: Callable[[], list[Tensor]],
+    current: Callable[[], Attempt],
+) -> None:
+    def clip(algorithm: GradientClipping, can_share: bool, apply: Callable[..., Any], *args: Any) -> None:
+        attempt, threshold = current(), algorithm.clipping_threshold
+        if attempt.skipper and attempt.skipper.is_skipping:
+            return  # there may be no gradient at all, which value clipping crashes on
+        if not can_share or algorithm.clipping_type != "norm" or attempt.clipping_norm is None:
+            apply(*args)
+        # Safely below the threshold torch multiplies every gradient by exactly 1, and that pass can go too.
+        elif not attempt.own_norm + 1e-6 < 0.999 * threshold:
+            clip_grads_with_norm_(parameters(), threshold, attempt.clipping_norm)
+
+    for index, algorithm in enumerate(algorithms):
+        if isinstance(algorithm, GradientClipping):
+            # These run between the verdict and the clipping. Of Composer's own, no other touches gradients.
+            between = [other for other in algorithms[index + 1 :] if not isinstance(other, InjectedAlgorithm)]
+            is_undisturbed = all(
+                type(other).__module__.startswith("composer.") and not isinstance(other, GradientClipping)
+                for other in between
+            )
+            patches.wrap(
+                algorithm, "apply", partial(clip, algorithm, is_undisturbed and type(algorithm) is GradientClipping)
+            )
