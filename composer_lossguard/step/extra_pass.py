@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.hosts import fsdp, megablocks
-from composer_lossguard.hosts.dispatch import OperatorHooks
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import forget_forward, is_compiled
+from composer_lossguard.hosts.torch import OperatorHooks, forget_forward, is_compiled
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.step.module_state import ModuleState
