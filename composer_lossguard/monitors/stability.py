@@ -1,18 +1,25 @@
-"""`instability`: looks at the early signs when it is time, logs them, and reports those that have grown alarming."""
+"""`instability`: measures the early signs around a step, the same under any sharding, and reports alarming ones."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from statistics import median
+from typing import Any, TypeVar
 
+import torch
 from composer import Trainer
+from torch import Tensor
 
+from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import between_events
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.hosts.torch import clean_name, is_compiled, norms
 from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.hosts.transformers import logits_of
+from composer_lossguard.monitors.attention import AttentionWatch
 from composer_lossguard.monitors.signs import Readings, Sign, Signs
-from composer_lossguard.monitors.stability_metrics import StabilityMetrics
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
@@ -20,6 +27,116 @@ from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.curves import Curves
 from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import local_values
+
+T = TypeVar("T")
+
+# The cost must not grow with the model, so its layers, their tensors and those tensors' values are all sampled.
+_LAYERS, _TENSORS_A_LAYER, _VALUES = 128, 8, 1024
+_POSITIONS = 32
+_NO_MATRIX = re.compile(r"bias$|norm|\bln", re.IGNORECASE)
+
+
+def _layer_of(name: str) -> str:
+    """The block that a weight is in, or else its module."""
+    block = re.match(r".*?\.\d+(?=\.)", name)
+    return block[0] if block else name.rpartition(".")[0] or name
+
+
+def _spread(items: list[T], count: int) -> list[T]:
+    return items[:: -(-len(items) // count) or 1]
+
+
+class WeightSample:
+    """Fixed positions in the whole weights. Each rank reads those that lie in its own shard."""
+
+    def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
+        by_layer = defaultdict(list)
+        for piece in sorted(fsdp.pieces(train_state.model), key=lambda piece: clean_name(piece.name)):
+            is_matrix = piece.shape and 0 not in piece.shape and not _NO_MATRIX.search(piece.name)
+            if is_matrix and piece.parameter.requires_grad:
+                by_layer[_layer_of(clean_name(piece.name))].append(piece)
+        chosen = {layer: _spread(x, _TENSORS_A_LAYER) for layer, x in _spread([*by_layer.items()], _LAYERS)}
+        self.layers = list(chosen)
+        self.width = median([piece.shape[-1] for x in chosen.values() for piece in x] or [1])
+        self._positions: list[tuple[Tensor, Tensor]] = []
+        # Weighted so that over all of its replicas, a value counts once.
+        membership = torch.zeros(len(chosen), sum(map(len, chosen.values())), dtype=ranks.wide)
+        for layer, piece in ((layer, piece) for layer, x in enumerate(chosen.values()) for piece in x):
+            count, device = math.prod(piece.shape), local_values(piece.parameter).device
+            # An odd stride does not fall into step with the width of a matrix.
+            if len(positions := piece.local_positions(torch.arange(0, count, -(-count // _VALUES) | 1))):
+                membership[layer, len(self._positions)] = piece.shards / ranks.count
+                self._positions.append((piece.parameter, positions.to(device, non_blocking=True)))
+        self._membership = membership[:, : len(self._positions)].to(ranks.device, non_blocking=True)
+
+    def read(self, pick: Callable[[Tensor], Tensor | None]) -> list[Tensor]:
+        """`pick` takes a parameter, and gives its values or its gradient."""
+        wholes = ((pick(parameter), positions) for parameter, positions in self._positions)
+        taken = (torch.zeros_like(at) if x is None or x.is_sparse else local_values(x).take(at) for x, at in wholes)
+        return [values.real.float() for values in taken]
+
+    def squares_by_layer(self, *columns: list[Tensor]) -> Tensor:
+        """This rank's part of each column's sum of squares."""
+        if not self._positions:
+            return self._membership.new_zeros(len(self.layers), len(columns))
+        return self._membership @ torch.stack([norms(column) for column in columns], 1).to(self._membership).square()
+
+
+def _largest_output_logit(outputs: Any) -> Tensor | None:
+    """Above the mean of its position, because softmax ignores an offset."""
+    if (logits := logits_of(outputs)) is None or not logits.numel():
+        return None
+    last = (logits[0, -_POSITIONS:] if logits.ndim > 2 else logits[:_POSITIONS]).float()
+    last = last.where(last > torch.finfo(logits.dtype).min / 2, torch.nan)  # masked
+    return (last - last.nanmean(-1, keepdim=True)).nan_to_num(0, 0, 0).amax()
+
+
+class StabilityMetrics:
+    """One look costs two small all-reduces."""
+
+    def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
+        self._train_state, self._ranks = train_state, ranks
+        self.attention = AttentionWatch(train_state.model)
+        self._trained: list[int] = []
+        self.sample = self._sample_of_trained()
+        self._before: list[Tensor] = []
+
+    def _sample_of_trained(self) -> WeightSample:
+        trained = [id(parameter) for parameter in self._train_state.parameters() if parameter.requires_grad]
+        is_the_same, self._trained = trained == self._trained, trained
+        return self.sample if is_the_same and trained else WeightSample(self._train_state, self._ranks)
+
+    def before_step(self) -> None:
+        fsdp.drop_gathered_weights(self._train_state.model)
+        self.sample = self._sample_of_trained()
+        self._before, self.attention.peaks = self.sample.read(lambda weight: weight), {}
+
+    def after_step(self, outputs: Any) -> Readings:
+        sample, before = self.sample, self._before
+        after, gradient = sample.read(lambda weight: weight), sample.read(lambda weight: weight.grad)
+        # The gradient's size is over the values that have one: most rows of an embedding have none in a given step.
+        ones, signs = [torch.ones_like(x) for x in after], [x.sign() for x in gradient]
+        change = [now - then for now, then in zip(after, before, strict=True)]
+        squares = self._ranks.sum_in_place(sample.squares_by_layer(ones, after, before, change, signs, gradient))
+        count, size, size_before, update, pushed, push = squares.cpu().T
+        by_layer = {Sign.WEIGHT_SIZE: size / count, Sign.UPDATE_RATIO: update / size_before}
+        if eps := max((x["eps"] for x in self._train_state.groups if isinstance(x.get("eps"), float)), default=0):
+            by_layer[Sign.GRAD_OVER_EPS] = push / pushed / eps**2
+        readings = {sign: dict(zip(sample.layers, x.sqrt().tolist(), strict=True)) for sign, x in by_layer.items()}
+        peaks = map(self.attention.peaks.get, self.attention.names)
+        *attention, output = self._highest([*peaks, _largest_output_logit(outputs)])
+        readings[Sign.ATTENTION_LOGIT] = dict(zip(self.attention.names, attention, strict=True))
+        readings[Sign.OUTPUT_LOGIT] = {"output": output}
+        finite = {
+            sign: {layer: x for layer, x in values.items() if math.isfinite(x)} for sign, values in readings.items()
+        }
+        return {sign: values for sign, values in finite.items() if values}
+
+    def _highest(self, peaks: list[Tensor | None]) -> list[float]:
+        missing = torch.full((), -math.inf, device=self._ranks.device)
+        own = torch.stack([missing if peak is None else peak.to(missing) for peak in peaks])
+        return self._ranks.highest(own.nan_to_num(-math.inf, -math.inf, -math.inf))
 
 
 class Stability(StepExtension):
