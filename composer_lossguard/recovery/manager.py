@@ -10,11 +10,10 @@ from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.lr_scaler import LRScaler
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.messages import OutcomeMessage
-from composer_lossguard.recovery.probe_batches import TrainedBatch
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.states import Outcome, StepResult
 from composer_lossguard.recovery.tuning import TUNING
-from composer_lossguard.recovery.weight_probes import WeightProbes
+from composer_lossguard.recovery.weight_probes import TrainedBatch, WeightProbes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.lost_work import LostWork
