@@ -28,14 +28,13 @@ from composer_lossguard.monitors.runner import Monitors
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.monitors.spike_rows import SpikeRows
 from composer_lossguard.monitors.stability import Stability
-from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
 from composer_lossguard.recovery.edits import EditDetector
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.manager import RecoveryManager
 from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.retry import StepRetry
 from composer_lossguard.recovery.row_independence import RowIndependence
-from composer_lossguard.recovery.snapshots import Snapshots
+from composer_lossguard.recovery.snapshots import CheckpointLoader, Snapshots
 from composer_lossguard.recovery.verifier import StateVerifier
 from composer_lossguard.recovery.weight_probes import WeightProbes
 from composer_lossguard.reporting.causes import Cause

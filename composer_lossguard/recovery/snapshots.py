@@ -1,5 +1,7 @@
 """Going back to a snapshot in host memory, each rank to its own shard, or to a checkpoint."""
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,15 +9,17 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.savers import CheckpointReader
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.recovery import host_memory
-from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
 from composer_lossguard.recovery.host_memory import HostStorage, aligned_size
+from composer_lossguard.reporting.console import Notices
+from composer_lossguard.step.extra_pass import Lockstep
 from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.step.state_copy import (
     SCHEDULED,
@@ -30,8 +34,47 @@ from composer_lossguard.step.state_copy import (
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
+_SECONDS_FOR_UPLOADS = 3600
+_SECONDS_BEFORE_EACH_TRY = (0, 1, 4)
 _SCALER_AND_EMA = ("scaler", "algorithms")
 _SHARD_CHECKPOINTS = "set fsdp_config.state_dict_type: sharded, since every rank loads a full checkpoint whole"
+
+
+class CheckpointLoader:
+    """Every rank calls it alike, and gets the same answer."""
+
+    def __init__(self, reader: CheckpointReader, ranks: Ranks, notices: Notices) -> None:
+        self._reader, self._ranks, self._notices = reader, ranks, notices
+        self._lockstep = Lockstep(ranks)
+        self.is_usable = reader.can_load_in_mid_run
+
+    def bytes_to_load(self, model: nn.Module, state_per_weight: float) -> float:
+        """On one rank. Of a full checkpoint, each holds the whole file."""
+        if not (self.is_usable and self._reader.has_full_checkpoints):
+            return 0
+        shards = fsdp.flat_shards(model)
+        sizes = [(p.numel() * p.element_size() * shards.get(id(p), 1), p.requires_grad) for p in model.parameters()]
+        return math.fsum(size * (state_per_weight if is_trained else 1) for size, is_trained in sizes)
+
+    def missing(self, paths: Sequence[str]) -> list[str]:
+        """Those that are surely gone."""
+        own = [path for path in paths if self._reader.is_missing(path)] if self._ranks.rank == 0 else []
+        return self._ranks.broadcast(own)
+
+    def load(self, path: str, besides_the_model: Sequence[str]) -> bool:
+        """`besides_the_model` are keys of Composer's State."""
+        if not self.is_usable:
+            return False
+        is_remote = self._reader.is_remote(path)
+        if is_remote:  # each rank's uploader knows only its own uploads
+            self._ranks.wait_until(self._reader.has_uploaded, _SECONDS_FOR_UPLOADS)
+        for seconds in _SECONDS_BEFORE_EACH_TRY if is_remote else (0,):
+            time.sleep(seconds)
+            self._lockstep.run(lambda: self._reader.read(path, besides_the_model))
+            if not self._lockstep.errors:
+                return True
+        self._notices.say_agreed(path, f"could not load the checkpoint {path} ({self._lockstep.errors[0]})")
+        return False
 
 
 def _local(tables: Any) -> list[Tensor]:

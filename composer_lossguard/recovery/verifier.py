@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.recovery.checkpoint_loader import CheckpointLoader
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.manager import RecoveryManager
+from composer_lossguard.recovery.snapshots import CheckpointLoader
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
