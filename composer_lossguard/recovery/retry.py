@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.recovery.replay import Replayer
+from composer_lossguard.recovery.replay import Replayer, save_bad_microbatch
 from composer_lossguard.recovery.row_independence import RowIndependence
-from composer_lossguard.recovery.saved_batches import save_bad_microbatch
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
