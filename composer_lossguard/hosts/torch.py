@@ -58,10 +58,11 @@ def report_overflow(scaler: GradScaler, optimizer: Optimizer, device: torch.devi
     record["found_inf_per_device"] = {device: torch.ones((), device=device)}
 
 
-def forget_forward(model: DistributedDataParallel) -> None:
+def forget_forward(model: nn.Module) -> None:
     """Stop DDP from waiting for a backward pass that was left out."""
-    model.reducer._reset_state()
-    model._has_rebuilt_buckets = False
+    if isinstance(model, DistributedDataParallel):
+        model.reducer._reset_state()
+        model._has_rebuilt_buckets = False
 
 
 def cancel_bucket_regrouping(model: nn.Module) -> None:

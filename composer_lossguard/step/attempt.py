@@ -12,7 +12,6 @@ from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.step.policy import Decision, Evidence
 from composer_lossguard.step.rank_report import RankReport, Violations
-from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.trace import Tracer
 from composer_lossguard.utils.batches import row_count, take_rows
 from composer_lossguard.utils.randomness import RandomState
@@ -114,7 +113,8 @@ class Attempt:
     """It only serves to find bad rows."""
     kept_microbatch: Any = None
     """A copy of the first, if the step asks for one."""
-    skipper: BackwardSkipper | None = None
+    is_backward_skipped: bool = False
+    """Under `skip_backward`, once some rank has had a loss that is not finite."""
     losses: LossRecord = field(default_factory=LossRecord)
     lookups: Violations = field(default_factory=Violations)
     errors: list[Detail] = field(default_factory=list)

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.hosts import fsdp, megablocks
 from composer_lossguard.hosts.ranks import Ranks
@@ -107,7 +106,7 @@ class ExtraPasses:
         result = self._lockstep.run(run_eagerly, before.before_write)
         if errors := self._lockstep.errors:
             fsdp.forget_failed_pass(model)
-            if isinstance(train_state.wrapper, DistributedDataParallel) and has_backward:
+            if has_backward:
                 forget_forward(train_state.wrapper)
             self._notices.say_agreed(purpose, f"could not {purpose} ({errors[0]}). Training goes on without it")
         fsdp.drop_gathered_weights(model)

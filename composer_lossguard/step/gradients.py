@@ -151,7 +151,7 @@ def share_gradient_pass(
 ) -> None:
     def clip(algorithm: GradientClipping, can_share: bool, apply: Callable[..., Any], *args: Any) -> None:
         attempt, threshold = current(), algorithm.clipping_threshold
-        if attempt.skipper and attempt.skipper.is_skipping:
+        if attempt.is_backward_skipped:
             return  # there may be no gradient at all, which value clipping crashes on
         if not can_share or algorithm.clipping_type != "norm" or attempt.clipping_norm is None:
             apply(*args)

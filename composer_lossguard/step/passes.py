@@ -11,13 +11,14 @@ from torch import Tensor
 
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import has_batch_norm
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.ranks import Ranks, all_equal
+from composer_lossguard.hosts.torch import forget_forward, has_batch_norm
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
 from composer_lossguard.step.loss_repair import MicrobatchRepair
+from composer_lossguard.step.loss_terms import Loss
 from composer_lossguard.step.rank_report import Violations
-from composer_lossguard.step.skip_backward import BackwardSkipper
 from composer_lossguard.step.state_copy import Buffers, DeviceStorage, StateCopy
 from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.verdict import Judge
@@ -45,7 +46,7 @@ class Passes:
         self._repair, self._tokens, self._judge = repair, tokens, judge
         self.needs_pairs = has_batch_norm(train_state.model)
         self._counting = Patches()
-        self._is_watched = False
+        self._is_watched = self._may_skip_backward = False
 
     def plan(self, step: Step) -> MicrobatchPlan:
         """From the untouched batch, without the rows that have been dropped."""
@@ -59,6 +60,7 @@ class Passes:
     def run(self, step: Step, attempt: Attempt) -> Findings:
         self.current, plan, lookups = attempt, attempt.plan, self._tokens.lookups
         self._is_watched = lookups is not None and lookups.is_new(step.batch)
+        self._may_skip_backward = self._skips_backward and not attempt.is_search
         if step.keeps_microbatch:
             attempt.kept_microbatch = copy_to_host(plan.microbatches[0])
         with Patches() as during:
@@ -71,8 +73,6 @@ class Passes:
             if attempt.tracer:
                 during.callback(attempt.tracer.release)
                 host.between_events(during, self._trainer, attempt.tracer.install)
-            if self._skips_backward and not attempt.is_search:
-                attempt.skipper = BackwardSkipper(self._train_state.wrapper, self._ranks, len(plan.microbatches))
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
         self._repair.end_attempt(attempt.logged_losses)
@@ -107,7 +107,7 @@ class Passes:
                 during.set(state, "train_metrics", None)
             # Composer divides by this count of samples or tokens on all ranks.
             losses = run(scaled, (batch_size or 1) * copies if copies else math.inf, is_final)
-        if attempt.skipper and attempt.skipper.is_skipping:
+        if attempt.is_backward_skipped:
             state.outputs = ()  # no backward pass has freed their graph
         return losses
 
@@ -123,13 +123,25 @@ class Passes:
         attempt.losses.add(loss)
         if attempt.tracer:
             attempt.tracer.watch_loss(loss.trained.values())
-        if attempt.skipper:
-            self._state.loss = attempt.skipper.before_backward(loss, attempt.losses.totals[-1]).for_composer()
+        if self._may_skip_backward and not attempt.is_backward_skipped:
+            self._agree_on_backward(attempt)
+        if attempt.is_backward_skipped:  # the same values, with a backward pass that ends at once
+            cut = {name: term.detach().requires_grad_().clone() for name, term in loss.terms.items()}
+            self._state.loss = Loss(cut, loss.form).for_composer()
+
+    def _agree_on_backward(self, attempt: Attempt) -> None:
+        """`skip_backward` spares all ranks the backward passes of a step that is already lost."""
+        count = len(attempt.plan.microbatches)
+        sums = self._ranks.sum({"bad": ~attempt.losses.totals[-1].isfinite(), "count": count, "squares": count**2})
+        # Every rank has a first microbatch. Past that, a collective is safe only if all have equally many.
+        self._may_skip_backward = all_equal(sums["count"], sums["squares"], self._ranks.count)
+        attempt.is_backward_skipped = self._may_skip_backward and sums["bad"] > 0
 
     def after_backward(self) -> None:
         self._repair.after_backward()
-        if self.current.skipper:
-            self.current.skipper.after_backward()
+        if self.current.is_backward_skipped:
+            forget_forward(self._train_state.wrapper)
+            fsdp.forget_forward(self._train_state.wrapper)
 
     def loss_failed(self, error: LossError) -> None:
         self.current.errors.append({"microbatch": len(self.current.losses.totals), "error": str(error)})
