@@ -15,7 +15,9 @@ from composer_lossguard.fit import Fit, GuardState
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
+from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.savers import loaded_path
+from composer_lossguard.hosts.stores import open_reporter
 from composer_lossguard.hosts.train_state import clock
 from composer_lossguard.moe.balancer import BiasUse
 from composer_lossguard.monitors.runner import new_memories
@@ -30,7 +32,6 @@ from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReport
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.recording import open_reporter, ranks_of
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
 from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.step.step import report_or_halt

@@ -4,11 +4,15 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from composer import State
 from composer.utils import dist
 from torch import Tensor
+
+from composer_lossguard.hosts.composer import device_of, out_of_memory_handshake
 
 T = TypeVar("T")
 
@@ -90,3 +94,7 @@ class Ranks:
 def all_equal(total: float, total_of_squares: float, count: int) -> bool:
     """Whether `count` whole numbers with these sums are all the same: their variance is exactly zero."""
     return int(total) ** 2 == count * int(total_of_squares)
+
+
+def ranks_of(state: State) -> Ranks:
+    return Ranks(device_of(state), partial(out_of_memory_handshake, state))

@@ -10,12 +10,15 @@ from typing import Any
 
 from composer import Logger, State
 from composer.loggers import LoggerDestination, MLFlowLogger, RemoteUploaderDownloader, WandBLogger
-from composer.utils import maybe_create_object_store_from_uri, parse_uri
+from composer.utils import format_name_with_dist, maybe_create_object_store_from_uri, parse_uri
 
 from composer_lossguard.errors import InputError
-from composer_lossguard.hosts.savers import ComposerSaver, Saver
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.savers import ComposerSaver, Saver, find_savers
 from composer_lossguard.reporting.folder import LOG_NAME
+from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, Outlets
 from composer_lossguard.reporting.uploads import Store
+from composer_lossguard.utils.text import say
 
 _SUBFOLDER = "lossguard"
 
@@ -114,3 +117,16 @@ def download_folder(uri: str, target: Path) -> None:
         raise
     except Exception as error:  # each store has errors of its own
         raise InputError(f"{uri} cannot be read: {error}") from None
+
+
+def open_reporter(
+    state: State, logger: Logger, ranks: Ranks, folder: str, counts: IncidentCounts, **more: Any
+) -> IncidentReporter:
+    name = format_name_with_dist(folder, str(state.run_name))
+    path, outlets = Path(name).expanduser().absolute(), Outlets(logger.log_metrics, **more)
+    if ranks.rank == 0:
+        try:
+            outlets.stores = find_stores(state, logger, find_savers(state, logger), path, name.strip("/"))
+        except Exception as error:  # it would stop rank 0 alone
+            say(f"the log stays on this node, because a place to copy it to failed: {error}")
+    return IncidentReporter(path, str(state.run_name), int(state.timestamp.batch), ranks, counts, outlets)

@@ -10,6 +10,7 @@ from torch import Tensor
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm, expert_biases
 from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.savers import has_just_exported, loaded_path
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.moe import quantiles
@@ -17,7 +18,6 @@ from composer_lossguard.moe.biased_choice import BiasedChoice
 from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
 from composer_lossguard.options.sections import BalancerOptions
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.recording import ranks_of
 from composer_lossguard.step.setup import run_length
 from composer_lossguard.step.state_copy import Table, write_in_place
 from composer_lossguard.utils.patching import Patches

@@ -12,6 +12,8 @@ from torch import Tensor
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, expert_biases
 from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.hosts.ranks import ranks_of
+from composer_lossguard.hosts.stores import open_reporter
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
 from composer_lossguard.options.sections import MonitorOptions
@@ -19,7 +21,6 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.recording import open_reporter, ranks_of
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.stored import Stored
 
