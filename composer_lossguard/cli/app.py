@@ -14,7 +14,7 @@ import typer
 
 from composer_lossguard import __version__
 from composer_lossguard.errors import LossGuardError
-from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW
+from composer_lossguard.options import DEFAULT_THRESHOLD, DEFAULT_WINDOW
 from composer_lossguard.utils.text import printable
 
 app = typer.Typer(

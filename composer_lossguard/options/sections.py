@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from composer_lossguard.options.defaults import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
+from composer_lossguard.options import DEFAULT_THRESHOLD, DEFAULT_WINDOW, MIN_WINDOW
 from composer_lossguard.options.values import Section, batches, choice, flag, names, number, text, whole, word
 
 # A key that the user writes overrides its preset.

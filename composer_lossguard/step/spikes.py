@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from composer_lossguard.options.defaults import MIN_WINDOW
+from composer_lossguard.options import MIN_WINDOW
 
 # The logarithm of a calm run's gradient norm still wanders by about this much.
 _LOG_NOISE = 0.3
