@@ -41,6 +41,7 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentReporter
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.extra_pass import ExtraPasses, Probe
@@ -57,7 +58,6 @@ from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.step.verdict import Judge
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.stored import Stored
 
 
 @dataclass(frozen=True)

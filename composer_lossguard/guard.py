@@ -29,14 +29,13 @@ from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.console import Notices, describe_options
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
-from composer_lossguard.reporting.stored_state import StoredState
+from composer_lossguard.reporting.stored_state import Stateful, StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
 from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.step.step import report_or_halt
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.stored import Stateful
 
 
 def _rates(state: State) -> list[float]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from composer import Algorithm, Callback, Event, Logger, State
 
-from composer_lossguard.utils.stored import Stateful
+from composer_lossguard.reporting.stored_state import Stateful
 
 
 class InjectedAlgorithm(Algorithm):

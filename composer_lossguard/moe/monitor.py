@@ -20,9 +20,8 @@ from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
-from composer_lossguard.reporting.stored_state import StoredState
+from composer_lossguard.reporting.stored_state import Stored, StoredState
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.stored import Stored
 
 _PREFIX = "moe"
 # With fewer assignments per expert than this, chance alone concentrates the load.

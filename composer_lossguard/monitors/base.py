@@ -14,10 +14,10 @@ from composer_lossguard.monitors.setup_rules import Mistake
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.curves import Trend
 from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
-from composer_lossguard.utils.stored import Stored
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
 

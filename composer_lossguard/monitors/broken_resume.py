@@ -7,7 +7,7 @@ from statistics import median
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.utils.stored import Stored
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.tensors import bounds, tensors_in
 
 _STEPS_COMPARED = 5

@@ -8,8 +8,8 @@ from typing import Any
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.batches import row_count
-from composer_lossguard.utils.stored import Stored
 from composer_lossguard.utils.text import listed, named_ranks
 
 _FIRST_KEPT, _LATEST_KEPT, _SAMPLED = 64, 128, 256

@@ -12,8 +12,8 @@ from composer_lossguard.hosts.transformers import is_encoder_decoder, logits_of
 from composer_lossguard.monitors.base import Monitor, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.batches import copy_to_host, token_ids
-from composer_lossguard.utils.stored import Stored
 
 # By chance, one trial on a small batch can look like a leak.
 _TRIALS = 8

@@ -18,9 +18,9 @@ from composer_lossguard.monitors.replica_drift import ReplicaDrift
 from composer_lossguard.monitors.schedule import Schedule
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.loss_repair import MicrobatchRepair
-from composer_lossguard.utils.stored import Stored
 
 MONITORS: list[type[Monitor]] = [
     BadLabels,

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from composer_lossguard.reporting.causes import StoredEnum
 from composer_lossguard.reporting.incidents import Detail
-from composer_lossguard.utils.stored import Stored
+from composer_lossguard.reporting.stored_state import Stored
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from composer_lossguard.recovery.tuning import TUNING
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.restore_points import RestorePoint
-from composer_lossguard.utils.stored import Stored
 
 
 @dataclass

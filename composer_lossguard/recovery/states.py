@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.reporting.causes import Action, StoredEnum
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.policy import Decision, Evidence
 from composer_lossguard.step.restore_points import RestorePoint
-from composer_lossguard.utils.stored import Stored
 
 
 class RecoveryState(StoredEnum):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from composer_lossguard.utils.stored import Stored
+from composer_lossguard.reporting.stored_state import Stored
 
 UNITS = ("steps", "samples", "tokens", "seconds")
 

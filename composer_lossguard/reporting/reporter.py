@@ -14,8 +14,8 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.console import Console
 from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.reporting.uploads import Store, Uploader
-from composer_lossguard.utils.stored import Stored
 from composer_lossguard.utils.text import printable, say
 
 T = TypeVar("T")

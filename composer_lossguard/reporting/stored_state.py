@@ -1,14 +1,33 @@
 """The guard's state in a checkpoint: named sections, each with one owner. Older formats are migrated."""
 
+import copy
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.utils.stored import Stateful
 
 FORMAT = 3
 Sections = dict[str, dict[str, Any]]
+
+
+class Stateful(Protocol):
+    """What a checkpoint can hold."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Stored:
+    """A dataclass of plain values with one owner. A field that a checkpoint lacks keeps its default."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(vars(self))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # In place, because others hold on to the object.
+        vars(self).update(vars(type(self)(**copy.deepcopy(state))))
 
 
 def _guard_format_1(state: dict[str, Any]) -> Sections:

@@ -11,8 +11,8 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from composer_lossguard.options.sections import SpikeOptions
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.spikes import Spike, SpikeRule
-from composer_lossguard.utils.stored import Stored
 
 LEVEL_STEPS = 16
 MIN_STEPS = 8

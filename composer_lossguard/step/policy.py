@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.curves import Curves
 from composer_lossguard.step.spikes import Spike
-from composer_lossguard.utils.stored import Stored
 
 NONFINITE = frozenset({Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD})
 # Losing this share of the rows over so many steps is no longer rare bad data.
