@@ -1,6 +1,7 @@
-"""Which sample of the dataset a row is. It is one of those served lately, and its content tells which."""
+"""Which sample of the dataset a row is: one of those served lately, and a fingerprint of its tokens tells which."""
 
 import copy
+import hashlib
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from composer_lossguard.data.fingerprints import fingerprint, real_tokens, row_fingerprints
 from composer_lossguard.data.quarantine import describe_dataset, read_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import datasets, foundry
@@ -19,6 +19,33 @@ from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
 _SPOT_CHECKS = 4
+
+
+def fingerprint(tokens: Any, padding: int | None) -> str:
+    tokens = np.asarray(tokens, dtype=np.int64)
+    if len(real := np.flatnonzero(tokens != padding)):
+        tokens = tokens[real[0] : real[-1] + 1]
+    return hashlib.blake2b(tokens.tobytes(), digest_size=8).hexdigest()
+
+
+def _column(batch: Mapping[str, Any], key: str, row: int) -> np.ndarray | None:
+    values: Any = batch.get(key)
+    return values[row].cpu().numpy() if getattr(values, "shape", None) == batch["input_ids"].shape else None
+
+
+def real_tokens(batch: Mapping[str, Any], row: int) -> np.ndarray:
+    tokens, mask = batch["input_ids"][row].cpu().numpy(), _column(batch, "attention_mask", row)
+    return tokens if mask is None else tokens[mask != 0]
+
+
+def row_fingerprints(batch: Mapping[str, Any], row: int, padding: int | None, position: int | None = None) -> list[str]:
+    """Of the whole row, and then of each sequence packed into it, or only of the one at `position`."""
+    tokens, sequences = batch["input_ids"][row].cpu().numpy(), _column(batch, "sequence_id", row)
+    found = [fingerprint(real_tokens(batch, row), padding)]
+    if sequences is not None:
+        numbers = np.unique(sequences) if position is None else sequences[position : position + 1]
+        found += [fingerprint(tokens[sequences == number], padding) for number in numbers if number >= 0]
+    return list(dict.fromkeys(found))
 
 
 def example_tokens(example: Any, collator: Any) -> np.ndarray:
