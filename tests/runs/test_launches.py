@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from composer_lossguard.cli.app import app
 from composer_lossguard.cli.demo.data import write_data
-from composer_lossguard.cli.demo.launch import free_port, train_command
+from composer_lossguard.cli.demo.run import free_port, train_command
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.report.summary import read_run

@@ -1,10 +1,14 @@
 """`lossguard demo`: two real llm-foundry runs at too high a rate, one guarded and one not."""
 
 import math
+import os
 import re
 import shutil
+import socket
 import statistics
 import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass
 from importlib.resources import files
 from importlib.util import find_spec
@@ -13,7 +17,6 @@ from pathlib import Path
 import yaml
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from composer_lossguard.cli.demo.launch import offline_environment, train_command
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.report.page import write_page
@@ -25,6 +28,33 @@ from composer_lossguard.utils.text import counted
 _MARKER = ".lossguard-demo"
 _RUNS = ("guarded", "unguarded")
 _AVERAGED = 10
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def train_command(config: str, ranks: int) -> list[str]:
+    address = ["--master_addr", "127.0.0.1", "--master_port", str(free_port())]
+    return ["composer", "-n", str(ranks), *address, "-c", "llmfoundry", "train", config]
+
+
+def offline_environment(folder: Path, uses_gpus: bool = False) -> dict[str, str]:
+    """This Python's own `composer`, one thread a rank, and caches that stay inside `folder`."""
+    return {
+        **os.environ,
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")]),
+        **({"NCCL_SOCKET_IFNAME": "lo"} if uses_gpus else {"CUDA_VISIBLE_DEVICES": ""}),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_HOME": str(folder.absolute() / "cache"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_OFFLINE": "1",
+    }
 
 
 @dataclass(frozen=True)
