@@ -18,16 +18,20 @@ ZLOSS = "router_zloss"
 AUX_LOSS = "aux_loss"
 
 
-class RouterZLoss:
-    """Takes the logits from the routers themselves, so it works whatever the model's own weight is."""
+class MoETerms:
+    """Adds the z-loss, from the routers' own logits, and logs the aux loss that Hugging Face folds into its total."""
 
     def __init__(
         self, model: nn.Module, options: LossOptions, patches: Patches, announce: Callable[[str, str], None]
     ) -> None:
-        self._announce = announce
+        self._announce, self._keep_zero = announce, options.zero_terms == "keep"
+        self._head = transformers.moe_head(model)
+        if self._head is not None and self._head.router_aux_loss_coef == 0:
+            transformers.cut_off_aux_loss(patches, self._head)
         self._asked_for = megablocks.configured_zloss_weight(model)
         self._weight = self._asked_for if options.router_zloss == "model" else float(options.router_zloss)
         self._logits: list[Tensor] = []
+        self._recording = False
         if options.router_zloss == 0:
             return
         routers = find_routers(model)
@@ -36,7 +40,6 @@ class RouterZLoss:
         if not self._weight:
             announce("zloss_zero", "loss.router_zloss is 'model' and the model's moe_zloss_weight is 0: none is added")
             return
-        self._recording = False
         for router in routers:
             patches.hook(router.on_logits(self._record))
 
@@ -76,20 +79,7 @@ class RouterZLoss:
         zloss = self._weight * torch.stack([x.float().logsumexp(-1).square().mean() for x in logits]).mean()
         return loss.with_terms({TOTAL: loss.total().mean() + zloss, ZLOSS: zloss})
 
-
-class AuxLoss:
-    """Hugging Face folds the aux loss into its total. This logs it beside that total."""
-
-    def __init__(
-        self, model: nn.Module, options: LossOptions, patches: Patches, announce: Callable[[str, str], None]
-    ) -> None:
-        self._head = transformers.moe_head(model)
-        self._keep_zero = options.zero_terms == "keep"
-        self._announce = announce
-        if self._head is not None and self._head.router_aux_loss_coef == 0:
-            transformers.cut_off_aux_loss(patches, self._head)
-
-    def terms(self, outputs: Any) -> dict[str, Tensor]:
+    def logged_terms(self, outputs: Any) -> dict[str, Tensor]:
         if self._head is None or not transformers.is_model_output(outputs):
             return {}
         coefficient, aux_loss = self._head.router_aux_loss_coef, outputs.get(AUX_LOSS)
@@ -104,16 +94,3 @@ class AuxLoss:
         if coefficient:
             return {AUX_LOSS: aux_loss.detach()}
         return {AUX_LOSS: torch.zeros_like(aux_loss)} if self._keep_zero else {}
-
-
-class MoETerms(RouterZLoss):
-    """Both, as the loss repair takes them."""
-
-    def __init__(
-        self, model: nn.Module, options: LossOptions, patches: Patches, announce: Callable[[str, str], None]
-    ) -> None:
-        super().__init__(model, options, patches, announce)
-        self._aux_loss = AuxLoss(model, options, patches, announce)
-
-    def logged_terms(self, outputs: Any) -> dict[str, Tensor]:
-        return self._aux_loss.terms(outputs)
