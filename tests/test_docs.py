@@ -1,5 +1,6 @@
 """The manual agrees with the code, its YAML loads, and its links lead somewhere."""
 
+import inspect
 import re
 
 import pytest
@@ -21,7 +22,11 @@ def leaves(section, prefix=""):
         if inner := subsection(field.annotation):
             yield from leaves(inner, f"{prefix}{name}.")
         else:
-            yield prefix + name, field
+            yield (
+                prefix + name,
+                field,
+                re.search(rf'^    {name}: .*?"""(.*?)"""', inspect.getsource(section), re.M | re.S)[1],
+            )
 
 
 @pytest.mark.parametrize("callback", sorted(CALLBACK_OPTIONS.keys() - {"loss_sanitizer"}))
@@ -35,7 +40,7 @@ def test_every_option_is_listed_with_its_default_and_help(callback):
         return "required" if field.is_required() else f"`{spelled[value] if isinstance(value, bool | None) else value}`"
 
     assert [(name, re.sub(r"(?<=\d)ba`", "`", value), text) for name, value, text in listed] == [
-        (name, default(field), field.description) for name, field in leaves(section)
+        (name, default(field), text) for name, field, text in leaves(section)
     ]
 
 

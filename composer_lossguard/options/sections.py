@@ -40,7 +40,11 @@ def _parse_folder(value: Any) -> str:
 Folder = Annotated[str, BeforeValidator(_parse_folder)]
 Flag = Annotated[bool, flag]
 Share = Annotated[float, number("a share from 0 to 1", lambda x: 0 <= x <= 1)]
-OptionalId = Annotated[int | None, whole(0, ", or null", {"null": None})]
+Positive = Annotated[float, number("a number above 0", lambda x: x > 0)]
+VariableName = Annotated[str | None, text("the NAME of an environment variable that holds the URL", r"[A-Za-z_]\w*")]
+Count = Annotated[int, whole(0, words={"off": 0})]
+Batches = Annotated[int, batches(1)]
+WarnOrRaise = Annotated[str, choice("warn", "raise", "ignore", off="ignore")]
 
 
 class ActionSection(Section):
@@ -54,19 +58,19 @@ class ActionSection(Section):
 class LossOptions(Section):
     """The `loss` section, and the options of `loss_sanitizer`."""
 
-    weights: dict[str, Annotated[float, number("a finite number", math.isfinite, {"off": 0})]] = Field(
-        default={}, description="Term to weight. When given, `total` is rebuilt from exactly these terms."
-    )
-    zero_terms: Annotated[str, choice("drop", "keep")] = Field(
-        default="drop", description="Whether a term of weight 0 is left out of the logs or logged as 0."
-    )
-    strict: Flag = Field(default=False, description="Raise instead of repairing.")
+    weights: dict[str, Annotated[float, number("a finite number", math.isfinite, {"off": 0})]] = Field(default={})
+    """Term to weight. When given, `total` is rebuilt from exactly these terms."""
+    zero_terms: Annotated[str, choice("drop", "keep")] = "drop"
+    """Whether a term of weight 0 is left out of the logs or logged as 0."""
+    strict: Flag = False
+    """Raise instead of repairing."""
     router_zloss: Annotated[
         float | Literal["model"],
         number(
             "a weight from 0 up, or model", lambda x: 0 <= x < math.inf, {"off": 0, "on": "model", "model": "model"}
         ),
-    ] = Field(default=0.0, description="Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.")
+    ] = 0.0
+    """Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`."""
 
     @field_validator("weights", mode="before")
     @classmethod
@@ -86,94 +90,79 @@ class LossOptions(Section):
 class TokenOptions(ActionSection):
     """The `tokens` section."""
 
-    action: Annotated[str, choice("skip", "replace", "raise", "ignore", off="ignore")] = Field(
-        default="skip", description="What to do with a batch that the model cannot index."
-    )
-    vocab_size: Annotated[int | None, whole(1, ", or null", {"null": None})] = Field(
-        default=None, description="Limit for ids and labels. Null takes the model's own embedding size."
-    )
-    unk_token_id: OptionalId = Field(
-        default=None,
-        description="Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token.",
-    )
-    ignore_index: Annotated[int, number("a whole number", float.is_integer)] = Field(
-        default=-100, description="The label that the model's loss ignores."
-    )
+    action: Annotated[str, choice("skip", "replace", "raise", "ignore", off="ignore")] = "skip"
+    """What to do with a batch that the model cannot index."""
+    vocab_size: Annotated[int | None, whole(1, ", or null", {"null": None})] = None
+    """Limit for ids and labels. Null takes the model's own embedding size."""
+    unk_token_id: Annotated[int | None, whole(0, ", or null", {"null": None})] = None
+    """Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token."""
+    ignore_index: Annotated[int, number("a whole number", float.is_integer)] = -100
+    """The label that the model's loss ignores."""
 
 
 class EvalOptions(ActionSection):
     """The `eval` section."""
 
-    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
-        default="warn", description="What to do about a non-finite evaluation loss, output or metric."
-    )
+    action: WarnOrRaise = "warn"
+    """What to do about a non-finite evaluation loss, output or metric."""
 
 
 class SpikeOptions(ActionSection):
     """The `spikes` section."""
 
-    action: Annotated[str, choice("warn", "skip", "clip", "ignore", off="ignore")] = Field(
-        default="warn", description="What to do about a spike in the loss or the gradient norm."
-    )
-    window: Annotated[int, batches(MIN_WINDOW)] = Field(
-        default=DEFAULT_WINDOW, description="How many ordinary steps the rule remembers."
-    )
-    threshold: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
-        default=DEFAULT_THRESHOLD, description="Height of a spike, in units of the curve's recent noise."
-    )
+    action: Annotated[str, choice("warn", "skip", "clip", "ignore", off="ignore")] = "warn"
+    """What to do about a spike in the loss or the gradient norm."""
+    window: Annotated[int, batches(MIN_WINDOW)] = DEFAULT_WINDOW
+    """How many ordinary steps the rule remembers."""
+    threshold: Positive = DEFAULT_THRESHOLD
+    """Height of a spike, in units of the curve's recent noise."""
 
 
 class DivergenceOptions(ActionSection):
     """The `divergence` section."""
 
-    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
-        default="warn",
-        description="For a loss far above its best, in a run without rollbacks. With them, it halts when none is left.",
-    )
+    action: WarnOrRaise = "warn"
+    """For a loss far above its best, in a run without rollbacks. With them, it halts when none is left."""
 
 
 class StabilityOptions(ActionSection):
     """The `stability` section."""
 
-    action: Annotated[str, choice("warn", "ignore", off="ignore")] = Field(
-        default="warn", description="Whether early signs of instability are measured and reported."
-    )
-    interval: Annotated[int, batches(1)] = Field(
-        default=50, description="Batches between measurements. They come sooner early on, and while a sign is rising."
-    )
+    action: Annotated[str, choice("warn", "ignore", off="ignore")] = "warn"
+    """Whether early signs of instability are measured and reported."""
+    interval: Batches = 50
+    """Batches between measurements. They come sooner early on, and while a sign is rising."""
 
 
 class RowOptions(ActionSection):
     """The `rows` section."""
 
-    action: Annotated[str, choice("skip", "drop", off="skip")] = Field(
-        default="skip", description="Whether a bad row costs the whole step, or only itself."
-    )
-    max_share: Share = Field(default=0.25, description="A step with a larger share of bad rows is skipped.")
-    repetition: Flag = Field(default=False, description="Rows that repeat 1 to 13 tokens 32 times or more are bad.")
-    quarantine: Annotated[str | None, text("the path of a local file", r"(?!.*://).+")] = Field(
-        default=None, description="A file of samples that are never trained on."
-    )
+    action: Annotated[str, choice("skip", "drop", off="skip")] = "skip"
+    """Whether a bad row costs the whole step, or only itself."""
+    max_share: Share = 0.25
+    """A step with a larger share of bad rows is skipped."""
+    repetition: Flag = False
+    """Rows that repeat 1 to 13 tokens 32 times or more are bad."""
+    quarantine: Annotated[str | None, text("the path of a local file", r"(?!.*://).+")] = None
+    """A file of samples that are never trained on."""
 
 
 class HealthOptions(ActionSection):
     """The `health` section."""
 
-    action: Annotated[str, choice("warn", "raise", "ignore", off="ignore")] = Field(
-        default="warn", description="What to do about faults that make no NaN and no spike."
-    )
-    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between checks.")
-    ignore: Annotated[list[str], names] = Field(
-        default=[], description="Causes, and patterns of parameter or loss term names, to say nothing of."
-    )
+    action: WarnOrRaise = "warn"
+    """What to do about faults that make no NaN and no spike."""
+    interval: Batches = 100
+    """Batches between checks."""
+    ignore: Annotated[list[str], names] = Field(default=[])
+    """Causes, and patterns of parameter or loss term names, to say nothing of."""
 
 
 class AlertOptions(Section):
     """The `alerts` section."""
 
-    url_env: Annotated[str | None, text("the NAME of an environment variable that holds the URL", r"[A-Za-z_]\w*")] = (
-        Field(default=None, description="The name of an environment variable that holds the URL to send alerts to.")
-    )
+    url_env: VariableName = None
+    """The name of an environment variable that holds the URL to send alerts to."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -183,26 +172,20 @@ class AlertOptions(Section):
 class RollbackOptions(Section):
     """The `rollback` section."""
 
-    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf})] = Field(
-        default=0, description="How often the run may roll back. Each calm stretch of 10 intervals earns one back."
-    )
-    interval: Annotated[int, batches(1)] = Field(default=100, description="Batches between snapshots.")
-    divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = Field(
-        default=1.5, description="A loss at this multiple of its best level has diverged."
-    )
-    lr_factor: Annotated[float, number("a number above 0, up to 1", lambda x: 0 < x <= 1, {"off": 1.0})] = Field(
-        default=1.0, description="Multiplies the learning rate after damage that the updates did."
-    )
-    snapshots: Annotated[int, whole(0, words={"off": 0})] = Field(
-        default=2, description="How many are kept in host memory. At 0 the run rolls back from checkpoints alone."
-    )
-
-    max_steps_undone: Annotated[int | None, batches(1, dict.fromkeys(["off", "null", "inf"]))] = Field(
-        default=None, description="No rollback goes further back than this."
-    )
-    keep_cut: Flag = Field(
-        default=True, description="Whether a resumed run keeps the learning-rate cut of its checkpoint."
-    )
+    max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf})] = 0
+    """How often the run may roll back. Each calm stretch of 10 intervals earns one back."""
+    interval: Batches = 100
+    """Batches between snapshots."""
+    divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = 1.5
+    """A loss at this multiple of its best level has diverged."""
+    lr_factor: Annotated[float, number("a number above 0, up to 1", lambda x: 0 < x <= 1, {"off": 1.0})] = 1.0
+    """Multiplies the learning rate after damage that the updates did."""
+    snapshots: Count = 2
+    """How many are kept in host memory. At 0 the run rolls back from checkpoints alone."""
+    max_steps_undone: Annotated[int | None, batches(1, dict.fromkeys(["off", "null", "inf"]))] = None
+    """No rollback goes further back than this."""
+    keep_cut: Flag = True
+    """Whether a resumed run keeps the learning-rate cut of its checkpoint."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -212,13 +195,12 @@ class RollbackOptions(Section):
 class SavedBatchOptions(Section):
     """The `saved_batches` section."""
 
-    max_count: Annotated[int, whole(0, words={"off": 0})] = Field(
-        default=8, description="How many offending microbatches `replay` keeps in the folder."
-    )
-    max_megabytes: Annotated[float, number("a number above 0", lambda x: x > 0)] = Field(
-        default=16, description="Size limit for each. A larger one is cut down to its offending rows, or left out."
-    )
-    upload: Flag = Field(default=False, description="Copy them to where the log goes. They hold training data.")
+    max_count: Count = 8
+    """How many offending microbatches `replay` keeps in the folder."""
+    max_megabytes: Positive = 16
+    """Size limit for each. A larger one is cut down to its offending rows, or left out."""
+    upload: Flag = False
+    """Copy them to where the log goes. They hold training data."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -228,34 +210,26 @@ class SavedBatchOptions(Section):
 class GuardOptions(Section):
     """The options of `loss_guard`."""
 
-    preset: Annotated[str, choice(*PRESETS, off="default")] = Field(
-        default="default", description="`unattended` also rolls back, lowers the rate, clips spikes and drops bad rows."
-    )
-    action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = Field(
-        default="skip", description="What to do with a non-finite step. `warn` is a dry run of the whole guard."
-    )
-    max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf})] = Field(
-        default=10, description="One more skip in a row than this, and the run rolls back or halts."
-    )
-    max_skip_fraction: Share = Field(
-        default=0.2, description="The same, as a share of `skip_window`; never fewer than `max_consecutive_skips`."
-    )
-    skip_window: Annotated[int, batches(1)] = Field(
-        default=500, description="Window for `max_skip_fraction`, capped at the run's length."
-    )
-    min_loss_scale: Annotated[float, number("a number from 0 up", lambda x: 0 <= x < math.inf, {"off": 0})] = Field(
-        default=1.0, description="Under fp16, the run halts when the loss scale would fall below this."
-    )
-    skip_backward: Flag = Field(
-        default=False, description="Agree before each backward pass, at one more all-reduce per microbatch."
-    )
-    replay: Annotated[str, choice("never", "diagnose", "retry", off="never", on="diagnose")] = Field(
-        default="never", description="Run the first non-finite step of a streak once more, to find where it began."
-    )
-    lr_scale: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf, {"off": 1.0})] = Field(
-        default=1.0, description="Multiplies every learning rate. A checkpoint cannot override it."
-    )
-    folder: Folder = Field(default="{run_name}/lossguard", description="Where rank 0 writes incidents and history.")
+    preset: Annotated[str, choice(*PRESETS, off="default")] = "default"
+    """`unattended` also rolls back, lowers the rate, clips spikes and drops bad rows."""
+    action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = "skip"
+    """What to do with a non-finite step. `warn` is a dry run of the whole guard."""
+    max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf})] = 10
+    """One more skip in a row than this, and the run rolls back or halts."""
+    max_skip_fraction: Share = 0.2
+    """The same, as a share of `skip_window`; never fewer than `max_consecutive_skips`."""
+    skip_window: Batches = 500
+    """Window for `max_skip_fraction`, capped at the run's length."""
+    min_loss_scale: Annotated[float, number("a number from 0 up", lambda x: 0 <= x < math.inf, {"off": 0})] = 1.0
+    """Under fp16, the run halts when the loss scale would fall below this."""
+    skip_backward: Flag = False
+    """Agree before each backward pass, at one more all-reduce per microbatch."""
+    replay: Annotated[str, choice("never", "diagnose", "retry", off="never", on="diagnose")] = "never"
+    """Run the first non-finite step of a streak once more, to find where it began."""
+    lr_scale: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf, {"off": 1.0})] = 1.0
+    """Multiplies every learning rate. A checkpoint cannot override it."""
+    folder: Folder = "{run_name}/lossguard"
+    """Where rank 0 writes incidents and history."""
     loss: LossOptions = LossOptions()
     tokens: TokenOptions = TokenOptions()
     eval: EvalOptions = EvalOptions()
@@ -280,28 +254,25 @@ class GuardOptions(Section):
 class MonitorOptions(Section):
     """The options of `moe_monitor`."""
 
-    interval: Annotated[int, batches(1)] = Field(default=10, description="Batches between measurements.")
-    per_layer: Flag = Field(default=False, description="Log each layer's figures too.")
-    collapse_threshold: Share = Field(
-        default=0.25, description="Load is concentrated when it spreads over no more than this share of spare experts."
-    )
-    patience: Annotated[int, whole(1)] = Field(
-        default=3, description="Concentrated measurements in a row that make a `router_collapse`."
-    )
-    folder: Folder = Field(
-        default="{run_name}/lossguard", description="Where incidents go when the run has no `loss_guard`."
-    )
+    interval: Batches = 10
+    """Batches between measurements."""
+    per_layer: Flag = False
+    """Log each layer's figures too."""
+    collapse_threshold: Share = 0.25
+    """Load is concentrated when it spreads over no more than this share of spare experts."""
+    patience: Annotated[int, whole(1)] = 3
+    """Concentrated measurements in a row that make a `router_collapse`."""
+    folder: Folder = "{run_name}/lossguard"
+    """Where incidents go when the run has no `loss_guard`."""
 
 
 class BalancerOptions(Section):
     """The options of `moe_balancer`."""
 
-    rate: Annotated[float, number("a share above 0, up to 1", lambda x: 0 < x <= 1)] = Field(
-        default=0.7, description="How far the bias moves towards balance in one step."
-    )
-    release: Annotated[float, number("a share from 0 to below 1", lambda x: 0 <= x < 1, {"off": 0})] = Field(
-        default=0.15, description="The last share of the run, in which the bias is given up. 0 keeps it."
-    )
+    rate: Annotated[float, number("a share above 0, up to 1", lambda x: 0 < x <= 1)] = 0.7
+    """How far the bias moves towards balance in one step."""
+    release: Annotated[float, number("a share from 0 to below 1", lambda x: 0 <= x < 1, {"off": 0})] = 0.15
+    """The last share of the run, in which the bias is given up. 0 keeps it."""
 
 
 IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")
@@ -313,26 +284,29 @@ LASTING = ("not_training", "flat_loss", "duplicate_data")
 class Fault(Section):
     """One fault to plant."""
 
-    kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)] = Field(description="What goes wrong.")
-    batch: Annotated[int, batches(0)] = Field(description="The zero-based batch that it strikes.")
-    rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = Field(
-        default=0, description="The rank that it strikes, or `all`."
-    )
-    microbatch: Annotated[int, whole(0)] = Field(default=0, description="The microbatch that it strikes.")
-    repeat: Annotated[int, whole(1)] = Field(default=1, description="How many batches in a row it strikes.")
-    module: str | None = Field(
-        default=None, description="The module that it strikes, if it strikes one. Null takes the first layer."
-    )
-    magnitude: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf)] = Field(
-        default=100, description="The factor by which a `spike` multiplies the loss, and a `divergence` a weight."
-    )
-    transient: Flag = Field(default=False, description="Spare a replay of the step, as a hardware glitch would.")
+    kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)]
+    """What goes wrong."""
+    batch: Annotated[int, batches(0)]
+    """The zero-based batch that it strikes."""
+    rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = 0
+    """The rank that it strikes, or `all`."""
+    microbatch: Annotated[int, whole(0)] = 0
+    """The microbatch that it strikes."""
+    repeat: Annotated[int, whole(1)] = 1
+    """How many batches in a row it strikes."""
+    module: str | None = None
+    """The module that it strikes, if it strikes one. Null takes the first layer."""
+    magnitude: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf)] = 100
+    """The factor by which a `spike` multiplies the loss, and a `divergence` a weight."""
+    transient: Flag = False
+    """Spare a replay of the step, as a hardware glitch would."""
 
 
 class InjectorOptions(Section):
     """The options of `fault_injector`."""
 
-    faults: list[Fault] = Field(default=[], description="The faults to plant.")
+    faults: list[Fault] = Field(default=[])
+    """The faults to plant."""
 
     @field_validator("faults", mode="before")
     @classmethod
