@@ -144,8 +144,9 @@ class Guard(Callback):
             )
         if not self._options.rollback.keep_cut:
             self._machine.lr.set_cut()
-        pairs = zip(self._asked_rates, _rates(state), strict=False)
-        for asked, loaded in [(asked, loaded) for asked, loaded in pairs if asked != loaded and loaded][:1]:
+        for asked, loaded in zip(self._asked_rates, _rates(state), strict=False):
+            if not loaded or asked == loaded:
+                continue
             self._notices.add(
                 "rate_overridden",
                 f"the checkpoint's learning rate, {loaded:g}, has overridden the configured {asked:g}. To train at "

@@ -81,7 +81,7 @@ def _through_upload_file(logger: LoggerDestination, state: State, prefix: str) -
 def find_stores(state: State, logger: Logger, savers: list[Saver], folder: Path, prefix: str) -> list[Store]:
     """For rank 0. `prefix` is the guard's folder as the user named it."""
     stores = []
-    for saver in [saver for saver in savers if isinstance(saver, ComposerSaver)][:1]:
+    if saver := next((saver for saver in savers if isinstance(saver, ComposerSaver)), None):
         beside = str(Path(saver.folder, _SUBFOLDER))
         if saver.store is not None:
             stores.append(_in_object_store(saver.uri(beside), partial(getattr, saver, "store"), beside))

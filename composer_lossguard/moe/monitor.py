@@ -162,7 +162,7 @@ class RouterMonitor(Callback):
     def _watch_for_collapse(self, loads: dict[str, Load], batch: int, state: State) -> None:
         options, streaks = self._options, self.streaks.streaks
         for name, load in loads.items():
-            streaks[name] = (streaks.get(name, 0) + 1) * load.is_concentrated(options.collapse_threshold)
+            streaks[name] = streaks.get(name, 0) + 1 if load.is_concentrated(options.collapse_threshold) else 0
         collapsed = [name for name in loads if streaks[name] == options.patience]
         if not collapsed:
             return

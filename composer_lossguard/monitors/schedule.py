@@ -41,4 +41,5 @@ class Schedule(Monitor):
             if any(kind.__name__.startswith("Decoupled") for kind in type(optimizer).__mro__):
                 for group in optimizer.param_groups:
                     lr = float(group.get("initial_lr", group["lr"]))
-                    yield from filter(None, [erasing_decay(lr, group.get("weight_decay", 0), steps)])
+                    if mistake := erasing_decay(lr, group.get("weight_decay", 0), steps):
+                        yield mistake

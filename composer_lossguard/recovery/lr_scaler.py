@@ -32,7 +32,9 @@ class LRScaler:
     def apply(self, cut: float) -> None:
         self.release()
         for key, factor in (("lr", self._lr_scale * cut), ("initial_lr", self._lr_scale)):
-            for group in self._train_state.groups if factor != 1 else ():
+            if factor == 1:
+                continue
+            for group in self._train_state.groups:
                 if (own := group.get(key)) is not None:
                     group[key] = _Scaled(own * factor) if isinstance(own, int | float) else own * factor
                     self._written.append((group, key, own, group[key], factor))

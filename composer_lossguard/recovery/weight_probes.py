@@ -153,10 +153,11 @@ class WeightProbes:
                 if (then := self._earlier_losses(point, [microbatch])) and math.isfinite(then[0]):
                     return Blame.WEIGHTS, point
         # Earlier weights fail too, or only the backward pass does. Do these weights get through earlier data?
-        for earlier in self.batches.between(-1, math.inf)[-1:]:
-            on_earlier = Step(step.number, step.epoch, earlier.microbatch, earlier.microbatch, is_scaled=step.is_scaled)
-            on_earlier.closure = step.closure
-            plan = MicrobatchPlan([copy.deepcopy(earlier.microbatch)])
-            aside = self._replayer.run_aside("tell bad data from bad weights", on_earlier, plan)
-            return Blame.DATA if aside and not aside[1].evidence.faults & NONFINITE else Blame.UNKNOWN, None
-        return Blame.DATA if now and not math.isfinite(now[0]) and points else Blame.UNKNOWN, None
+        if not (trained := self.batches.between(-1, math.inf)):
+            return Blame.DATA if now and not math.isfinite(now[0]) and points else Blame.UNKNOWN, None
+        earlier = trained[-1].microbatch
+        on_earlier = Step(step.number, step.epoch, earlier, earlier, is_scaled=step.is_scaled)
+        on_earlier.closure = step.closure
+        plan = MicrobatchPlan([copy.deepcopy(earlier)])
+        aside = self._replayer.run_aside("tell bad data from bad weights", on_earlier, plan)
+        return Blame.DATA if aside and not aside[1].evidence.faults & NONFINITE else Blame.UNKNOWN, None

@@ -81,7 +81,8 @@ def _explanation(cause: Cause, facts: Facts, details: Sequence[Detail]) -> str |
 def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
     """The learning rate is blamed only with evidence: a jump in it, a growing sign, or a cut that helped."""
     signs = [detail for detail in details if "remedy" in detail]
-    for sign in signs[:1]:
+    if signs:
+        sign = signs[0]
         where = f" in {sign['layer']!r}" if sign.get("layer") else ""
         value = f"{sign['value']:.3g}" if isinstance(sign.get("value"), float) else sign.get("value")
         remedy = str(sign["remedy"])
@@ -93,7 +94,8 @@ def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]
             yield "Lower the learning rate: it had jumped, or an early sign was growing, before the loss rose."
         if facts.tried and facts.option("rollback.lr_factor") == 1:
             yield "To have a rollback lower the learning rate, set rollback.lr_factor: 0.25."
-        yield from filter(None, [_worded(LOWER_LR, facts, details)])
+        if tip := _worded(LOWER_LR, facts, details):
+            yield tip
     elif any(detail.get("outside_update") for detail in details):
         yield "Look at the callbacks and the hardware, since something wrote to the weights between two steps."
     elif not signs:

@@ -95,8 +95,10 @@ def describe_options(options: GuardOptions, rolls_back_from: str | None, places:
         parts.append(f"rollback: up to {rollback.max_rollbacks} times from {rolls_back_from}{lowering}")
     else:
         parts.append("rollback: off")
-    parts += [f"lr_scale: {options.lr_scale:g}"] * (options.lr_scale != 1)
-    parts += [f"alerts: to the URL in {options.alerts.url_env}"] * bool(options.alerts.url_env)
+    if options.lr_scale != 1:
+        parts.append(f"lr_scale: {options.lr_scale:g}")
+    if options.alerts.url_env:
+        parts.append(f"alerts: to the URL in {options.alerts.url_env}")
     copies = f", and is copied to {' and '.join(places[1:])}" if places[1:] else ", and stays on this node"
     mode = f"{options.preset}, as a dry run" if options.dry_run else options.preset
     return f"on, with preset {mode} ({'; '.join(parts)}). The log goes to {places[0]}{copies}"

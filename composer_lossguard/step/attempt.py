@@ -41,7 +41,7 @@ def _planned(parts: list[Any], kept: Sequence[int], count: int, filler: Any, nee
     """BatchNorm refuses a single row, so with `needs_pairs` that goes in twice, at half the weight."""
     copies = [2 if needs_pairs and row_count(part) == 1 else 1 for part in parts]
     parts = [take_rows(part, [0, 0]) if times == 2 else part for part, times in zip(parts, copies, strict=True)]
-    fillers = [take_rows(filler, [0] * (1 + needs_pairs)) for _ in range(count - len(parts))]
+    fillers = [take_rows(filler, [0, 0] if needs_pairs else [0]) for _ in range(count - len(parts))]
     return MicrobatchPlan(parts + fillers, kept, copies + [0] * len(fillers))
 
 

@@ -45,7 +45,8 @@ class CheckpointKeeper:
         if (path := saver.next_path()) and (saver.can_be_loaded or not self._rotating):
             self._points.add_checkpoint(replace(point, path=path, can_be_loaded=saver.can_be_loaded))
         save(*args, **kwargs)
-        self._written[saver] += filter(None, [path])
+        if path:
+            self._written[saver].append(path)
         self._forget_rotated()
 
     def update_pins(self) -> None:

@@ -162,7 +162,8 @@ def with_spiking_rows(
 ) -> Incident:
     """`own_losses` holds each rank's hostname and loss, and `rows` those with the highest loss."""
     text = spike.text + (f", mostly on {named_ranks(ranks)}" if 0 < len(ranks) < len(own_losses) else "")
-    for top in rows[:1]:
+    if rows:
+        top = rows[0]
         text += f"; row {top['row']} on rank {top['rank']}{_sample(top)} has the highest loss, {top['loss']:.4g}"
         text += f": {top['text'][:80]!r}" if "text" in top else ""
     by_rank = [{"rank": rank, "host": own_losses[rank][0], "value": own_losses[rank][1]} for rank in ranks]

@@ -154,7 +154,7 @@ class StepPolicy:
         self.droppable: set[Cause] = set()
         """The causes for which a bad row is left out of its step."""
         if options.rows.action == "drop":
-            self.droppable = {Cause.BAD_ROW, *[Cause.BAD_TOKEN] * (options.tokens.action == "skip")}
+            self.droppable = {Cause.BAD_ROW, Cause.BAD_TOKEN} if options.tokens.action == "skip" else {Cause.BAD_ROW}
 
     @property
     def skip_window(self) -> int:

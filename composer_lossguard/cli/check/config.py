@@ -70,7 +70,8 @@ def in_data(config: TrainingYaml, settings: Settings, key: str, counts: Counter[
     tokens, responses = truncation(counts).values()
     if (worst := max(tokens, responses)) >= _WORTH_SAYING:
         problem = f"truncating to {length} tokens cuts {tokens:.0%} of the tokens"
-        problem += f" and {responses:.0%} of the responses" * settings.is_finetuning
+        if settings.is_finetuning:
+            problem += f" and {responses:.0%} of the responses"
         severity = "error" if worst >= _TOO_MUCH else "warning"
         yield ConfigFinding("truncation", length_key, problem, "Raise it, or split the samples.", severity)
     if settings.end_token is None or not counts["tokens"]:

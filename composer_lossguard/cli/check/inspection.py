@@ -125,12 +125,15 @@ class Inspector:
             return
         for read in block:
             problem = self._problem(read) if len(read.tokens) else None
-            if problem or self._sought:
-                named: Finding = {"sample": read.sample}
-                if self._settings.tokenizer is not None or self._sought:  # padding is no part of a fingerprint
-                    named["fingerprint"] = fingerprint(read.tokens, self._padding)
-                yield from [{**named, **problem}] if problem else ()
-                yield from [{**named, "kind": "found"}] if named.get("fingerprint") in self._sought else ()
+            if not (problem or self._sought):
+                continue
+            named: Finding = {"sample": read.sample}
+            if self._settings.tokenizer is not None or self._sought:  # padding is no part of a fingerprint
+                named["fingerprint"] = fingerprint(read.tokens, self._padding)
+            if problem:
+                yield {**named, **problem}
+            if named.get("fingerprint") in self._sought:
+                yield {**named, "kind": "found"}
 
     def _count(self, block: list[_Read], joined: np.ndarray) -> None:
         end = self._settings.end_token

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -101,14 +102,17 @@ def _read_loader(
         for finding in findings:
             if finding["kind"] == "found":
                 result.found.append(finding)
-            elif finding["kind"] != "unreadable_shard" or finding["sample"] not in unreadable:
-                unreadable |= {finding["sample"]} if finding["kind"] == "unreadable_shard" else set()
+            elif finding["sample"] not in unreadable:
+                if finding["kind"] == "unreadable_shard":  # each of its portions says so, by the shard's first sample
+                    unreadable.add(finding["sample"])
                 result.counts[finding["kind"]] += 1
-                result.bad += [finding] * (len(result.bad) < _MAX_LISTED)
+                if len(result.bad) < _MAX_LISTED:
+                    result.bad.append(finding)
     result.tokens, result.seconds, result.truncation = totals["tokens"], time.monotonic() - began, truncation(totals)
     result.config += in_data(config, settings, key, totals)
     result.checked.append(f"{key} ({result.samples} of {result.dataset})")
-    result.not_checked += [f"{size - result.samples} samples of {key}, beyond --limit"] * (result.samples < size)
+    if result.samples < size:
+        result.not_checked.append(f"{size - result.samples} samples of {key}, beyond --limit")
     if result.counts["no_label"] and "hf_name" in settings.dataset:
         result.notes.append("llm-foundry leaves a Hugging Face dataset's examples with no label out by itself.")
     return result, size
@@ -136,6 +140,14 @@ def _check_evaluations(config: TrainingYaml, limit: int | None, result: Result) 
             result.not_checked += own.not_checked
 
 
+@contextmanager
+def _or_not_checked(subject: str, result: Result) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ValueError, TypeError) as error:
+        result.not_checked.append(f"{subject}: {one_line(error, 200)}")
+
+
 def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Sequence[str]) -> Result:
     os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
     config = TrainingYaml(path, overrides)
@@ -151,17 +163,18 @@ def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Seque
         "the guard's options": lambda: result.config.extend(in_callbacks(config)),
         "the model's vocabulary and length": lambda: result.config.extend(in_model(config)),
         "the schedule and the weight decay": check_schedule,
-        "": lambda: _check_evaluations(config, limit, result),
     }
     for subject, run_check in parts.items():
-        try:
+        with _or_not_checked(subject, result):
             run_check()
-            result.checked += filter(None, [subject])
-        except (InputError, ValueError, TypeError) as error:
-            result.not_checked.append(f"{subject or 'the evaluations'}: {one_line(error, 200)}")
-    result.not_checked += [f"the end token and padding: {config.tokenizer_problem}"] * bool(config.tokenizer_problem)
+            result.checked.append(subject)
+    with _or_not_checked("the evaluations", result):
+        _check_evaluations(config, limit, result)
+    if config.tokenizer_problem:
+        result.not_checked.append(f"the end token and padding: {config.tokenizer_problem}")
     result.not_checked += [key for key in ("icl_tasks", "eval_gauntlet") if key in config.keys("")] + _NEVER_CHECKED
-    result.notes += [f"Only the first {_MAX_LISTED} are listed."] * (result.counts.total() > _MAX_LISTED)
+    if result.counts.total() > _MAX_LISTED:
+        result.notes.append(f"Only the first {_MAX_LISTED} are listed.")
     result.notes += [
         f"No sample that was read has the fingerprint {x}."
         for x in sought

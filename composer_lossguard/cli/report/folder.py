@@ -47,8 +47,8 @@ class RunFolder:
 
     def read(self, log: Path | None) -> None:
         """`log` stands in for the folder's own incident logs."""
-        for path in _parts(self.folder, RUN_NAME)[-1:]:
-            self.about = parse_run_file(decode(path.read_bytes()).encode())
+        if paths := _parts(self.folder, RUN_NAME):
+            self.about = parse_run_file(decode(paths[-1].read_bytes()).encode())
         records = self._read_records([log] if log else sorted(self.folder.glob(_LOGS)))
         latest = self.about.get("run") or (records[-1].get("run") if records else None)
         owners = [latest, None] if self.about.get("adopts") else [latest]

@@ -94,7 +94,7 @@ def write_page(run: Run, path: Path) -> None:
         verdict=run.verdict,
         headline=run.headline,
         facts=run.key_facts,
-        notes=run.notes + ["The folder has no history.csv, so there are no curves to plot."] * (history is None),
+        notes=run.notes if history else [*run.notes, "The folder has no history.csv, so there are no curves to plot."],
         charts=[*filter(None, charts)],
         advice=run.advice,
         counts={name: counts for name, counts in run.counts.items() if counts},

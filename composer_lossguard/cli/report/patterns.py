@@ -22,7 +22,9 @@ def bad_samples(entries: list[Entry]) -> dict[QuarantineEntry, list[int]]:
     batches: dict[tuple[int | None, str | None], list[int]] = defaultdict(list)
     remarks = {}
     for entry in entries:
-        for detail in entry.details if entry.cause not in ("spike", "transient") else ():
+        if entry.cause in ("spike", "transient"):
+            continue
+        for detail in entry.details:
             key = whole(detail.get("sample")), str(detail.get("fingerprint") or "") or None
             if key != (None, None) and entry.batch not in batches[key]:
                 batches[key].append(entry.batch)
