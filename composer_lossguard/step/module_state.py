@@ -25,9 +25,20 @@ def _is_users_helper(value: Any) -> bool:
     return hasattr(value, "__dict__") and not is_foreign and not isinstance(value, nn.Module | type)
 
 
+def _members(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
 def _refill(container: Any, contents: Any) -> None:
+    """Only if it has changed, since many kinds refuse to. Hugging Face's outputs also refuse `update`."""
+    if [*map(id, _members(container))] == [*map(id, _members(contents))]:
+        return
     container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(contents)
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
 
 
 def _address(tensor: Tensor) -> int | None:

@@ -11,7 +11,9 @@ from composer import DataSpec, Event
 from composer.utils import dist
 from torch import nn
 from torch.distributed.nn.functional import all_to_all_single
+from torch.fx.immutable_collections import immutable_dict
 from torch.nn.utils import prune
+from transformers.modeling_outputs import BaseModelOutput
 
 from composer_lossguard import MoEMonitor
 from tests.support.models import Measured, Net, edited, llama, mixtral, nan_in_row, regression_batch, token_batch
@@ -279,6 +281,7 @@ class Awkward(Net):
         "renorm",
         "unsaved buffer",
         "python's rng",
+        "last output",
     )
 
     def __init__(self, habits):
@@ -286,6 +289,7 @@ class Awkward(Net):
         self.habits, self._passes, self.history, self.cache = habits, 0, [], Cache()
         self.average, self.generator = torch.zeros(()), torch.Generator().manual_seed(0)
         self.teacher, self.table = nn.Linear(4, 1).requires_grad_(False), nn.Embedding(4, 1, max_norm=0.9)
+        self.output, self.settings = BaseModelOutput(last_hidden_state=torch.ones(1)), immutable_dict(weight=2)
         self.register_buffer("seen", torch.zeros(()), persistent=False)
 
     def forward(self, batch):
@@ -313,6 +317,9 @@ class Awkward(Net):
                 return self.teacher(x)
             case "renorm":
                 return self.table(torch.arange(4)).mean()
+            case "last output":
+                earlier, self.output = self.output, BaseModelOutput(last_hidden_state=x)
+                return self.settings["weight"] * earlier.last_hidden_state.mean()
             case "unsaved buffer":
                 return 1 / self.seen.add_(1).clone()
         return random.random()
