@@ -1,5 +1,6 @@
 """Everything that a forward pass can change in a module, remembered so that all of it can be put back."""
 
+import inspect
 import random
 import sys
 from collections import deque
@@ -17,12 +18,14 @@ from composer_lossguard.utils.tensors import is_expanded
 
 # Their objects are machinery, such as a tokenizer or a process group, and hold no state of the model.
 _LIBRARIES = {"torch", "composer", "composer_lossguard", "transformers", "tokenizers", "llmfoundry", "peft"}
+# A larger one is a table or a dataset, which a pass only reads and which would be slow to copy.
+_LARGEST_ARRAY = 1 << 20
 
 
 def _is_users_helper(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     is_foreign = package in _LIBRARIES or (package in sys.stdlib_module_names and package != "types")
-    return hasattr(value, "__dict__") and not is_foreign and not isinstance(value, nn.Module | type)
+    return not is_foreign and not isinstance(value, nn.Module | type)
 
 
 def _members(container: Any) -> list[Any]:
@@ -80,8 +83,21 @@ class ModuleState:
                 self._undo.append(partial(value.setstate, value.getstate()))
             elif isinstance(value, np.random.Generator):
                 self._undo.append(partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+            elif isinstance(value, np.random.RandomState):
+                self._undo.append(partial(value.set_state, value.get_state(legacy=False)))
+            elif isinstance(value, np.ndarray):
+                if value.flags.writeable and value.nbytes <= _LARGEST_ARRAY:
+                    self._undo.append(partial(np.copyto, value, value.copy()))
             elif _is_users_helper(value):
-                self._remember([vars(value)])
+                self._remember_helper(value)
+
+    def _remember_helper(self, helper: Any) -> None:
+        if hasattr(helper, "__dict__"):
+            self._remember([vars(helper)])
+        for name, slot in inspect.getmembers(type(helper)) if hasattr(helper, "__slots__") else ():
+            if inspect.ismemberdescriptor(slot) and hasattr(helper, name):
+                self._undo.append(partial(slot.__set__, helper, getattr(helper, name)))
+                self._remember([getattr(helper, name)])
 
     def _remember_tensor(self, tensor: Tensor) -> None:
         # A plain tensor with a gradient is an activation, or FSDP's view of a weight, and is never written to.

@@ -3,8 +3,10 @@
 import copy
 import pickle
 import random
+from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from composer import DataSpec, Event
@@ -268,6 +270,11 @@ class Cache:
         self.length, self.table = 0, None
 
 
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+
+
 class Awkward(Net):
     """Each of its habits changes something in a forward pass that later passes depend on."""
 
@@ -282,6 +289,8 @@ class Awkward(Net):
         "unsaved buffer",
         "python's rng",
         "last output",
+        "numpy",
+        "slots",
     )
 
     def __init__(self, habits):
@@ -290,6 +299,7 @@ class Awkward(Net):
         self.average, self.generator = torch.zeros(()), torch.Generator().manual_seed(0)
         self.teacher, self.table = nn.Linear(4, 1).requires_grad_(False), nn.Embedding(4, 1, max_norm=0.9)
         self.output, self.settings = BaseModelOutput(last_hidden_state=torch.ones(1)), immutable_dict(weight=2)
+        self.counts, self.legacy_rng, self.tally = np.zeros(2), np.random.RandomState(0), Tally()
         self.register_buffer("seen", torch.zeros(()), persistent=False)
 
     def forward(self, batch):
@@ -320,6 +330,12 @@ class Awkward(Net):
             case "last output":
                 earlier, self.output = self.output, BaseModelOutput(last_hidden_state=x)
                 return self.settings["weight"] * earlier.last_hidden_state.mean()
+            case "numpy":
+                self.counts[self.legacy_rng.randint(2)] += 1
+                return 1 / float(self.counts @ [1, 2])
+            case "slots":
+                self.tally.count += 1
+                return 1 / self.tally.count
             case "unsaved buffer":
                 return 1 / self.seen.add_(1).clone()
         return random.random()
