@@ -51,4 +51,4 @@ class EditDetector:
         now, self._after_update = self._sample(), before
         if before is None or now is None or now.shape != before.shape:
             return 0
-        return ((now - before).abs_() > _ROUNDING * before.abs()).any()
+        return ((now - before).abs() > _ROUNDING * before.abs()).any()

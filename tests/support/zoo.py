@@ -166,6 +166,15 @@ class LateMask(Net):
         return super().forward(batch) * (1 + 1 / self.passes)
 
 
+class Complex(Net):
+    def __init__(self):
+        super().__init__()
+        self.rotation = nn.Parameter(torch.randn(4, dtype=torch.cfloat))
+
+    def forward(self, batch):
+        return super().forward({"x": (batch["x"] * self.rotation).real})
+
+
 def convnet():
     layers = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 2)
     return ComposerClassifier(nn.Sequential(*layers), num_classes=2)
@@ -209,6 +218,7 @@ ZOO = {
     "ema and clipping": _entry(
         Net, regression_batch, lambda: [algorithms.EMA("5ba"), algorithms.GradientClipping("norm", 1.0)]
     ),
+    "complex weights": _entry(Complex, regression_batch),
     "sam": _entry(Net, regression_batch, lambda: [algorithms.SAM()]),
     "mixup and label smoothing": _entry(convnet, images, lambda: [algorithms.MixUp(), algorithms.LabelSmoothing()]),
     "own placeholder id": _entry(
