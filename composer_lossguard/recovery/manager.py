@@ -26,7 +26,7 @@ from composer_lossguard.step.step import StepExtension
 from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import tensors_in
+from composer_lossguard.utils.tensors import local_values, tensors_in
 
 
 class RecoveryManager(StepExtension):
@@ -122,7 +122,7 @@ class RecoveryManager(StepExtension):
         if step.decision.is_taken and not self._has_stepped:
             self._has_stepped = True
             self._state_check.accept_buffers()
-            size = sum(tensor.nbytes for _, tensor in tensors_in(step.attempt.kept_microbatch))
+            size = sum(local_values(tensor).nbytes for _, tensor in tensors_in(step.attempt.kept_microbatch))
             sums = self._ranks.sum({"bytes": size, "labels": token_ids(step.batch, "labels") is not None})
             batches.fit_to(sums["bytes"] / self._ranks.count)
             self._has_labels = sums["labels"] > 0

@@ -3,8 +3,10 @@
 import math
 
 import pytest
+import torch
 from composer import DataSpec
 
+from tests.support.models import regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import evaluator, train
 from tests.support.zoo import ZOO, prose
@@ -55,3 +57,12 @@ def test_ids_that_a_microbatch_transform_maps():
         return train(3, train_dataloader=loader, **ZOO["llama"](), **options)
 
     assert_untouched(run(guard={}), run())
+
+
+def test_a_batch_with_a_sparse_tensor():
+    def run(**options):
+        graphs = [{**regression_batch(index), "edges": torch.eye(8).to_sparse()} for index in range(3)]
+        loader = DataSpec(graphs, split_batch=lambda batch, size: [batch], get_num_samples_in_batch=lambda batch: 8)
+        return train(3, train_dataloader=loader, **options)
+
+    assert_untouched(run(guard={"preset": "unattended"}), run())
