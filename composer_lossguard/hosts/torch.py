@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed import ProcessGroup, get_world_size
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from composer_lossguard.utils.patching import absent
 from composer_lossguard.utils.tensors import local_values, tensors_in
@@ -119,6 +120,11 @@ def input_hooks(module: nn.Module) -> list[Any]:
 def is_in_backward() -> bool:
     """Where a forward pass can only be activation checkpointing's recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def outside_dispatch_modes() -> AbstractContextManager[Any]:
+    """For the guard's own work in a forward pass. Selective checkpointing would hand its results to the recompute."""
+    return _disable_current_modes()
 
 
 def unsynchronised_parameters(model: nn.Module) -> set[str]:

@@ -12,7 +12,7 @@ from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm, expert_bia
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.savers import has_just_exported, loaded_path
-from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.hosts.torch import is_compiled, outside_dispatch_modes
 from composer_lossguard.moe import quantiles
 from composer_lossguard.moe.biased_choice import BiasedChoice
 from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
@@ -146,7 +146,8 @@ class Balancer(Callback):
         biased = logits.float() + self.bias.strength * bias.to(logits.device)
         best = biased.topk(top_k + 1).indices
         if self._is_counting:
-            quantiles.count_margins(margins, biased, best, tokens_to_count(biased, self._real_tokens))
+            with outside_dispatch_modes():
+                quantiles.count_margins(margins, biased, best, tokens_to_count(biased, self._real_tokens))
         return best[:, :top_k].contiguous() if self.bias.strength else None
 
     def batch_end(self, state: State, logger: Logger) -> None:

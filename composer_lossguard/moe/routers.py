@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from composer_lossguard.hosts import foundry, megablocks, transformers
-from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.hosts.torch import clean_name, outside_dispatch_modes
 from composer_lossguard.utils.patching import UncopiedHook
 
 
@@ -39,11 +39,13 @@ class Router:
         """`receive` gets one row per token: its scores, and the experts that it goes to."""
 
         def from_chooser(module: nn.Module, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
-            receive(output[0].detach().reshape(-1, self.experts), output[2].reshape(-1, self.top_k))
+            with outside_dispatch_modes():
+                receive(output[0].detach().reshape(-1, self.experts), output[2].reshape(-1, self.top_k))
 
         def from_logits(logits: Tensor) -> None:
-            scores = logits.detach().reshape(-1, self.experts).softmax(-1, dtype=torch.float32)
-            receive(scores, scores.topk(self.top_k).indices)
+            with outside_dispatch_modes():
+                scores = logits.detach().reshape(-1, self.experts).softmax(-1, dtype=torch.float32)
+                receive(scores, scores.topk(self.top_k).indices)
 
         if self.returns_choice:
             return self.owner.register_forward_hook(UncopiedHook(from_chooser))

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from composer_lossguard.hosts import foundry
-from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs
+from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs, outside_dispatch_modes
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
 
@@ -100,11 +100,11 @@ class AttentionWatch(TorchFunctionMode):
             return
         name = self._inside[-1] if self._inside else f"attention {len(self.peaks)}"
         try:
-            with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(like.device.type, enabled=False), outside_dispatch_modes():
                 peak = measure()
+                self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
         except (IndexError, ValueError, RuntimeError):
-            return  # a layout that it does not know must not stop one rank
-        self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
+            pass  # a layout that it does not know must not stop one rank
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")

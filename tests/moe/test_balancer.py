@@ -16,6 +16,7 @@ from tests.support.costs import count_costs
 from tests.support.models import edited, mixtral, qwen_moe, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, fault, stopping_at, train
+from tests.support.zoo import selectively_checkpointed
 
 DATA = partial(token_batch, rows=8, length=8)
 
@@ -188,3 +189,14 @@ def test_the_bias_is_applied_in_evaluation_and_does_not_move_there():
         assert torch.equal(before, bias_of(state)) and model.train()
 
     assert balanced(callbacks=[At("batch_start", evaluate, [3])]).extra == balanced().extra
+
+
+def test_selective_checkpointing_is_not_handed_what_was_only_counted():
+    def checkpointed():
+        model = mixtral()
+        return selectively_checkpointed(model, model.model.model.layers[0], [torch.ops.aten.add.Tensor])
+
+    def run(model):
+        return train(4, model=model, data=DATA, callbacks=[MoEBalancer(release=0), MoEMonitor(interval=1)])
+
+    assert_same(run(checkpointed), run(mixtral))

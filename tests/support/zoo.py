@@ -11,6 +11,7 @@ from composer.models import ComposerClassifier, HuggingFaceModel
 from composer.utils import dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from tests.support.models import SMALL, VOCABULARY, Net, llama, mixtral, mpt, regression_batch, tokenizer, wrapped
 
@@ -175,6 +176,18 @@ class Complex(Net):
         return super().forward({"x": (batch["x"] * self.rotation).real})
 
 
+def selectively_checkpointed(model, layer, saved):
+    """The results of the operators `saved` are kept from the forward pass, and the rest is computed again."""
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
+    return model
+
+
+def keeping_its_products():
+    model, aten = torch_transformer(), torch.ops.aten
+    return selectively_checkpointed(model, model.layer, [aten.mm.default, aten.addmm.default, aten.bmm.default])
+
+
 def convnet():
     layers = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(64, 2)
     return ComposerClassifier(nn.Sequential(*layers), num_classes=2)
@@ -232,6 +245,7 @@ ZOO = {
     ),
     "prefix lm": _entry(prefix_lm, changed(lambda x, _: x["labels"][:, :4].fill_(-100).any() and {})),
     "torch's transformer": _entry(torch_transformer),
+    "selective checkpointing": _entry(keeping_its_products),
     "masks built late": _entry(
         LateMask, regression_batch, save_folder="checkpoints", save_interval="6ba", save_overwrite=True
     ),
