@@ -17,7 +17,6 @@ from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.hosts.torch import saved_buffer_names, tables_of
 from composer_lossguard.utils.patching import Patches, absent
-from composer_lossguard.utils.tensors import outside_model
 
 
 def missing_names() -> list[str]:
@@ -89,7 +88,7 @@ class TrainState:
     def _forget_layout(self, parent: nn.Module, *_: Any) -> None:
         # Slicing a ModuleList, as a forward pass may, fills a module that is not the model's.
         if parent in vars(self).get("modules", ()):
-            for name in ("modules", "buffer_owners", "_parameters", "_tables"):
+            for name in ("modules", "buffer_owners", "outside_parameters", "_parameters", "_tables"):
                 vars(self).pop(name, None)
 
     def notice_changes(self) -> None:
@@ -117,12 +116,18 @@ class TrainState:
         return {module: name for module, name in self.modules.items() if saved_buffer_names(module)}
 
     @cached_property
+    def outside_parameters(self) -> list[Tensor]:
+        """Those that only an optimizer knows."""
+        own = set(self.model.parameters())
+        return list(dict.fromkeys(p for group in self.groups for p in group["params"] if p not in own))
+
+    @cached_property
     def _parameters(self) -> list[Tensor]:
         own = dict.fromkeys(p for module in self.modules for p in module.parameters(recurse=False))
-        return [*own, *outside_model(self.model, self.optimizers)]
+        return [*own, *self.outside_parameters]
 
     def parameters(self) -> list[Tensor]:
-        """The model's, and then those that only an optimizer knows. It is the same list until one is added."""
+        """The model's, and then those outside it. It is the same list until one is added."""
         return self._parameters
 
     @property

@@ -21,7 +21,7 @@ from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.step.attempt import Attempt
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import bounds, local_values, nonfinite, outside_model
+from composer_lossguard.utils.tensors import bounds, local_values, nonfinite
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,6 @@ class GradientCheck:
         """`zero` has the device and the type of the sum."""
         self._train_state, self._rank_count, self._zero = train_state, rank_count, zero
         self._flat_shards = fsdp.flat_shards(train_state.model)
-        self._has_outside = bool(outside_model(train_state.model, train_state.optimizers))
         self.largest_safe = min(map(_largest_safe, train_state.groups), default=math.inf)
         """Below this norm no gradient can overflow the optimizer's state."""
         self.count = 0
@@ -66,7 +65,7 @@ class GradientCheck:
         """One pass over the gradients, with no host sync. A NaN or inf anywhere makes `square` non-finite."""
         groups: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
         flat_shards = self._flat_shards
-        is_shareable = not (flat_shards or self._has_outside)
+        is_shareable = not (flat_shards or self._train_state.outside_parameters)
         for parameter in self._train_state.parameters():
             if (gradient := parameter.grad) is None:
                 continue
@@ -87,7 +86,7 @@ class GradientCheck:
     def _pieces(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Name, parameter and this rank's part of each gradient."""
         named: list[tuple[str, Tensor]] = [*self._train_state.model.named_parameters()]
-        outside = outside_model(self._train_state.model, self._train_state.optimizers)
+        outside = self._train_state.outside_parameters
         named += [(f"optimizer parameter {index}", p) for index, p in enumerate(outside)]
         for name, parameter in named:
             if parameter.grad is not None:

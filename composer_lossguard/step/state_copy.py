@@ -15,7 +15,7 @@ from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import copy_all, saved_buffers
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import is_expanded, local_part, outside_model
+from composer_lossguard.utils.tensors import is_expanded, local_part
 
 # Schedulers own these, and the schedule does not rewind.
 SCHEDULED = {"params", "lr", "initial_lr", "swa_lr", "betas", "momentum", "weight_decay"}
@@ -81,7 +81,7 @@ class Weights:
     def read(self) -> Table:
         model = self._train_state.model
         fsdp.drop_gathered_weights(model)
-        outside = ((p, p, p.requires_grad) for p in outside_model(model, self._train_state.optimizers))
+        outside = ((p, p, p.requires_grad) for p in self._train_state.outside_parameters)
         storage = [entry for entry in (*fsdp.weight_storage(model), *outside) if not is_lazy(entry[1])]
         self._trained.update(key for key, _, is_trainable in storage if is_trainable or self._with_frozen)
         return {key: weight for key, weight, _ in storage if key in self._trained}

@@ -7,7 +7,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 try:
     from torch.distributed.tensor import DTensor
@@ -22,13 +21,6 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from tensors_in(item, f"{path}.{key}" if path else str(key))
-
-
-def outside_model(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    """The parameters that only an optimizer knows."""
-    own = set(model.parameters())
-    optimized = (p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
-    return list(dict.fromkeys(p for p in optimized if p not in own))
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 from composer import DataSpec
+from composer.algorithms import GradientClipping
 
 from tests.support.models import regression_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import evaluator, train
+from tests.support.training import At, evaluator, train
 from tests.support.zoo import ZOO, prose
 
 # Every health check is due by then, at this interval.
@@ -66,3 +67,15 @@ def test_a_batch_with_a_sparse_tensor():
         return train(3, train_dataloader=loader, **options)
 
     assert_untouched(run(guard={"preset": "unattended"}), run())
+
+
+def test_a_parameter_that_the_optimizer_gains_later_is_not_clipped_with_the_model():
+    def run(**options):
+        weight = torch.nn.Parameter(torch.ones(()))
+        callbacks = [
+            At("batch_start", lambda state: state.optimizers[0].add_param_group({"params": [weight]}), [2]),
+            At("after_loss", lambda state: setattr(state, "loss", state.loss * weight), range(2, 5)),
+        ]
+        return train(5, algorithms=[GradientClipping("norm", 0.01)], callbacks=callbacks, **options)
+
+    assert_untouched(run(guard={}), run())
