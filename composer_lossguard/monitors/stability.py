@@ -98,12 +98,12 @@ class StabilityMetrics:
     def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
         self._train_state, self._ranks = train_state, ranks
         self.attention = AttentionWatch(train_state.model)
-        self._trained: list[int] = []
+        self._trained: list[tuple[int, torch.Size]] = []
         self.sample = self._sample_of_trained()
         self._before: list[Tensor] = []
 
     def _sample_of_trained(self) -> WeightSample:
-        trained = [id(parameter) for parameter in self._train_state.parameters() if parameter.requires_grad]
+        trained = [(id(x), x.shape) for x in self._train_state.parameters() if x.requires_grad]
         is_the_same, self._trained = trained == self._trained, trained
         return self.sample if is_the_same and trained else WeightSample(self._train_state, self._ranks)
 

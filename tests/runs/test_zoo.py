@@ -7,7 +7,7 @@ import torch
 from composer import DataSpec
 from composer.algorithms import GradientClipping
 
-from tests.support.models import regression_batch
+from tests.support.models import edited, llama, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, evaluator, train
 from tests.support.zoo import ZOO, prose
@@ -79,3 +79,18 @@ def test_a_parameter_that_the_optimizer_gains_later_is_not_clipped_with_the_mode
         return train(5, algorithms=[GradientClipping("norm", 0.01)], callbacks=callbacks, **options)
 
     assert_untouched(run(guard={}), run())
+
+
+@pytest.mark.parametrize("size", [20, 80])
+def test_an_embedding_that_is_resized_in_mid_run(size):
+    def resize(state):
+        state.loss = state.outputs = None  # their graph knows the old shapes
+        state.model.model.resize_token_embeddings(size, mean_resizing=False)
+        state.optimizers[0].param_groups[0]["params"] = [*state.model.parameters()]
+        state.optimizers[0].state.clear()
+
+    def run(**options):
+        data = edited(prose, range(4, 8), lambda batch: batch["input_ids"][0, 1].fill_(size - 1))
+        return train(8, model=llama, data=data, callbacks=[At("batch_start", resize, [3])], **options)
+
+    assert_untouched(run(guard={"preset": "unattended"}), run())

@@ -17,7 +17,7 @@ class TokenCheck:
     """Checks the batch beforehand where its use is certain, and otherwise watches what the model does with it."""
 
     def __init__(self, model: nn.Module, options: TokenOptions, is_transformed: bool, is_compiled: bool) -> None:
-        self.vocabulary = read_vocabulary(model, options)
+        self._model, self._options, self.vocabulary = model, options, read_vocabulary(model, options)
         self._known = self.lookups = None
         self.is_blind = False
         if options.action == "ignore":
@@ -30,7 +30,15 @@ class TokenCheck:
             self.lookups = Lookups(model, self.vocabulary)
 
     def replace_bad_ids(self, batch: Any) -> tuple[Any, Violations]:
-        return self._known.replace_bad_ids(batch) if self._known else (batch, Violations())
+        if self._known is None:
+            return batch, Violations()
+        checked, found = self._known.replace_bad_ids(batch)
+        if isinstance(found.count, int) and found.count:  # a callback may have resized the embedding
+            now = read_vocabulary(self._model, self._options)
+            if now.indexes_directly and now != self.vocabulary:
+                self.vocabulary, self._known = now, KnownInputs(now, self._options)
+                return self._known.replace_bad_ids(batch)
+        return checked, found
 
     def watching(
         self, batch: Callable[[], Any], rows: Sequence[int], found: Violations
