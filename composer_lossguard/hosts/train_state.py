@@ -1,6 +1,6 @@
 """What is being trained, taken out of Composer's State for the parts that need no more than that."""
 
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,15 @@ def clock(state: State) -> list[float]:
     """The steps, samples, tokens and seconds that the run has been through."""
     now = state.timestamp
     return [now.batch.value, now.sample.value, now.token.value, now.total_wct.total_seconds()]
+
+
+def _with_wrapped(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """It, and those that it steps in turn, as ZeRO, Lookahead and combinations of Muon and AdamW do."""
+    yield optimizer
+    for value in vars(optimizer).values():
+        for inner in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(inner, Optimizer) and inner is not optimizer:
+                yield from _with_wrapped(inner)
 
 
 class Averaging:
@@ -73,7 +82,9 @@ class TrainState:
         """What the Trainer calls: the model, or DDP around it."""
         inner = [optimizer.base_optimizer for optimizer in state.optimizers if isinstance(optimizer, SAMOptimizer)]
         self.optimizers: list[Optimizer] = [*state.optimizers, *inner]
-        """Every optimizer that holds state. The one that the Trainer steps is first, and one inside SAM follows it."""
+        """The one that the Trainer steps, and then one inside SAM, which has parameter groups of its own."""
+        self.state_holders = [*dict.fromkeys(x for outer in state.optimizers for x in _with_wrapped(outer))]
+        """Every optimizer that holds state."""
         self.scaler, self.averaging = state.scaler, Averaging(state)
         self.tensor_parallel_degree = state.tp_config.tensor_parallel_degree if state.tp_config else 1
         mesh = state.device_mesh if self.tensor_parallel_degree > 1 else None

@@ -88,7 +88,7 @@ class Snapshots:
         """`more` is state outside the model that belongs with its weights, as the balancer's bias does."""
         self._train_state, self._ranks, self._loader = train_state, ranks, loader
         self._weights, self._buffers = Weights(train_state), Buffers(train_state)
-        self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.optimizers]
+        self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.state_holders]
         self._parts: list[Part] = [self._weights, self._buffers, *self._optimizers]
         self._parts += [Averages(train_state), LossScale(train_state), *more]
         self._more = more

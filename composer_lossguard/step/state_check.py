@@ -95,6 +95,6 @@ class StateCheck:
 
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         names: dict[Tensor, str] = {parameter: name for name, parameter in self._train_state.model.named_parameters()}
-        for optimizer in self._train_state.optimizers:
+        for optimizer in self._train_state.state_holders:
             for parameter, entries in optimizer.state.items():
                 yield from tensors_in(entries, names.get(parameter, "optimizer"))

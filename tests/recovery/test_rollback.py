@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from composer.algorithms import EMA
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch_optimizer import Lookahead
 
 from composer_lossguard import SetupError, TrainingHalted
 from composer_lossguard.recovery import host_memory
@@ -211,3 +213,18 @@ def test_the_snapshots_are_freed_when_the_fit_ends(monkeypatch):
     finally:
         gc.enable()
     assert during[-1] >= 2 and run.extra == 0
+
+
+WRAPPERS = {
+    "zero": lambda parameters: ZeroRedundancyOptimizer([*parameters], torch.optim.AdamW, lr=0.01),
+    "lookahead": lambda parameters: Lookahead(torch.optim.AdamW(parameters, lr=0.01), k=3),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_the_moments_of_a_wrapped_optimizer_go_back_too(name):
+    run = partial(train, 10, optimizer=WRAPPERS[name])
+    for guarded, oracle in on_ranks(
+        2, lambda: (run(guard=rolling(), faults=[fault("nan_weight", 6)]), run(without=range(4, 7)))
+    ):
+        assert_same(guarded, oracle)
