@@ -105,7 +105,7 @@ class ProgressCheck:
         """`movement` reads the samples too."""
         self._read_gradients()
         counts = self._count_moves() if movement else {}
-        rates = {p: float(group["lr"]) for group in self._train_state.groups for p in group["params"]}
+        rates = {p: float(group.get("lr") or 0) for group in self._train_state.groups for p in group["params"]}
         # A group at rate 0 beside others that train is a way to freeze layers.
         is_frozen_so = any(rates.values())
         return {

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.errors import TrainingHalted
+from composer_lossguard.errors import SetupError, TrainingHalted
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.torch import report_overflow
@@ -87,6 +87,8 @@ class GuardedStep:
                 losses = step.attempt.logged_losses
                 self._undo.undo_step()
 
+        if step.microbatches is None:
+            raise SetupError("the optimizer's step() did not call its closure, so Composer ran no forward pass")
         self._policy.commit(step.findings.evidence, step.decision)
         incidents = messages.incidents_of(step, self._policy)
         for extension in self._extensions:

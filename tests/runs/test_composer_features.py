@@ -229,3 +229,13 @@ def test_the_contract_of_a_callback(kind):
         trainer.close()
         trainer.close()
         assert fingerprint(trainer.state) == stock
+
+
+def test_an_optimizer_that_ignores_its_closure_is_named():
+    class Deaf(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step()
+
+    assert train(optimizer=Deaf).state == train(1, optimizer=Deaf).state, "unguarded, it silently trains nothing"
+    error = train(guard={}, optimizer=Deaf).error
+    assert isinstance(error, SetupError) and "closure" in str(error)
