@@ -193,10 +193,10 @@ def test_the_bias_is_applied_in_evaluation_and_does_not_move_there():
 
 def test_selective_checkpointing_is_not_handed_what_was_only_counted():
     def checkpointed():
-        model = mixtral()
-        return selectively_checkpointed(model, model.model.model.layers[0], [torch.ops.aten.add.Tensor])
+        model = qwen_moe(use_cache=False)
+        return selectively_checkpointed(model, model.model.model.layers[0], [torch.ops.aten.gather.default])
 
     def run(model):
         return train(4, model=model, data=DATA, callbacks=[MoEBalancer(release=0), MoEMonitor(interval=1)])
 
-    assert_same(run(checkpointed), run(mixtral))
+    assert_same(run(checkpointed), run(qwen_moe))
