@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from composer import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import between_events
@@ -47,22 +47,33 @@ def _spread(items: list[T], count: int) -> list[T]:
     return items[:: -(-len(items) // count) or 1]
 
 
+def _matrices(model: nn.Module) -> dict[str, list[fsdp.Piece]]:
+    by_layer = defaultdict(list)
+    for piece in sorted(fsdp.pieces(model), key=lambda piece: clean_name(piece.name)):
+        if piece.shape and 0 not in piece.shape and not _NO_MATRIX.search(piece.name):
+            by_layer[_layer_of(clean_name(piece.name))].append(piece)
+    return by_layer
+
+
+def _layers_to_watch(model: nn.Module) -> list[str]:
+    """Frozen ones too if there is room, as they may thaw. It is chosen once, while all ranks have the same model."""
+    by_layer = _matrices(model)
+    trained = [layer for layer, pieces in by_layer.items() if any(x.parameter.requires_grad for x in pieces)]
+    return [*by_layer] if len(by_layer) <= _LAYERS else _spread(trained, _LAYERS)
+
+
 class WeightSample:
     """Fixed positions in the whole weights. Each rank reads those that lie in its own shard."""
 
-    def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
-        by_layer = defaultdict(list)
-        for piece in sorted(fsdp.pieces(train_state.model), key=lambda piece: clean_name(piece.name)):
-            is_matrix = piece.shape and 0 not in piece.shape and not _NO_MATRIX.search(piece.name)
-            if is_matrix and piece.parameter.requires_grad:
-                by_layer[_layer_of(clean_name(piece.name))].append(piece)
-        chosen = {layer: _spread(x, _TENSORS_A_LAYER) for layer, x in _spread([*by_layer.items()], _LAYERS)}
-        self.layers = list(chosen)
-        self.width = median([piece.shape[-1] for x in chosen.values() for piece in x] or [1])
+    def __init__(self, model: nn.Module, layers: list[str], ranks: Ranks) -> None:
+        by_layer, self.layers = _matrices(model), layers
+        trained = ([piece for piece in by_layer[layer] if piece.parameter.requires_grad] for layer in layers)
+        chosen = [_spread(pieces, _TENSORS_A_LAYER) for pieces in trained]
+        self.width = median([piece.shape[-1] for x in chosen for piece in x] or [1])
         self._positions: list[tuple[Tensor, Tensor]] = []
         # Weighted so that over all of its replicas, a value counts once.
-        membership = torch.zeros(len(chosen), sum(map(len, chosen.values())), dtype=ranks.wide)
-        for layer, piece in ((layer, piece) for layer, x in enumerate(chosen.values()) for piece in x):
+        membership = torch.zeros(len(chosen), sum(map(len, chosen)), dtype=ranks.wide)
+        for layer, piece in ((layer, piece) for layer, x in enumerate(chosen) for piece in x):
             count, device = math.prod(piece.shape), local_values(piece.parameter).device
             # An odd stride does not fall into step with the width of a matrix.
             if len(positions := piece.local_positions(torch.arange(0, count, -(-count // _VALUES) | 1))):
@@ -99,13 +110,16 @@ class StabilityMetrics:
         self._train_state, self._ranks = train_state, ranks
         self.attention = AttentionWatch(train_state.model)
         self._trained: list[tuple[int, torch.Size]] = []
+        self._layers = _layers_to_watch(train_state.model)
         self.sample = self._sample_of_trained()
         self._before: list[Tensor] = []
 
     def _sample_of_trained(self) -> WeightSample:
         trained = [(id(x), x.shape) for x in self._train_state.parameters() if x.requires_grad]
         is_the_same, self._trained = trained == self._trained, trained
-        return self.sample if is_the_same and trained else WeightSample(self._train_state, self._ranks)
+        if is_the_same and trained:
+            return self.sample
+        return WeightSample(self._train_state.model, self._layers, self._ranks)
 
     def before_step(self) -> None:
         fsdp.drop_gathered_weights(self._train_state.model)

@@ -59,7 +59,7 @@ class RecoveryManager(StepExtension):
         self._curves_at: dict[RestorePoint, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._trainable = self._trainable_now()
         self._snapshot_due_at = self._quiet_from = 0
-        self._has_stepped = self._has_labels = self._has_new_trainable = False
+        self._has_stepped = self._has_labels = False
         machine.begin_fit(probes, self._restore)
         if machine.can_roll_back:
             edits.reset()
@@ -89,8 +89,9 @@ class RecoveryManager(StepExtension):
             self._scheduled_lr = self._lr_scaler.scheduled()
             self._apply_cut()
         if self._machine.can_roll_back and (trainable := self._trainable_now()) != self._trainable:
-            self._trainable, self._has_new_trainable = trainable, True
+            self._trainable = trainable
             self._snapshots.cover_thawed_weights()
+            self._edits.reset()
 
     def _trainable_now(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._train_state.parameters()]
@@ -182,7 +183,7 @@ class RecoveryManager(StepExtension):
     def wants_snapshot(self) -> bool:
         """It is put off while steps are skipped or spiking, so that it predates any trouble."""
         budgets, machine = self._policy.budgets, self._machine
-        if not machine.can_roll_back or (budgets.steps < self._snapshot_due_at and not self._has_new_trainable):
+        if not machine.can_roll_back or budgets.steps < self._snapshot_due_at:
             return False
         is_in_trouble = budgets.consecutive_skips or budgets.nonfinite_streak or machine.symptoms.is_far_up
         return budgets.steps >= self._quiet_from and not is_in_trouble
@@ -199,9 +200,6 @@ class RecoveryManager(StepExtension):
             self._snapshots.take(point, machine.points.snapshots)
             self._curves_at = {x: self._curves_at[x] for x in machine.points.snapshots if x is not point}
             self._curves_at[point] = self._policy.curves.state_dict(), self._signs.state_dict()
-        if self._has_new_trainable:
-            self._has_new_trainable = False
-            self._edits.reset()
         self._schedule_snapshot()
 
     @property

@@ -94,3 +94,13 @@ def test_an_embedding_that_is_resized_in_mid_run(size):
         return train(8, model=llama, data=data, callbacks=[At("batch_start", resize, [3])], **options)
 
     assert_untouched(run(guard={"preset": "unattended"}), run())
+
+
+@pytest.mark.parametrize("preset", ["default", "unattended"])
+def test_a_module_that_a_callback_adds_on_one_rank(preset):
+    def run(**options):
+        adding = At("batch_end", lambda state: state.model.module.add_module("probe", torch.nn.Linear(3, 3)), [3], 0)
+        return train(12, callbacks=[adding], **options)
+
+    for guarded, stock in on_ranks(2, lambda: (run(guard={"preset": preset}), run())):
+        assert_untouched(guarded, stock)
