@@ -87,7 +87,7 @@ class RecoveryMachine:
 
     def _follow(self, step: StepResult) -> None:
         earlier_peak_lr = self.lr.peak
-        self.lr.advance(step.scheduled_lr, step.steps_left)
+        self.lr.advance(step.evidence.scheduled_lr, step.steps_left)
         self.symptoms.follow(earlier_peak_lr)
         if self.state is RecoveryState.PROBATION and not self.remedies.is_in_probation(self._budgets.steps):
             self._move(Trigger.CLEARED)

@@ -83,6 +83,7 @@ class RecoveryManager(StepExtension):
         self._probes.wants_gap |= step.number + 1 >= self._policy.run_length and machine.memory.rollbacks > 0
         self._probes.before_step(step)
         self.scale_lr(until_it_ends)
+        step.scheduled_lr = self._scheduled_lr
 
     def before_update(self) -> None:
         if self._machine.lr.is_cut or self._options.lr_scale != 1:  # a callback may have set a rate inside the step
@@ -105,7 +106,7 @@ class RecoveryManager(StepExtension):
         steps_left = max(0, self._policy.run_length - step.number - 1)
         if self._signs.have_run_away:
             self._alarm = self._signs.runaway_alarm()  # a rollback rewinds the signs
-        result = StepResult(evidence, decision, self._scheduled_lr, steps_left, self._has_labels)
+        result = StepResult(evidence, decision, steps_left, self._has_labels)
         if outcome := machine.after_step(result):
             incidents = self._with_outcome(incidents, outcome, step.number)
             if outcome.action is Action.ROLLBACK and decision.is_taken and not self._options.dry_run:
@@ -140,7 +141,7 @@ class RecoveryManager(StepExtension):
             batch,
             steps_since=self._policy.budgets.steps - outcome.suspicion.began,
             alarm=self._alarm,
-            new_lr=lr.cap if lr.cap < math.inf else lr.scale * self._scheduled_lr,
+            new_lr=lr.cap if lr.cap < math.inf else lr.scale * lr.scheduled,
             lr_scale=options.lr_scale,
             tokens_a_step=self._work.tokens_a_step,
             is_dry_run=options.dry_run,

@@ -81,7 +81,6 @@ class StepResult:
 
     evidence: Evidence
     decision: Decision
-    scheduled_lr: float
     steps_left: float = math.inf
     has_labels: bool = False
 

@@ -147,6 +147,7 @@ class Step:
     randomness: RandomState | None = None
     is_scaled: bool = False
     """Whether an fp16 loss scaler is at work."""
+    scheduled_lr: float = 0.0
     keeps_microbatch: bool = False
     microbatches: Sequence[Any] | None = None
     """As Composer split the batch."""

@@ -34,6 +34,8 @@ class Evidence:
     faults: frozenset[Cause] = frozenset()
     loss: float = math.nan
     grad_norm: float = math.nan
+    scheduled_lr: float = 0.0
+    """The mean over the ranks, whose callbacks may each have set their own."""
     loss_scale: float | None = None
     """Under fp16, where a step is not finite: the scale, and in `backoff` what an overflow multiplies it by."""
     backoff: float = 1.0

@@ -41,6 +41,7 @@ class Counts(Generic[Number]):
     loss: Number
     """The logged total, which is not finite if that of any microbatch is not."""
     gradient_square: Number
+    scheduled_lr: Number
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Judge:
             content=step.content,
             loss=attempt.logged_losses[TOTAL_KEY].detach(),
             gradient_square=measured.square,
+            scheduled_lr=step.scheduled_lr,
         )
         verdict = agree(self._ranks, counts, attempt.logged_losses)
         attempt.clipping_norm = measured.clipping_norm
@@ -154,6 +156,7 @@ class Judge:
             faults=frozenset(cause for cause, is_there in is_found.items() if is_there),
             loss=sums.loss / self._ranks.count,
             grad_norm=math.sqrt(square),
+            scheduled_lr=sums.scheduled_lr / self._ranks.count,
             loss_scale=scale,
             backoff=self._scaler.get_backoff_factor() if self._scaler and scale is not None else 1.0,
             rows=int(sums.rows),

@@ -89,14 +89,14 @@ class SimulatedRun:
         loss = 2 + hardness + self.harm + 0.02 * math.sin(step**2)
         faults = {self.bad_cause} if step < self.bad_until else set()
         faults |= {Cause.NONFINITE_STATE, Cause.NONFINITE_LOSS} if self.harm == math.inf else set()
-        evidence = Evidence(frozenset(faults), loss, 1.0, has_edited_weights=event in OUTSIDE_EVENTS)
+        evidence = Evidence(frozenset(faults), loss, 1.0, self.lr, has_edited_weights=event in OUTSIDE_EVENTS)
         decision = self.policy.decide(evidence)
         self.policy.commit(evidence, decision)
         if decision.is_sound:
             self.trained.append(Trained(step, hardness, loss))
         if decision.is_taken:
             self.harm += self.harm_per_step + 0.05 * max(0, self.lr * self.machine.lr.factor(self.lr) - 1)
-        outcome = self.machine.after_step(StepResult(evidence, decision, self.lr, self.length - step - 1, True))
+        outcome = self.machine.after_step(StepResult(evidence, decision, self.length - step - 1, True))
         if outcome:
             self.outcomes.append((step, outcome))
         is_quiet = decision.cause is None and not self.machine.symptoms.is_far_up and self.harm < math.inf

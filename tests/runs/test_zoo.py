@@ -104,3 +104,18 @@ def test_a_module_that_a_callback_adds_on_one_rank(preset):
 
     for guarded, stock in on_ranks(2, lambda: (run(guard={"preset": preset}), run())):
         assert_untouched(guarded, stock)
+
+
+@pytest.mark.parametrize("preset", ["default", "unattended"])
+def test_ranks_whose_learning_rates_differ(preset):
+    """As they do under a schedule by the wall clock, or by each rank's own loss."""
+
+    def climb(state):
+        state.optimizers[0].param_groups[0]["lr"] += 1e-6
+
+    def run(**options):
+        return train(62, callbacks=[At("batch_end", climb, range(55), rank=1)], layout="fsdp2", **options)
+
+    guard = {"preset": preset, "health": {"interval": 10}}
+    for guarded, stock in on_ranks(2, lambda: (run(guard=guard), run())):
+        assert_untouched(guarded, stock)
