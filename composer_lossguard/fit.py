@@ -80,15 +80,15 @@ class Fit:
         self,
         trainer: Trainer,
         ranks: Ranks,
-        kept: GuardState,
+        guard_state: GuardState,
         samples: Samples,
         reporter: IncidentReporter,
         notices: Notices,
         patches: Patches,
         is_resumed: bool,
     ) -> None:
-        self._trainer, self._state, self._ranks, self._kept = trainer, trainer.state, ranks, kept
-        self._policy, self._options, self._machine = kept.policy, kept.policy.options, kept.machine
+        self._trainer, self._state, self._ranks, self._guard_state = trainer, trainer.state, ranks, guard_state
+        self._policy, self._options, self._machine = guard_state.policy, guard_state.policy.options, guard_state.machine
         self._samples, self._reporter, self._notices, self._patches = samples, reporter, notices, patches
         self.train_state, self._feed = TrainState(trainer.state, patches), host.BatchFeed(trainer)
         self._is_compiled, self._clock = is_compiled(trainer.state.model), clock(trainer.state)
@@ -148,14 +148,14 @@ class Fit:
             ranks,
             policy,
             machine,
-            self._kept.signs,
+            self._guard_state.signs,
             probes,
             self.snapshots,
             self._edits,
             self._state_check,
             self._undo,
             self._reporter,
-            self._kept.work,
+            self._guard_state.work,
         )
         self.verifier = StateVerifier(
             train_state,
@@ -176,10 +176,10 @@ class Fit:
     def _build_monitors(self, is_resumed: bool) -> list[StepExtension]:
         """Returns those that are a part of the step."""
         train_state, ranks, options, curves = self.train_state, self._ranks, self._options, self._policy.curves
-        probe, vocabulary, signs = self._probe, self.tokens.vocabulary, self._kept.signs
+        probe, vocabulary, signs = self._probe, self.tokens.vocabulary, self._guard_state.signs
         gates = {x.gate_name: x.gate for x in find_routers(train_state.model) if x.top_k == 1 and x.normalizes_weights}
         run = MonitoredRun(train_state, ranks, self._feed, probe, vocabulary, curves.trend, options, is_resumed, gates)
-        self._monitors = Monitors(run, self._kept.monitors)
+        self._monitors = Monitors(run, self._guard_state.monitors)
         spike_rows = SpikeRows(
             ranks, curves, probe, vocabulary.shifts_labels, lambda: self._state.outputs, self._name_rows
         )
@@ -237,7 +237,9 @@ class Fit:
         megablocks.clear_routing_counts()
         evidence, before, self._clock = self._step.current.findings.evidence, self._clock, clock(self._state)
         work = [now - then for now, then in zip(self._clock, before, strict=True)]
-        self._kept.work.count_step(work, self._recovery.is_step_kept, evidence.dropped_rows / max(evidence.rows, 1))
+        self._guard_state.work.count_step(
+            work, self._recovery.is_step_kept, evidence.dropped_rows / max(evidence.rows, 1)
+        )
         self.verifier.end_batch()
         steps_left, lr = self._policy.run_length - self.train_state.batch, self._machine.lr.current
         found = self._monitors.after_step(self._step.current, self._state, self.repair, lr, steps_left)

@@ -61,7 +61,7 @@ class Guard(Callback):
         self._ranks = ranks_of(state)
         self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), Signs()
         self._machine = machine = RecoveryMachine(self._policy, signs)
-        self._kept = GuardState(self._policy, signs, machine, new_memories(), LostWork())
+        self._guard_state = GuardState(self._policy, signs, machine, new_memories(), LostWork())
         self._notices = Notices(self._ranks.rank)
         self._patches, self._until_next_event = Patches(), Patches()
         self._asked_rates: list[float] = []
@@ -84,9 +84,9 @@ class Guard(Callback):
             "lr": machine.lr,
             "restore_points": machine.points,
             "records": self._counts,
-            "work": self._kept.work,
+            "work": self._guard_state.work,
             "moe": self._bias_use,
-            **self._kept.monitors,
+            **self._guard_state.monitors,
         }
         self._stored = StoredState("loss_guard", sections)
         self._algorithm = LossGuardAlgorithm(handlers, self._stored)
@@ -121,7 +121,7 @@ class Guard(Callback):
         lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
         dataset = self._samples.description if self._samples else None
         path, now = checkpoint.path if checkpoint else None, clock(self._state)
-        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._kept.work.lost, now)
+        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._guard_state.work.lost, now)
 
     def _before_halt(self) -> None:
         self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
@@ -167,7 +167,14 @@ class Guard(Callback):
             is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0
             self._is_first_fit = False
             self.fit = fit = Fit(
-                trainer, self._ranks, self._kept, self._samples, reporter, self._notices, self._patches, is_resumed
+                trainer,
+                self._ranks,
+                self._guard_state,
+                self._samples,
+                reporter,
+                self._notices,
+                self._patches,
+                is_resumed,
             )
             self._note_facts(loaded)
             snapshots = self._options.rollback.snapshots

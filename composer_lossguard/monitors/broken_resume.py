@@ -63,7 +63,7 @@ class BrokenResume(Monitor):
             return
         self._losses.append(step.terms["total"])
         now = median(self._losses)
-        allowed = max(_HIGHER_BY * self.run.trend.yardstick(self._level), _SIGMAS * self._noise)
+        allowed = max(_HIGHER_BY * self.run.trend.loss_unit(self._level), _SIGMAS * self._noise)
         if step.count == _STEPS_COMPARED and now - self._level > allowed:
             yield Incident(
                 self.cause,

@@ -29,7 +29,7 @@ class LastTest(Stored):
     tested_at: float = math.inf
 
 
-def _is_never_surprised(microbatch: Any, outputs: Any) -> bool | None:
+def _has_no_unlikely_token(microbatch: Any, outputs: Any) -> bool | None:
     """Real text always has some token that a model finds less likely than a guess among the batch's tokens."""
     logits, labels = logits_of(outputs), token_ids(microbatch, "labels")
     if logits is None or labels is None or logits.shape[:-1] != labels.shape:
@@ -56,7 +56,7 @@ class LabelLeak(Monitor):
         if not (is_time and has_fallen) or is_encoder_decoder(run.train_state.model):
             return
         microbatch, ignore_index = copy_to_host(step.last_microbatch), run.options.tokens.ignore_index
-        offset, is_suspect = label_offset(microbatch, ignore_index), _is_never_surprised(microbatch, step.outputs)
+        offset, is_suspect = label_offset(microbatch, ignore_index), _has_no_unlikely_token(microbatch, step.outputs)
         is_suspect = level < _SUSPICIOUS_SHARE * start if is_suspect is None else is_suspect
         if run.ranks.total(offset is None or not is_suspect) or offset is None:
             return

@@ -170,11 +170,11 @@ class Stability(StepExtension):
         self._interval, self._reporter = interval, reporter
         self._metrics = StabilityMetrics(train_state, ranks)
         self._can_watch = not is_compiled(train_state.wrapper)
-        self._is_looking = self._has_looked = self._wants_forward = False
+        self._is_measuring = self._has_measured = self._wants_forward = False
 
     def before_step(self, step: Step, until_it_ends: Patches) -> None:
-        self._is_looking = self._curves.age >= self._signs.look_at
-        if self._is_looking:
+        self._is_measuring = self._curves.age >= self._signs.look_at
+        if self._is_measuring:
             self._metrics.before_step()
             self._wants_forward = self._can_watch
             between_events(until_it_ends, self._trainer, self._watch_first_forward)
@@ -189,7 +189,7 @@ class Stability(StepExtension):
             patches.wrap(self._model, "forward", forward)
 
     def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
-        if not (self._is_looking and step.decision.is_taken):
+        if not (self._is_measuring and step.decision.is_taken):
             return incidents
         readings = self._metrics.after_step(getattr(self._trainer.state, "outputs", None))
         self._log(step.number, readings)
@@ -206,8 +206,8 @@ class Stability(StepExtension):
             each = {f"stability/{layer or 'model'}/{sign}": x for layer, x in by_layer.items() if len(by_layer) > 1}
             self._reporter.metrics({f"stability/{sign}": by_layer[sign.reported_layer(by_layer)], **each})
             self._reporter.measure(batch, sign.value, by_layer)
-        if not self._has_looked and self._metrics.attention.has_attention and Sign.ATTENTION_LOGIT not in readings:
+        if not self._has_measured and self._metrics.attention.has_attention and Sign.ATTENTION_LOGIT not in readings:
             self._reporter.note(
                 "this model hides its attention logits, as a compiled one does. The other early signs are watched"
             )
-        self._has_looked = True
+        self._has_measured = True

@@ -112,7 +112,7 @@ class RecoveryMachine:
         if suspicion.symptom is Symptom.WEIGHTS_EDITED and suspicion.began == self.memory.rolled_back_at:
             return self._start_new_baseline(replace(found, action=Action.WARN, restored=None))  # so it is meant
         if not self._may_act(found, step):
-            return self._conclude(found, Action.WARN if self._is_news(suspicion) else Action.TAKE)
+            return self._conclude(found, Action.WARN if self._is_unreported_divergence(suspicion) else Action.TAKE)
         return self._remedy(found, step.steps_left)
 
     def _steps_to_next_test(self, suspicion: Suspicion) -> int:
@@ -148,7 +148,7 @@ class RecoveryMachine:
         is_sure = is_ordinary_loss or symptom is Symptom.WEIGHTS_EDITED or self._signs.have_run_away
         return is_sure and found.blame is Blame.WEIGHTS and self.symptoms.watches_loss
 
-    def _is_news(self, suspicion: Suspicion) -> bool:
+    def _is_unreported_divergence(self, suspicion: Suspicion) -> bool:
         """Whether the loss has diverged, and the user has not been told."""
         return suspicion.symptom in _IN_THE_LOSS and self.symptoms.is_far(suspicion) and not self.memory.is_diverged
 
@@ -161,7 +161,10 @@ class RecoveryMachine:
         has_diverged = suspicion.symptom in _IN_THE_LOSS and self.symptoms.is_far(suspicion)
         if suspicion.symptom in _CANNOT_TRAIN_ON or (has_diverged and may_halt):
             return self._conclude(done, Action.HALT)
-        is_told = self._is_news(suspicion) or suspicion.symptom in (Symptom.ODD_DATA_ENDED, Symptom.LAST_STEP)
+        is_told = self._is_unreported_divergence(suspicion) or suspicion.symptom in (
+            Symptom.ODD_DATA_ENDED,
+            Symptom.LAST_STEP,
+        )
         return self._conclude(done, Action.WARN if is_told else Action.TAKE)
 
     def _conclude(self, found: Outcome, action: Action) -> Outcome:

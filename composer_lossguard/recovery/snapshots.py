@@ -94,7 +94,7 @@ class Snapshots:
         self._more = more
         self._taken: dict[RestorePoint, StateCopy] = {}
         self._spare: list[StateCopy] = []
-        self._set_aside = StateCopy(train_state, HostStorage(ranks.device))
+        self._stash = StateCopy(train_state, HostStorage(ranks.device))
         self._written_by_steps: set[str] | None = None
 
     def allocate(self, count: int) -> str:
@@ -121,7 +121,7 @@ class Snapshots:
     def release(self) -> None:
         """Give the memory back now. What follows a fit, such as an export or another fit, may need it."""
         self._taken, self._spare = {}, []
-        self._set_aside = StateCopy(self._train_state, HostStorage(self._ranks.device))
+        self._stash = StateCopy(self._train_state, HostStorage(self._ranks.device))
 
     def _shortage(self, own_bytes: float) -> str | None:
         everyone = self._ranks.gather((self._ranks.hostname, int(own_bytes), host_memory.usable_bytes()))
@@ -161,7 +161,7 @@ class Snapshots:
         buffers = self._buffers.read()
         trained = set(buffers) if self._written_by_steps is None else self._written_by_steps
         left_out = trained | {name for name, _ in nonfinite([*buffers.items()])}
-        self._set_aside.capture([Buffers(self._train_state, left_out)])
+        self._stash.capture([Buffers(self._train_state, left_out)])
         if point.path is None:
             self._taken[point].restore()
         else:
@@ -171,24 +171,24 @@ class Snapshots:
                 return False
             for group, values in zip(self._train_state.groups, scheduled, strict=True):
                 group.update(values)
-        self._set_aside.restore()
+        self._stash.restore()
         return True
 
     @contextmanager
     def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:
         """The model holds the point's weights, if they can be had, and afterwards its own again."""
         weights = self._weights if point.path is None else Weights(self._train_state, with_frozen=True)
-        self._set_aside.capture([weights, self._buffers, *self._more])
+        self._stash.capture([weights, self._buffers, *self._more])
         try:
             if point.path is None:
                 self._taken[point].restore([self._weights, *self._more])
                 yield True
             else:
                 is_loaded = self._load(point.path, ())
-                self._set_aside.restore([self._buffers])
+                self._stash.restore([self._buffers])
                 yield is_loaded
         finally:
-            self._set_aside.restore()
+            self._stash.restore()
 
     def _load(self, path: str, besides_the_model: Sequence[str]) -> bool:
         self._train_state.wrapper.zero_grad(set_to_none=True)  # a load needs the room

@@ -41,7 +41,7 @@ class Symptoms:
         return self._trend.has_risen(TUNING.mild_rise, TUNING.rise_sigmas)
 
     def is_far(self, suspicion: Suspicion) -> bool:
-        return suspicion.level - suspicion.expected >= self.far_rise * self._trend.yardstick(suspicion.expected)
+        return suspicion.level - suspicion.expected >= self.far_rise * self._trend.loss_unit(suspicion.expected)
 
     def point_at_lr(self, suspicion: Suspicion) -> bool:
         return self._signs.have_run_away or self._memory.lr_jumped_at >= max(0, suspicion.began - LEVEL_STEPS)
@@ -61,7 +61,7 @@ class Symptoms:
         if step.decision.cause is Cause.NONFINITE_STATE:
             return Suspicion(Symptom.NONFINITE_STATE, self._budgets.steps)
         if step.decision.is_over_budget and self._options.rollback.max_rollbacks and not self._options.dry_run:
-            return Suspicion(Symptom.TOO_MANY_SKIPS, self._budgets.trouble_began(self._options))
+            return Suspicion(Symptom.TOO_MANY_SKIPS, self._budgets.first_counted_skip(self._options))
         return None
 
     def of_sound_step(self, step: StepResult, pending: Suspicion | None) -> Suspicion | None:
@@ -104,7 +104,7 @@ class Symptoms:
 
     def _has_dropped(self, loss: float, level_before: float) -> bool:
         recent = self._trend.recent[:-1]
-        is_back = loss - level_before < self.far_rise / 2 * self._trend.yardstick(level_before)
+        is_back = loss - level_before < self.far_rise / 2 * self._trend.loss_unit(level_before)
         return is_back or (len(recent) >= _LAG and loss < min(recent) - TUNING.standard_errors * self._trend.noise)
 
     def _has_worsened(self, pending: Suspicion, now: Suspicion) -> bool:

@@ -1,4 +1,4 @@
-"""Every number that tunes recovery. Shares of the loss are shares of `Trend.yardstick`, so they have no unit."""
+"""Every number that tunes recovery. Shares of the loss are shares of `Trend.loss_unit`, so they have no unit."""
 
 from dataclasses import dataclass
 

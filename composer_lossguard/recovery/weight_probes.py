@@ -124,7 +124,7 @@ class WeightProbes:
         own = self.batches.between(point.step, point.step) if point else []
         trained, current = self._means([x.loss for x in old + new + own]), [self._current[x] for x in old + new]
         at, end = len(old), len(old + new)
-        scale = self._trend.yardstick(sum(trained[:at]) / at) or 1.0
+        scale = self._trend.loss_unit(sum(trained[:at]) / at) or 1.0
         compared = Comparison(scale, trained[:at], trained[at:end], current[:at], current[at:])
         if point is None:
             return compared

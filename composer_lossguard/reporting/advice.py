@@ -94,7 +94,7 @@ def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]
             yield "Lower the learning rate: it had jumped, or an early sign was growing, before the loss rose."
         if facts.tried and facts.option("rollback.lr_factor") == 1:
             yield "To have a rollback lower the learning rate, set rollback.lr_factor: 0.25."
-        if tip := _worded(LOWER_LR, facts, details):
+        if tip := _tip_text(LOWER_LR, facts, details):
             yield tip
     elif any(detail.get("outside_update") for detail in details):
         yield "Look at the callbacks and the hardware, since something wrote to the weights between two steps."
@@ -102,7 +102,7 @@ def _about_the_updates(facts: Facts, details: Sequence[Detail]) -> Iterator[str]
         yield "Nothing points at the learning rate, so look at what changed in the data, the model or the optimizer."
 
 
-def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
+def _specific_advice(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[str]:
     if cause in (Cause.DIVERGENCE, Cause.INSTABILITY):
         yield from _about_the_updates(facts, details)
     if cause not in (*_NUMERIC, Cause.DIVERGENCE):
@@ -118,7 +118,7 @@ def _leads(cause: Cause, facts: Facts, details: Sequence[Detail]) -> Iterator[st
         yield "float16 overflows above 65504, so set precision: amp_bf16 if the GPUs allow it."
 
 
-def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
+def _tip_text(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
     if not tip.setting:
         return tip.text
     option, value = tip.setting.split(": ")
@@ -136,5 +136,5 @@ def _worded(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None:
 def advise(cause: Cause, facts: Facts, details: Sequence[Detail]) -> list[str]:
     if explanation := _explanation(cause, facts, details):
         return [explanation]
-    tips = (_worded(tip, facts, details) for tip in cause.traits.tips)
-    return [*_leads(cause, facts, details), *filter(None, tips)][:_MOST_SENTENCES]
+    tips = (_tip_text(tip, facts, details) for tip in cause.traits.tips)
+    return [*_specific_advice(cause, facts, details), *filter(None, tips)][:_MOST_SENTENCES]

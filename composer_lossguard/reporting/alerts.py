@@ -37,7 +37,7 @@ def _is_plain(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def _inert(text: str) -> str:
+def _without_mentions(text: str) -> str:
     """Slack reads <...> as a mention or a link, and other services read @name."""
     return (
         printable(text, _MAX_LINE)
@@ -56,7 +56,7 @@ class Alerts:
         self._sent_at: dict[str, float] = {}
         self._held_back: Counter[str] = Counter()
         self._senders: list[threading.Thread] = []
-        self._has_complained = False
+        self._has_warned = False
 
     def send(self, incident: Incident, advice: list[str], footer: list[str]) -> None:
         action, now = incident.action, time.monotonic()
@@ -73,7 +73,7 @@ class Alerts:
             lines.append("Not sent, to limit the rate: " + ", ".join(f"{n} x {x}" for x, n in self._held_back.items()))
             self._held_back.clear()
         sender = threading.Thread(
-            target=self._send, args=["\n".join(map(_inert, lines))], name="lossguard alert", daemon=True
+            target=self._send, args=["\n".join(map(_without_mentions, lines))], name="lossguard alert", daemon=True
         )
         self._senders = [*(other for other in self._senders if other.is_alive()), sender]
         sender.start()
@@ -89,9 +89,9 @@ class Alerts:
             (_to_webhook if _is_plain(url) else _through_apprise)(url, text)
         except Exception as error:
             why = f"HTTP {error.code}" if isinstance(error, urllib.error.HTTPError) else type(error).__name__
-            if not self._has_complained:
+            if not self._has_warned:
                 say(f"could not send an alert to the URL in {self._url_env} ({why}). Training goes on")
-            self._has_complained = True
+            self._has_warned = True
 
 
 def _to_webhook(url: str, text: str) -> None:

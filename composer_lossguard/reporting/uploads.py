@@ -32,19 +32,19 @@ class Uploader:
         self._store, self._folder, self._sends_batches = store, folder, sends_batches
         self._sending = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._hurry: threading.Event | None = None
+        self._start_now: threading.Event | None = None
         """Starts the upload that is waiting, if one is."""
-        self._has_absorbed = self._has_complained = False
+        self._has_absorbed = self._has_warned = False
         self._sent_at = -math.inf
         self._sent: dict[str, int] = {}
 
     def request(self, is_urgent: bool) -> None:
-        if (hurry := self._hurry) is None:
-            hurry = self._hurry = threading.Event()
-            self._thread = threading.Thread(target=self._upload, args=[hurry], name="lossguard upload", daemon=True)
+        if (start_now := self._start_now) is None:
+            start_now = self._start_now = threading.Event()
+            self._thread = threading.Thread(target=self._upload, args=[start_now], name="lossguard upload", daemon=True)
             self._thread.start()
         if is_urgent:
-            hurry.set()
+            start_now.set()
 
     def wait(self, deadline: float) -> None:
         if self._thread:
@@ -52,16 +52,16 @@ class Uploader:
             if self._thread.is_alive():
                 say(f"the log has not reached {self._store.place} yet, and may not")
 
-    def _upload(self, hurry: threading.Event) -> None:
-        hurry.wait(max(0, self._sent_at + _SECONDS_BETWEEN - time.monotonic()))
+    def _upload(self, start_now: threading.Event) -> None:
+        start_now.wait(max(0, self._sent_at + _SECONDS_BETWEEN - time.monotonic()))
         with self._sending:
-            self._sent_at, self._hurry = time.monotonic(), None
+            self._sent_at, self._start_now = time.monotonic(), None
             try:
                 self._send()
             except Exception as error:  # each store has errors of its own, and the next request tries again
-                if not self._has_complained:
+                if not self._has_warned:
                     say(f"could not copy the log to {self._store.place}: {error}. Training goes on")
-                self._has_complained = True
+                self._has_warned = True
 
     def _send(self) -> None:
         store, folder = self._store, self._folder

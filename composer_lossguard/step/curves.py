@@ -18,7 +18,7 @@ LEVEL_STEPS = 16
 MIN_STEPS = 8
 # A rise must stand this far out of the noise.
 _SIGMAS = 4
-# Near 0 any wobble is a large ratio, so the yardstick is never less than this share of the progress made.
+# Near 0 any change is a large ratio, so `loss_unit` is never less than this share of the progress made.
 _SHARE_OF_PROGRESS = 0.4
 # Spikes that probes have put down to the data this often, at about one height, come from a source of their own.
 _TIMES_SEEN, _ALIKE = 3, 0.3
@@ -60,12 +60,12 @@ class Trend(Stored):
     def _bound(self, sigmas: float) -> float:
         return self.best + sigmas * self.best_doubt * self.noise
 
-    def yardstick(self, base: float) -> float:
+    def loss_unit(self, base: float) -> float:
         """What a rise from `base` is measured against."""
         return max(abs(base), _SHARE_OF_PROGRESS * ((self.start or 0.0) - base))
 
     def has_risen(self, share: float, sigmas: float = _SIGMAS) -> bool:
-        return self.level > self._bound(sigmas) and self.level - self.best > share * self.yardstick(self.best)
+        return self.level > self._bound(sigmas) and self.level - self.best > share * self.loss_unit(self.best)
 
     def steps_above(self, value: float) -> int:
         """How many of the latest values in a row are. It dates a jump better than the level does."""

@@ -18,11 +18,11 @@ def _sample(detail: Detail) -> str:
     return f" (sample {detail['sample']}" + (f", in {detail['shard_file']})" if "shard_file" in detail else ")")
 
 
-def _elsewhere(ranks: list[int]) -> str:
+def _other_ranks_text(ranks: list[int]) -> str:
     return f" (also on {named_ranks(ranks[1:])})" if len(ranks) > 1 else ""
 
 
-def _began(origin: Detail) -> str:
+def _origin_text(origin: Detail) -> str:
     if "module" not in origin:
         return ""
     rows = f", row{'s' if len(origin['rows']) > 1 else ''} {listed(origin['rows'])}" if origin.get("rows") else ""
@@ -39,9 +39,12 @@ def of_loss(reports: Sequence[RankReport]) -> Incident:
 
     ranks, details = collect(reports, with_origin)
     first = details[0]
-    where = f"on rank {first['rank']}, microbatch {first['microbatch']}{_elsewhere(ranks)}"
+    where = f"on rank {first['rank']}, microbatch {first['microbatch']}{_other_ranks_text(ranks)}"
     return Incident(
-        Cause.NONFINITE_LOSS, f"loss term {first['term']!r} is {first['value']} {where}{_began(first)}", ranks, details
+        Cause.NONFINITE_LOSS,
+        f"loss term {first['term']!r} is {first['value']} {where}{_origin_text(first)}",
+        ranks,
+        details,
     )
 
 
@@ -59,8 +62,8 @@ def of_gradients(reports: Sequence[RankReport]) -> Incident:
     traced, origins = collect(reports, lambda report: [report.origin] if report.origin else [])
     if traced:
         origins = [{**origin, "parameter": first["parameter"], "value": first["value"]} for origin in origins]
-        where = f", on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_elsewhere(traced)}"
-        text = f"the gradient of {first['parameter']!r} is {first['value']}{_began(origins[0])}{where}"
+        where = f", on rank {traced[0]}, microbatch {origins[0]['microbatch']}{_other_ranks_text(traced)}"
+        text = f"the gradient of {first['parameter']!r} is {first['value']}{_origin_text(origins[0])}{where}"
         return Incident(Cause.NONFINITE_GRAD, text, traced, origins)
     # Averaging makes all copies of a gradient alike, so copies that differ went bad where they are.
     in_replica = [report.rank for report in reports if report.bad_gradient_in_replica]
@@ -105,7 +108,9 @@ def of_invalid_loss(reports: Sequence[RankReport]) -> Incident:
     ranks, details = collect(reports, lambda report: report.errors)
     if ranks:
         where = f"rank {ranks[0]}, microbatch {details[0]['microbatch']}"
-        return Incident(Cause.INVALID_LOSS, f"on {where}{_elsewhere(ranks)}, {details[0]['error']}", ranks, details)
+        return Incident(
+            Cause.INVALID_LOSS, f"on {where}{_other_ranks_text(ranks)}, {details[0]['error']}", ranks, details
+        )
     holders = Counter(key for report in reports for key in report.loss_keys)
     key = min(key for key, count in holders.items() if count < len(reports))
     having = [report.rank for report in reports if key in report.loss_keys]
@@ -133,7 +138,10 @@ def of_rows(reports: Sequence[RankReport]) -> Incident:
     more = f", and so are more on {named_ranks(ranks)}" if details[1:] else ""
     text = f"row {first['row']} on rank {first['rank']}{_sample(first)} is bad{more}: {first['problem']}"
     return Incident(
-        Cause.BAD_ROW, text + _began(first) + (f", near {first['text']!r}" if "text" in first else ""), ranks, details
+        Cause.BAD_ROW,
+        text + _origin_text(first) + (f", near {first['text']!r}" if "text" in first else ""),
+        ranks,
+        details,
     )
 
 

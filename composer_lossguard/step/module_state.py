@@ -56,7 +56,7 @@ class ModuleState:
     """
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
-        self._seen: set[int] = set()
+        self._visited_ids: set[int] = set()
         self._undo: list[Callable[[], object]] = []
         self._unwritten: dict[int | None, list[Tensor]] = {}
         for module in modules:
@@ -67,9 +67,9 @@ class ModuleState:
 
     def _remember(self, values: Iterable[Any]) -> None:
         for value in values:
-            if value is None or isinstance(value, int | float | str) or id(value) in self._seen:
+            if value is None or isinstance(value, int | float | str) or id(value) in self._visited_ids:
                 continue
-            self._seen.add(id(value))
+            self._visited_ids.add(id(value))
             if isinstance(value, Tensor):
                 self._remember_tensor(value)
             elif isinstance(value, dict | list | set | deque):

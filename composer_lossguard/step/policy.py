@@ -106,7 +106,7 @@ class Budgets(Stored):
             return f"{skips} bad steps in {window} exceed max_skip_fraction ({options.max_skip_fraction})"
         return None
 
-    def trouble_began(self, options: GuardOptions) -> int:
+    def first_counted_skip(self, options: GuardOptions) -> int:
         """The first of the skips that have spent a budget."""
         in_a_row = self.consecutive_skips > options.max_consecutive_skips
         return self.budget_skips[-self.consecutive_skips if in_a_row else 0 :][0]

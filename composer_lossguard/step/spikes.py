@@ -126,13 +126,13 @@ class SpikeRule:
         """Say whether `value` would be a spike, without remembering it."""
         memory, scaled = self._memory, self._scaled(value)
         height = scaled - memory.expected
-        if not (math.isfinite(height) and height / memory.noise > self.threshold) or self._is_habitual(height):
+        if not (math.isfinite(height) and height / memory.noise > self.threshold) or self._is_recurring(height):
             return None
         lasting = len(memory.episode) + 1 >= SHIFT_STEPS
         new_level = self._unscaled(_median([*memory.episode, scaled])) if lasting else None
         return Spike(value, self._unscaled(memory.expected), height / memory.noise, new_level)
 
-    def _is_habitual(self, height: float) -> bool:
+    def _is_recurring(self, height: float) -> bool:
         """On a wild curve, such as a small batch's loss near 0, peaks that keep coming are hard examples."""
         memory = self._memory
         is_wild = memory.noise > (_LOG_NOISE if self.logarithmic else _WILD * abs(memory.expected))

@@ -110,7 +110,7 @@ class GuardedStep:
         step.attempt = Attempt(self._passes.plan(step) if step.dropped else MicrobatchPlan(microbatches), losses)
         findings = self._passes.run(step, step.attempt)
         if is_first:
-            findings = self._look_closer(step, findings)
+            findings = self._inspect_further(step, findings)
         decision = policy.decide(findings.evidence, can_undo=is_first or undo.has_weights)
         if is_first or policy.overrules(decision, step.decision):
             step.findings, step.decision = findings, decision
@@ -131,7 +131,7 @@ class GuardedStep:
             return torch.where(total == 0, torch.finfo(total.dtype).tiny, total)
         return total
 
-    def _look_closer(self, step: Step, findings: Findings) -> Findings:
+    def _inspect_further(self, step: Step, findings: Findings) -> Findings:
         """What the verdict alone cannot tell. A healthy step needs none of it."""
         policy, ranks = self._policy, self._ranks
         if policy.worst_fault(findings.evidence) not in (None, Cause.INVALID_LOSS):

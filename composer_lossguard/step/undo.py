@@ -52,7 +52,7 @@ class StepUndo:
         set_broadcasts_buffers_next(wrapper, self._broadcasts)
         cancel_bucket_regrouping(wrapper)
         wrapper.zero_grad(set_to_none=True)
-        self._rearm_scaler()
+        self._reset_scaler_step()
 
     def undo_step(self) -> None:
         self.undo_passes()
@@ -65,11 +65,11 @@ class StepUndo:
     def pause_averaging_and_scaler(self) -> None:
         """Keep what Composer does after a step from happening."""
         self._train_state.averaging.pause(self._until_next_step)
-        self._rearm_scaler()
+        self._reset_scaler_step()
         if self._is_scaled:
             self._until_next_step.set(self._train_state.scaler, "update", lambda new_scale=None: None)
 
-    def _rearm_scaler(self) -> None:
+    def _reset_scaler_step(self) -> None:
         """Make the scaler forget this step, and keep its scale and its growth counter."""
         if self._is_scaled and (scaler := self._train_state.scaler) is not None:
             type(scaler).update(scaler, new_scale=scaler.get_scale())  # the instance's own may be paused

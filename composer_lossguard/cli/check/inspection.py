@@ -45,7 +45,7 @@ class Inspector:
     """Reads a sample as llm-foundry's loader would."""
 
     def __init__(self, settings: Settings, sought: frozenset[str]) -> None:
-        self._settings, self._sought, dataset = settings, sought, settings.dataset
+        self._settings, self._wanted_fingerprints, dataset = settings, sought, settings.dataset
         self._length = dataset["max_seq_len"]
         try:
             self._type = np.dtype(dataset.get("token_encoding_type", "int64"))
@@ -121,18 +121,18 @@ class Inspector:
         """Nearly all samples are sound, and many at once are much quicker to clear than each on its own."""
         joined = np.concatenate([read.tokens for read in block]) if block else np.zeros(0)
         self._count(block, joined)
-        if not len(joined) or not (self._sought or self._finetuning or self._problem(_Read(0, joined))):
+        if not len(joined) or not (self._wanted_fingerprints or self._finetuning or self._problem(_Read(0, joined))):
             return
         for read in block:
             problem = self._problem(read) if len(read.tokens) else None
-            if not (problem or self._sought):
+            if not (problem or self._wanted_fingerprints):
                 continue
             named: Finding = {"sample": read.sample}
-            if self._settings.tokenizer is not None or self._sought:  # padding is no part of a fingerprint
+            if self._settings.tokenizer is not None or self._wanted_fingerprints:  # padding is no part of a fingerprint
                 named["fingerprint"] = fingerprint(read.tokens, self._padding)
             if problem:
                 yield {**named, **problem}
-            if named.get("fingerprint") in self._sought:
+            if named.get("fingerprint") in self._wanted_fingerprints:
                 yield {**named, "kind": "found"}
 
     def _count(self, block: list[_Read], joined: np.ndarray) -> None:

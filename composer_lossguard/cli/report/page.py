@@ -18,7 +18,7 @@ from composer_lossguard.utils.text import printable
 
 _EPISODES_AT_EACH_END = 20
 _RECORDS_AN_EPISODE = 5
-_RUN_UP, _AFTERMATH = 60, 20
+_STEPS_BEFORE, _STEPS_AFTER = 60, 20
 _MEASURED = {
     "expert_load": "Load of the busiest expert, over its share",
     "attention_logit": "Largest attention logit",
@@ -62,11 +62,11 @@ def _events(run: Run) -> list[Event]:
     return events
 
 
-def _run_up(history: Curve | None, episode: Episode, events: list[Event]) -> Chart | None:
+def _chart_around(history: Curve | None, episode: Episode, events: list[Event]) -> Chart | None:
     if history is None:
         return None
-    start = bisect_left(history.steps, episode.first - _RUN_UP)
-    end = bisect_right(history.steps, episode.last + _AFTERMATH)
+    start = bisect_left(history.steps, episode.first - _STEPS_BEFORE)
+    end = bisect_right(history.steps, episode.last + _STEPS_AFTER)
     steps, losses = history.steps[start:end], history.losses[start:end]
     if not steps:
         return None
@@ -98,7 +98,7 @@ def write_page(run: Run, path: Path) -> None:
         charts=[*filter(None, charts)],
         advice=run.advice,
         counts={name: counts for name, counts in run.counts.items() if counts},
-        episodes=[(x, _run_up(history, x, events), x.highlights(_RECORDS_AN_EPISODE)) for x in shown],
+        episodes=[(x, _chart_around(history, x, events), x.highlights(_RECORDS_AN_EPISODE)) for x in shown],
         hidden=hidden,
         samples=run.returning_samples[:50],
     )

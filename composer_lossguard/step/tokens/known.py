@@ -1,4 +1,4 @@
-"""Finds and defuses what a known model cannot index, before the forward pass, with no collective and no GPU sync."""
+"""Finds and replaces what a known model cannot index, before the forward pass, with no collective and no GPU sync."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -38,7 +38,7 @@ class KnownInputs:
             return batch, findings
         tensors = dict(original)
         for key, (limit, stand_in, allowed) in self._rules(tensors).items():
-            tensors[key] = self._defuse_ids(key, tensors[key], limit, stand_in, allowed, findings)
+            tensors[key] = self._replace_ids(key, tensors[key], limit, stand_in, allowed, findings)
         self._cut_to_length(tensors, findings)
         changed = {key: value for key, value in tensors.items() if value is not original[key]}
         if not changed:
@@ -65,7 +65,7 @@ class KnownInputs:
         }
         return {key: (limit, new, allowed) for key, (limit, new, allowed) in rules.items() if limit and key in tensors}
 
-    def _defuse_ids(
+    def _replace_ids(
         self, key: str, ids: Tensor, limit: int, stand_in: int, allowed: frozenset[int], findings: Violations
     ) -> Tensor:
         dtype, vocabulary = ids.dtype, self._vocabulary
