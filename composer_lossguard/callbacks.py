@@ -150,7 +150,7 @@ class MoEBalancer(_PublicCallback):
 
 
 class FaultInjector(_PublicCallback):
-    """Plants faults, to rehearse a configuration before a long run. `fault_injector` in YAML.
+    """Injects faults, to rehearse a configuration before a long run. `fault_injector` in YAML.
 
     Args:
         faults (list[dict]): Each has a `kind` and a `batch`. docs/reference.md lists the kinds and the other keys.
@@ -161,6 +161,6 @@ class FaultInjector(_PublicCallback):
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
         require_guard_host("fault_injector")
-        from composer_lossguard.fault_injector import FaultPlanter
+        from composer_lossguard.fault_injector import FaultInjection
 
-        return FaultPlanter(self.options.faults, state)
+        return FaultInjection(self.options.faults, state)

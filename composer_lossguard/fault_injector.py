@@ -1,4 +1,4 @@
-"""Plants faults where real ones arise, so that they flow through the forward and backward pass."""
+"""Injects faults where real ones arise, so that they flow through the forward and backward pass."""
 
 import copy
 import math
@@ -23,7 +23,7 @@ from composer_lossguard.utils.batches import with_values
 from composer_lossguard.utils.patching import Patches, UncopiedHook
 from composer_lossguard.utils.text import say
 
-Poison = Callable[[Tensor], Tensor]
+Corruption = Callable[[Tensor], Tensor]
 
 
 class _NanGradient(torch.autograd.Function):
@@ -46,21 +46,21 @@ def _nan_in_first_row(value: Tensor) -> Tensor:
     return value * factor.to(value.dtype)
 
 
-def _poison_first(value: Any, poison: Poison) -> Any:
-    """Poison the tensor that a loss, or a module's output, leads with."""
+def _corrupt_first(value: Any, corrupt: Corruption) -> Any:
+    """Corrupt the tensor that a loss, or a module's output, leads with."""
     if isinstance(value, Tensor):
-        return poison(value)
+        return corrupt(value)
     if isinstance(value, Mapping):
         preferred = "loss" if is_model_output(value) else "total"
         trained = (key for key, term in value.items() if isinstance(term, Tensor) and term.requires_grad)
         key = preferred if preferred in value else next(trained, next(iter(value)))
         changed: Any = copy.copy(value)
-        changed[key] = _poison_first(value[key], poison)
+        changed[key] = _corrupt_first(value[key], corrupt)
         return changed
-    return type(value)([_poison_first(value[0], poison), *value[1:]]) if type(value) in (tuple, list) else value
+    return type(value)([_corrupt_first(value[0], corrupt), *value[1:]]) if type(value) in (tuple, list) else value
 
 
-class FaultPlanter(Callback):
+class FaultInjection(Callback):
     """What `fault_injector` holds for the life of one Trainer."""
 
     def __init__(self, faults: list[Fault], state: State) -> None:
@@ -78,13 +78,13 @@ class FaultPlanter(Callback):
         self._served: Any = None
         self._attempt = self._microbatch = -1
         for fault in self._faults:
-            self._require_plantable(fault)
+            self._require_injectable(fault)
             if fault.kind == "broken_resume" and 0 < int(state.timestamp.batch) >= fault.batch:
                 for optimizer in state.optimizers:
                     optimizer.state.clear()
 
-    def _require_plantable(self, fault: Fault) -> None:
-        subject = f"fault_injector cannot plant {fault.kind} at batch {fault.batch}"
+    def _require_injectable(self, fault: Fault) -> None:
+        subject = f"fault_injector cannot inject {fault.kind} at batch {fault.batch}"
         if fault.rank != "all" and fault.rank >= dist.get_world_size():
             raise SetupError(f"{subject} on rank {fault.rank}: the run has {dist.get_world_size()} ranks")
         if fault.module is not None and fault.module not in self._modules:
@@ -102,14 +102,14 @@ class FaultPlanter(Callback):
             state.batch = copy.deepcopy(self._served)
         self._attempt = -1
         if any(fault.kind == "bad_token" for fault in self._due):
-            self._plant_token()
+            self._inject_token()
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._attempt += 1
         self._microbatch = -1
         for fault in self._due:
             if fault.kind == "nan_weight" or (fault.kind in ("divergence", "replica_drift") and not self._attempt):
-                self._plant_weight(fault)
+                self._inject_weight(fault)
 
     def before_forward(self, state: State, logger: Logger) -> None:
         self._hooks.close()
@@ -123,8 +123,8 @@ class FaultPlanter(Callback):
         ]
         for fault in self._for_the_loss:
             if fault.kind in ("nan_loss", "nan_grad") and self._takes_hooks and (module := self._target(fault)):
-                strike = UncopiedHook(partial(self._strike_output, fault))
-                self._hooks.hook(module.register_forward_hook(strike, prepend=True))
+                hook = UncopiedHook(partial(self._corrupt_output, fault))
+                self._hooks.hook(module.register_forward_hook(hook, prepend=True))
 
     def _target(self, fault: Fault) -> nn.Module | None:
         if fault.module is not None:
@@ -132,20 +132,20 @@ class FaultPlanter(Callback):
         layers = (module for module in self._modules.values() if not any(module.children()))
         return next((layer for layer in layers if getattr(getattr(layer, "weight", None), "requires_grad", 0)), None)
 
-    def _strike_output(self, fault: Fault, module: nn.Module, inputs: Any, output: Any) -> Any:
+    def _corrupt_output(self, fault: Fault, module: nn.Module, inputs: Any, output: Any) -> Any:
         self._for_the_loss = [other for other in self._for_the_loss if other is not fault]
-        return _poison_first(output, _nan_in_first_row if fault.kind == "nan_loss" else _NanGradient.apply)
+        return _corrupt_first(output, _nan_in_first_row if fault.kind == "nan_loss" else _NanGradient.apply)
 
     def after_loss(self, state: State, logger: Logger) -> None:
-        """What no module has taken, in a compiled model for one, strikes the loss."""
+        """What no module has taken, in a compiled model for one, affects the loss."""
         for fault in self._for_the_loss:
             factor = {"nan_loss": math.nan, "inf_loss": math.inf, "spike": fault.magnitude}.get(fault.kind)
-            poison = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
-            state.loss = _poison_first(state.loss, poison)
+            corrupt = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
+            state.loss = _corrupt_first(state.loss, corrupt)
         if any(fault.kind == "flat_loss" for fault in self._lasting):
             logits = logits_of(state.outputs)
             level = 1.0 if logits is None or logits.ndim < 3 else math.log(logits.shape[-1])
-            state.loss = _poison_first(state.loss, lambda loss: 0 * loss + level)
+            state.loss = _corrupt_first(state.loss, lambda loss: 0 * loss + level)
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         self._hooks.close()
@@ -154,20 +154,20 @@ class FaultPlanter(Callback):
                 module.zero_grad(set_to_none=True)
         for fault in self._due:
             if fault.kind in IN_A_PASS and fault.microbatch > self._microbatch:
-                say(f"fault_injector could not plant {fault.kind}: this step has no microbatch {fault.microbatch}")
+                say(f"fault_injector could not inject {fault.kind}: this step has no microbatch {fault.microbatch}")
 
     def close(self, state: State, logger: Logger) -> None:
         self._hooks.close()
 
-    def _plant_token(self) -> None:
+    def _inject_token(self) -> None:
         batch = self._state.batch
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
-            raise SetupError("fault_injector cannot plant bad_token: the batch has no input_ids")
+            raise SetupError("fault_injector cannot inject bad_token: the batch has no input_ids")
         ids = batch["input_ids"].clone()
         ids[(0, ids.shape[1] // 2) if ids.ndim > 1 else 0] = self._vocabulary.inputs + 7
         self._state.batch = with_values(batch, {"input_ids": ids})
 
-    def _plant_weight(self, fault: Fault) -> None:
+    def _inject_weight(self, fault: Fault) -> None:
         prefix = "" if fault.module is None else fault.module + "."
         for name, values in local_weights(self._model):
             if values.numel() and name.startswith(prefix):
@@ -177,4 +177,4 @@ class FaultPlanter(Callback):
                 else:
                     values.mul_(math.nan if fault.kind == "nan_weight" else -fault.magnitude)
                 return
-        say(f"fault_injector could not plant {fault.kind}: this rank holds no weight of {fault.module!r}")
+        say(f"fault_injector could not inject {fault.kind}: this rank holds no weight of {fault.module!r}")

@@ -278,24 +278,24 @@ class BalancerOptions(Section):
 IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")
 IN_THE_STATE = ("bad_token", "nan_weight", "divergence", "replica_drift", "broken_resume")
 LASTING = ("not_training", "flat_loss", "duplicate_data")
-"""These strike every rank, from their batch to the end of the run."""
+"""These affect every rank, from their batch to the end of the run."""
 
 
 class Fault(Section):
-    """One fault to plant."""
+    """One fault to inject."""
 
     kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)]
     """What goes wrong."""
     batch: Annotated[int, batches(0)]
-    """The zero-based batch that it strikes."""
+    """The zero-based batch that it affects."""
     rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = 0
-    """The rank that it strikes, or `all`."""
+    """The rank that it affects, or `all`."""
     microbatch: Annotated[int, whole(0)] = 0
-    """The microbatch that it strikes."""
+    """The microbatch that it affects."""
     repeat: Annotated[int, whole(1)] = 1
-    """How many batches in a row it strikes."""
+    """How many batches in a row it affects."""
     module: str | None = None
-    """The module that it strikes, if it strikes one. Null takes the first layer."""
+    """The module that it affects, if it affects one. Null takes the first layer."""
     magnitude: Annotated[float, number("a number above 0", lambda x: 0 < x < math.inf)] = 100
     """The factor by which a `spike` multiplies the loss, and a `divergence` a weight."""
     transient: Flag = False
@@ -306,7 +306,7 @@ class InjectorOptions(Section):
     """The options of `fault_injector`."""
 
     faults: list[Fault] = Field(default=[])
-    """The faults to plant."""
+    """The faults to inject."""
 
     @field_validator("faults", mode="before")
     @classmethod

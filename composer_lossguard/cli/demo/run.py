@@ -97,7 +97,7 @@ def run_demo(out: Path) -> None:
 
     gpus = min(2, torch.cuda.device_count())
     batches, where = _prepare(out, ranks=gpus or 2), counted(gpus, "GPU") if gpus else "2 CPU ranks"
-    say(f"Training a small MPT on {where}, twice, at far too high a learning rate, with two faults planted.")
+    say(f"Training a small MPT on {where}, twice, at far too high a learning rate, with two faults injected.")
     outcomes = [_train(out, name, batches, gpus) for name in _RUNS]
     columns = [outcome.column() for outcome in outcomes]
     show_table(("", "With loss_guard", "Without"), ([row, *(x[row] for x in columns)] for row in columns[0]))
