@@ -143,7 +143,7 @@ class Guard(Callback):
                 "other experts. Add moe_balancer: {} to the callbacks again",
             )
         if not self._options.rollback.keep_cut:
-            self._machine.lr.set_cut()
+            self._machine.remedies.lift_cuts()
         for asked, loaded in zip(self._asked_rates, _rates(state), strict=False):
             if not loaded or asked == loaded:
                 continue

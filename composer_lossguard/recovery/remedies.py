@@ -41,6 +41,11 @@ class Remedies:
         if memory.calm_steps >= TUNING.calm_intervals * max(self._options.interval, TUNING.calm_intervals):
             memory.calm_steps, memory.spent, memory.excused_skips = 0, max(0, memory.spent - 1), 0
 
+    def lift_cuts(self) -> None:
+        """For `keep_cut: false`."""
+        self._lr.set_cut()
+        self._memory.cut_before = [self._lr.scale, self._lr.cap]
+
     def apply(self, found: Outcome, has_lr_evidence: bool, steps_left: float, restore: Restore) -> Outcome:
         """`found` with a rollback, or the reason for none. `found.restored` is the newest point known to be good."""
         memory, suspicion, limit = self._memory, found.suspicion, self._options.max_rollbacks

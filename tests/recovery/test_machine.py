@@ -306,3 +306,15 @@ def test_a_divergence_after_a_long_mild_rise_is_tested_at_once_and_undone_with_i
 def test_where_the_start_of_a_rise_is_out_of_reach_the_oldest_better_snapshot_serves():
     run = UnexplainedRise(200, max_steps_undone=100).run()
     assert run.having(Action.ROLLBACK)[0][1].restored.step > 45 and not run.having(Action.HALT)
+
+
+def test_a_cut_that_the_user_lifts_does_not_come_back_when_later_cuts_are_taken_back():
+    run = SimulatedRun(PRESET, {}, length=2000, harm_per_step=0.5)
+    run.machine.lr.set_cut(0.25)  # for damage long ago
+    steps = iter(range(run.length))
+    while not run.cuts:
+        run.step(next(steps))
+    run.machine.remedies.lift_cuts()
+    while run.step(next(steps)) is not Action.HALT:
+        pass
+    assert run.machine.memory.is_lr_cleared and not run.machine.lr.is_cut
