@@ -76,3 +76,10 @@ def test_the_docstring_lists_exactly_the_options(callback):
     heads = re.findall(r"^ {8}(\w.*?\)):", callback.__doc__.split("Args:")[1], re.M)
     listed = {name for head in heads for name in re.findall(r"\w+", re.sub(r"\(.*?\)", "", head))}
     assert listed - {"on_incident"} == set(type(callback().options).model_fields)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_source_file_that_is_named_exists(page):
+    files = [str(x) for name in ("composer_lossguard", "tests", "benchmarks") for x in (ROOT / name).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", page.read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
