@@ -119,7 +119,7 @@ def test_a_weight_that_is_unfrozen_after_a_snapshot_goes_back_too():
 
     ruin = At("batch_end", lambda state: state.model.head.weight.data.fill_(torch.nan), [6])
     guarded = train(model=Adapted, guard=rolling(), callbacks=[*unfreeze(5), ruin])
-    assert_same(guarded, train(model=Adapted, callbacks=unfreeze(4), without=[4, 5]))
+    assert_same(guarded, train(model=Adapted, callbacks=unfreeze(4), without=[4, 5, 6]))
 
 
 def test_a_ruined_frozen_weight_is_restored_from_a_checkpoint():
