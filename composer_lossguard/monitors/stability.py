@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from composer import Trainer
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import between_events
@@ -115,7 +116,7 @@ class StabilityMetrics:
         self._before: list[Tensor] = []
 
     def _sample_of_trained(self) -> WeightSample:
-        trained = [(id(x), x.shape) for x in self._train_state.parameters() if x.requires_grad]
+        trained = [(id(x), x.shape) for x in self._train_state.parameters() if x.requires_grad and not is_lazy(x)]
         is_the_same, self._trained = trained == self._trained, trained
         if is_the_same and trained:
             return self.sample

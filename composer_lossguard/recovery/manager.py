@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.signs import Signs
@@ -95,7 +97,7 @@ class RecoveryManager(StepExtension):
             self._edits.reset()
 
     def _trainable_now(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._train_state.parameters()]
+        return [x.requires_grad and not is_lazy(x) for x in self._train_state.parameters()]
 
     def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
         machine, evidence, decision = self._machine, step.findings.evidence, step.decision

@@ -96,6 +96,18 @@ def test_lazy_modules_and_unusual_buffers():
     assert_same(train(guard={}, model=model, faults=[fault("nan_loss", 3)]), train(model=model, without=[3]))
 
 
+@pytest.mark.parametrize(("batch", "lost"), [(2, [0, 1, 2]), (6, [4, 5, 6])])
+def test_a_model_whose_layers_are_all_lazy_is_rolled_back(batch, lost):
+    def model():
+        net = Net()
+        net.body, net.head = nn.LazyLinear(8), nn.LazyLinear(1)
+        return net
+
+    guard = {"preset": "unattended", "rollback": {"interval": 4}}
+    guarded = train(guard=guard, model=model, faults=[fault("nan_weight", batch, module="head")])
+    assert_same(guarded, train(model=model, without=lost))
+
+
 def in_closure(number, batch, rank=None):
     """Callbacks that make the loss NaN in that run of the closure at that batch."""
     runs = []
