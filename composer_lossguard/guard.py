@@ -14,12 +14,12 @@ from composer_lossguard.errors import SetupError
 from composer_lossguard.fit import Fit, GuardState
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, expert_biases
+from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, has_balancer
 from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.savers import loaded_path
 from composer_lossguard.hosts.stores import open_reporter
 from composer_lossguard.hosts.train_state import clock
-from composer_lossguard.moe.balancer import BiasUse
+from composer_lossguard.moe.legacy_bias import LegacyBiasUse
 from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
@@ -75,7 +75,7 @@ class Guard(Callback):
             Event.EVAL_AFTER_FORWARD: self._until_next_event.close,
             Event.EVAL_BATCH_END: self._until_next_event.close,
         }
-        self._bias_use = BiasUse(state)
+        self._bias_use = LegacyBiasUse()
         sections: dict[str, Stateful] = {
             "budgets": self._policy.budgets,
             "curves": self._policy.curves,
@@ -136,12 +136,13 @@ class Guard(Callback):
     def after_load(self, state: State, logger: Logger) -> None:
         if self._policy.budgets.steps and not int(state.timestamp.batch):
             self._stored.forget()  # a run that does not load the clock is a new one
-        if self._bias_use.was_in_use and not expert_biases(state):
+        if self._bias_use.is_in_use and not has_balancer(state):
             self._notices.add(
                 "bias_lost",
                 "the checkpoint was trained with an expert bias, and this run has none, so its routers now choose "
-                "other experts. Add moe_balancer: {} to the callbacks again",
+                "other experts. Add moe_balancer: {} to the callbacks, which moves the bias into the weights",
             )
+        self._bias_use.is_in_use = False
         if not self._options.rollback.keep_cut:
             self._machine.remedies.lift_cuts()
         for asked, loaded in zip(self._asked_rates, _rates(state), strict=False):
@@ -235,10 +236,10 @@ class Guard(Callback):
         self.fit.passes.before_forward()
 
     def before_loss(self, state: State, logger: Logger) -> None:
-        self.fit.repair.before_loss()
+        self.fit.before_loss()
 
     def before_backward(self, state: State, logger: Logger) -> None:
-        self.fit.passes.before_backward()
+        self.fit.before_backward()
 
     def batch_end(self, state: State, logger: Logger) -> None:
         self.fit.end_batch()

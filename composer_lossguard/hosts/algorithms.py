@@ -52,15 +52,11 @@ class MoEMonitorAlgorithm(InjectedAlgorithm):
 
 
 class MoEBalancerAlgorithm(InjectedAlgorithm):
-    """Carries the balancer's bias. Snapshots find it here, as `part`."""
-
-    def __init__(self, handlers: Mapping[Event, Callable[[], None]], stored: Stateful, part: Any) -> None:
-        super().__init__(handlers, stored)
-        self.part = part
+    """Carries the expert bias of an older checkpoint, and tells the other callbacks that the run has a balancer."""
 
 
-def expert_biases(state: State) -> list[Any]:
-    return [algorithm.part for algorithm in state.algorithms if isinstance(algorithm, MoEBalancerAlgorithm)]
+def has_balancer(state: State) -> bool:
+    return any(isinstance(algorithm, MoEBalancerAlgorithm) for algorithm in state.algorithms)
 
 
 def run_last(callback: Callback, state: State) -> None:

@@ -13,6 +13,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.utils.patching import absent
+from composer_lossguard.utils.tensors import local_part
 
 
 def missing_names() -> list[str]:
@@ -159,6 +160,13 @@ class Piece:
     offset: int
     """Where those values begin in the parameter's local ones."""
     shards: int
+
+    def add_(self, update: Tensor) -> None:
+        """Add this rank's part of an update to the whole weight, in place."""
+        box = tuple(slice(start, start + size) for start, size in zip(self.corner, self.box, strict=True))
+        own_update = update[box].flatten()[self.local_range.start : self.local_range.stop]
+        values = local_part(self.parameter).view(-1)[self.offset : self.offset + len(own_update)]
+        values.add_(own_update.to(values.device))
 
     def local_positions(self, positions: Tensor) -> Tensor:
         """For those of the whole weight's flat positions that this rank holds."""

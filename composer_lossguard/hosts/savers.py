@@ -13,7 +13,6 @@ from composer.utils import checkpoint, format_name_with_dist, format_name_with_d
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import foundry
 from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
-from composer_lossguard.hosts.foundry import is_foundry
 from composer_lossguard.utils.patching import Patches, absent
 
 
@@ -178,13 +177,3 @@ class CheckpointReader:
         if besides_the_model and "optimizers" not in loaded:  # what damaged weights taught it must go
             for optimizer in state.optimizers:
                 optimizer.state.clear()
-
-
-def has_just_exported(state: State) -> bool:
-    """Whether the weights of this batch have been saved alone, with no state of any algorithm."""
-    return any(
-        getattr(callback, "last_checkpoint_batch", None) == state.timestamp.batch
-        and (getattr(callback, "weights_only", False) or is_foundry(callback, "HuggingFaceCheckpointer"))
-        for callback in state.callbacks
-        if getattr(callback, "last_checkpoint_batch", None) is not None
-    )

@@ -5,37 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
-
-
-class _ExactZero(float):
-    """A zero whose product with anything is zero, inf and NaN included."""
-
-    def __mul__(self, other: Any) -> float:
-        return 0.0
-
-    __rmul__ = __mul__
 
 
 def is_model_output(value: Any) -> bool:
     return isinstance(value, Mapping) and hasattr(value, "to_tuple")
-
-
-def moe_head(model: nn.Module) -> Any | None:
-    """The module that folds `router_aux_loss_coef * aux_loss` into its loss."""
-    return next((module for module in model.modules() if "router_aux_loss_coef" in vars(module)), None)
-
-
-def cut_off_aux_loss(patches: Patches, head: nn.Module) -> None:
-    """The model adds the product to its loss in place, so 0 x inf must be stopped before it is formed."""
-    patches.set(head, "router_aux_loss_coef", _ExactZero())
-
-
-def is_sparse_block(module: nn.Module) -> bool:
-    """A Mixtral-style block, whose `gate` gives the logits from which it takes the `top_k` experts."""
-    is_named_so = any(cls.__name__.endswith("SparseMoeBlock") for cls in type(module).__mro__)
-    return is_named_so and "top_k" in vars(module) and "num_experts" in vars(module) and hasattr(module, "gate")
 
 
 def shifts_labels(model: nn.Module) -> bool:

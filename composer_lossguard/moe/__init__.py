@@ -1,1 +1,1 @@
-"""Router health and the MoE loss terms."""
+"""Mixture-of-experts support: the known routers, their loss terms, their monitor and their balancer."""

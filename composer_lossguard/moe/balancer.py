@@ -1,188 +1,179 @@
-"""Keeps experts evenly loaded without a loss term, by a bias on each router's choice of experts."""
+"""`moe_balancer`: keeps experts evenly loaded without a loss term, by shifting the routers' own weights.
 
+A gate's inputs have a large mean, so there is a direction `v` whose dot product with every token is about 1. Adding a
+multiple of `v` to an expert's row of the gate therefore acts as a bias on its logit. After each step that is taken:
+
+    gate.weight[expert] += rate * shift[expert] * v
+
+The shift comes from quantiles.py, and `v` from statistics.py. There is no state but the weights, so checkpoints,
+rollbacks, weight averages and exports are balanced without any help.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from composer import Callback, Logger, State
 from torch import Tensor
+from torch.optim import Optimizer
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm, expert_biases
-from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.hosts import fsdp
+from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
+from composer_lossguard.hosts.composer import composer_model, running_trainer, wrap_batch
 from composer_lossguard.hosts.ranks import ranks_of
-from composer_lossguard.hosts.savers import has_just_exported, loaded_path
-from composer_lossguard.hosts.torch import is_compiled, outside_dispatch_modes
-from composer_lossguard.moe import quantiles
-from composer_lossguard.moe.biased_choice import BiasedChoice
-from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
+from composer_lossguard.hosts.torch import clean_name, outside_dispatch_modes
+from composer_lossguard.moe.legacy_bias import LegacyBias
+from composer_lossguard.moe.padding import real_tokens
+from composer_lossguard.moe.routers import Router, Routing, find_routers
+from composer_lossguard.moe.statistics import RoutingStatistics
 from composer_lossguard.options.sections import BalancerOptions
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.setup import run_length
-from composer_lossguard.step.state_copy import Table, write_in_place
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.text import say
-
-# The bias fades over this share of the release. In the rest the model settles without it.
-_FADING_SHARE = 2 / 3
-
-
-class ExpertBias:
-    """The bias of every layer, in float32 and outside the model, and this step's margins.
-
-    It is a `Part` of snapshots and a section of checkpoints. Restoring either also discards the step's margins.
-    """
-
-    def __init__(self, routers: list[Router], device: torch.device) -> None:
-        self._sizes = {router.name: router.experts for router in routers}
-        self.values = torch.zeros(sum(self._sizes.values()), device=device, dtype=torch.float32)
-        self.margins = torch.zeros((len(self.values), quantiles.BINS), device=device, dtype=torch.int32)
-        self.strength = 1.0
-        """The share of the bias that is applied. It falls to 0 in the release."""
-        self.is_loaded = False
-
-    def by_layer(self, tensor: Tensor) -> dict[str, Tensor]:
-        return dict(zip(self._sizes, tensor.split([*self._sizes.values()]), strict=True))
-
-    def update(self, rate: float) -> Tensor:
-        """Moves the bias towards balance, and gives the load of the busiest expert as a multiple of its share."""
-        sizes = {*self._sizes.values()}
-        # Layers of one size, which is nearly always all of them, are done at once.
-        stacks = [self.margins.view(-1, *sizes, quantiles.BINS)] if len(sizes) == 1 else []
-        stacks = stacks or [margins[None] for margins in self.by_layer(self.margins).values()]
-        if rate:
-            self.values += rate * torch.cat([quantiles.shift_to_balance(x).flatten() for x in stacks])
-        loads = [quantiles.loads(x).float() for x in stacks]
-        return torch.cat([x.amax(-1) / x.mean(-1).clamp(min=1e-9) for x in loads]).max()
-
-    def read(self) -> Table:
-        return {"values": self.values, "margins": self.margins}
-
-    def write(self, saved: Table) -> None:
-        write_in_place(self.read(), saved)
-
-    def state_dict(self) -> dict[str, Any]:
-        layers = {name: values.tolist() for name, values in self.by_layer(self.values).items()}
-        return {"layers": layers, "strength": self.strength}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if {name: len(values) for name, values in state["layers"].items()} != self._sizes:
-            raise SetupError("the checkpoint's moe_balancer state is for other routers than this model has")
-        self.values.copy_(torch.tensor([x for name in self._sizes for x in state["layers"][name]]))
-        self.margins.zero_()
-        self.strength, self.is_loaded = state["strength"], True
-
-
-class BiasUse:
-    """A section of `loss_guard`'s state, by which it can tell a run that was resumed without its balancer."""
-
-    def __init__(self, state: State) -> None:
-        self._state, self.was_in_use = state, False
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"is_in_use": any(bias.strength for bias in expert_biases(self._state))}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.was_in_use |= state["is_in_use"]
+from composer_lossguard.utils.text import counted, say
 
 
 class Balancer(Callback):
-    """What `moe_balancer` holds for the life of one Trainer."""
+    """What `moe_balancer` holds for the life of one Trainer. It is built before FSDP wraps the model."""
 
     def __init__(self, options: BalancerOptions, state: State) -> None:
-        self._options, self._state, self._ranks = options, state, ranks_of(state)
+        self._rate = options.rate
+        self._ranks = ranks_of(state)
         self._model = composer_model(state)
         routers = [router for router in find_routers(self._model) if router.experts > router.top_k]
         if not routers:
             raise SetupError(
-                "moe_balancer found no router that chooses among experts in this model. It knows MegaBlocks, "
-                "torch_dmoe, Mixtral and Qwen2-MoE"
-            )
-        self.bias = bias = ExpertBias(routers, self._ranks.device)
-        self._hooks, self._fit_hooks = Patches(), Patches()
-        self._is_counting = self._has_stepped = self._has_warned = False
-        self._real_tokens: Tensor | None = None
-        values, margins = bias.by_layer(bias.values), bias.by_layer(bias.margins)
-        for router in routers:
-            choose = partial(self._choose, router.top_k, values[router.name], margins[router.name])
-            BiasedChoice(router, choose, self._hooks)
-        MoEBalancerAlgorithm({}, StoredState("moe_balancer", {"bias": bias}), bias).inject(state)
-
-    def after_load(self, state: State, logger: Logger) -> None:
-        if self.bias.is_loaded and not int(state.timestamp.batch) and not self.bias.strength:
-            self.bias.values.zero_()  # a new run, from weights that had given their bias up
-        if (loaded := loaded_path(state)) and not self.bias.is_loaded and self._ranks.rank == 0:
-            say(
-                f"{loaded} brought no expert bias, so moe_balancer starts from 0. If it was saved while a bias "
-                "was in use, load it whole: load_weights_only leaves the bias out"
+                "moe_balancer found no router that chooses among experts in this model. docs/moe.md lists the "
+                "families that it knows"
             )
 
-    def eval_start(self, state: State, logger: Logger) -> None:
-        if is_compiled(state.model):
-            raise SetupError("moe_balancer cannot steer routers inside torch.compile. Remove one of the two")
+        names = {id(parameter): clean_name(name) for name, parameter in self._model.named_parameters()}
+        self._weight_names = {router: names.get(id(router.gate.weight)) for router in routers}
+        self._shards: dict[str | None, fsdp.Piece] = {}
+        self._statistics = _group_by_shape(routers, self._ranks.device)
+        self._legacy_bias = LegacyBias(routers, self._ranks.device)
+        MoEBalancerAlgorithm({}, StoredState("moe_balancer", {"bias": self._legacy_bias})).inject(state)
+
+        self._is_counting = False
+        self._step_rate: float | Tensor | None = None
+        """The rate for this step, or None if the optimizer has not taken it."""
+        self._metrics: dict[str, Any] = {}
+        self._has_reported_frozen_gates = False
+
+        self._optimizer_hooks = Patches()
+        self._patches = Patches()
+        wrap_batch(self._patches, running_trainer(state), self._run_batch)
+        for statistics in self._statistics:
+            for layer, router in enumerate(statistics.routers):
+                router.watch(self._patches, partial(self._count, statistics, layer))
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self.eval_start(state, logger)
-        self._fit_hooks.close()
-        for optimizer in state.optimizers:  # a step that the guard or the fp16 scaler skips never gets there
-            self._fit_hooks.hook(optimizer.register_step_post_hook(self._note_update))
-        self._follow_release()
-
-    def _note_update(self, *_: Any) -> None:
-        self._has_stepped = True
-
-    def before_train_batch(self, state: State, logger: Logger) -> None:
-        """A step that is run again is counted once."""
-        self.bias.margins.zero_()
-
-    def before_forward(self, state: State, logger: Logger) -> None:
-        self._is_counting, self._real_tokens = True, real_tokens(state.batch, self._model)
-
-    def after_forward(self, state: State, logger: Logger) -> None:
-        """So that a pass which activation checkpointing recomputes is not counted."""
-        self._is_counting = False
-
-    def _choose(self, top_k: int, bias: Tensor, margins: Tensor, logits: Tensor) -> Tensor | None:
-        biased = logits.float() + self.bias.strength * bias.to(logits.device)
-        best = biased.topk(top_k + 1).indices
-        if self._is_counting:
-            with outside_dispatch_modes():
-                quantiles.count_margins(margins, biased, best, tokens_to_count(biased, self._real_tokens))
-        return best[:, :top_k].contiguous() if self.bias.strength else None
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        bias, self._is_counting = self.bias, False
-        self._ranks.sum_in_place(bias.margins)
-        max_load = bias.update(self._options.rate if self._has_stepped and bias.strength == 1 else 0)
-        bias.margins.zero_()
-        self._follow_release()
-        # As tensors, so that only a logger that wants the numbers waits for the GPU.
-        metrics: dict[str, Any] = {"lossguard/moe/max_bias": bias.strength * bias.values.abs().max()}
-        metrics.update({"lossguard/moe/max_load": max_load} if self._has_stepped else {})
-        logger.log_metrics(metrics)
-        self._has_stepped = False
-
-    def _follow_release(self) -> None:
-        release, steps = self._options.release, run_length(self._state)
-        # Composer's own figure moves only once an epoch in a run that is measured in epochs.
-        elapsed = int(self._state.timestamp.batch) / steps if steps else float(self._state.get_elapsed_duration() or 0)
-        faded = (elapsed - (1 - release)) / (_FADING_SHARE * release) if release else 0.0
-        self.bias.strength = min(1.0, max(0.0, 1 - faded))
-
-    def batch_start(self, state: State, logger: Logger) -> None:
-        if not self._has_warned and has_just_exported(state):
-            self.fit_end(state, logger)
-
-    def fit_end(self, state: State, logger: Logger) -> None:
-        """The weights leave the run, and the bias does not go with them."""
-        if self.bias.strength and not self._has_warned and self._ranks.rank == 0:
-            self._has_warned = True
-            say(
-                f"the weights of batch {int(state.timestamp.batch)} were trained with an expert bias that they "
-                "do not hold, so without moe_balancer they choose other experts and do worse. Ship the weights from "
-                "the end of a run whose moe_balancer.release is above 0"
-            )
+        fsdp.drop_gathered_weights(self._model)
+        self._shards = {clean_name(piece.name): piece for piece in fsdp.pieces(self._model)}
+        self._optimizer_hooks.close()
+        for optimizer in state.optimizers:
+            self._optimizer_hooks.hook(optimizer.register_step_post_hook(self._note_optimizer_step))
 
     def close(self, state: State, logger: Logger) -> None:
-        self._fit_hooks.close()
-        self._hooks.close()
+        self._optimizer_hooks.close()
+        self._patches.close()
+        self._legacy_bias.close()
+
+    # Counting
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        """Start the sums again. This event comes with each attempt, so a step that is run twice is counted once."""
+        for statistics in self._statistics:
+            statistics.reset()
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        is_real = real_tokens(state.batch, self._model)
+        for statistics in self._statistics:
+            statistics.begin_microbatch(is_real)
+        self._is_counting = True
+
+    @torch.compiler.disable
+    def _count(self, statistics: RoutingStatistics, layer: int, routing: Routing) -> None:
+        if not self._is_counting:
+            return
+        with outside_dispatch_modes(), torch.no_grad(), torch.autocast(routing.inputs.device.type, enabled=False):
+            statistics.add(layer, routing)
+
+    def after_forward(self, state: State, logger: Logger) -> None:
+        """Stop counting, so that evaluations and recomputed forward passes are left out."""
+        self._is_counting = False
+        for statistics in self._statistics:
+            statistics.count_pending()
+
+    # Updating
+
+    def _note_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        # After an fp16 overflow a fused optimizer is still called, and skips its update by this flag on the device.
+        found_inf = getattr(optimizer, "found_inf", 0)
+        self._step_rate = self._rate * (found_inf == 0)
+
+    def _run_batch(self, train_batch: Callable[..., Any], *args: Any) -> Any:
+        """Run Composer's step, and then shift the gates.
+
+        `loss_guard` wraps this in turn. So its skip never reaches the update, and its rollback comes after it.
+        """
+        self._step_rate = None
+        self._metrics = {"lossguard/moe/max_bias": 0.0}
+        losses = train_batch(*args)
+        for statistics in self._statistics:
+            self._ranks.sum_in_place(statistics.sums)
+        if self._step_rate is not None:
+            self._update(self._step_rate)
+        return losses
+
+    def _update(self, rate: float | Tensor) -> None:
+        largest_shifts = []
+        frozen = []
+        for statistics in self._statistics:
+            shifts = rate * statistics.shifts()
+            directions = statistics.bias_directions()
+            for router, shift, direction in zip(statistics.routers, shifts, directions, strict=True):
+                shard = self._shards.get(self._weight_names[router])
+                if shard is not None and shard.parameter.requires_grad:
+                    self._shift_router(router, shard, shift, direction)
+                else:
+                    shift.zero_()
+                    frozen.append(router)
+            largest_shifts.append(shifts.abs().max())
+
+        # These stay tensors, so that only a logger that wants the numbers waits for the GPU.
+        loads = [statistics.max_load() for statistics in self._statistics]
+        self._metrics["lossguard/moe/max_load"] = torch.stack(loads).max()
+        self._metrics["lossguard/moe/max_bias"] = torch.stack(largest_shifts).max()
+        self._report_frozen_gates(frozen)
+
+    def _shift_router(self, router: Router, shard: fsdp.Piece, shift: Tensor, direction: Tensor) -> None:
+        legacy_bias = self._legacy_bias.pop(router)
+        if legacy_bias is not None:
+            shift = shift + legacy_bias
+        if router.selection_bias is not None:
+            router.selection_bias.add_(shift)
+        else:
+            shard.add_(torch.outer(shift, direction))
+
+    def _report_frozen_gates(self, frozen: list[Router]) -> None:
+        if frozen and not self._has_reported_frozen_gates and self._ranks.rank == 0:
+            self._has_reported_frozen_gates = True
+            say(
+                f"moe_balancer leaves {counted(len(frozen), 'frozen gate')} alone, such as {frozen[0].gate_name!r}. "
+                "To balance those experts, train the gates too"
+            )
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        logger.log_metrics(self._metrics)
+
+
+def _group_by_shape(routers: list[Router], device: torch.device) -> list[RoutingStatistics]:
+    """Return one set of sums for each kind of router. The models of every known family have only one kind."""
+    groups = defaultdict(list)
+    for router in routers:
+        width = getattr(router.gate, "in_features", None) or router.gate.weight.shape[-1]
+        groups[router.family, router.experts, router.top_k, width].append(router)
+    return [RoutingStatistics(group, width, device) for (*_, width), group in groups.items()]

@@ -10,12 +10,13 @@ from composer import Callback, Logger, State
 from torch import Tensor
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, expert_biases
+from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, has_balancer
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.stores import open_reporter
-from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.moe.routers import Router, find_routers, real_tokens, tokens_to_count
+from composer_lossguard.hosts.torch import is_compiled, outside_dispatch_modes
+from composer_lossguard.moe.padding import mask_for, real_tokens
+from composer_lossguard.moe.routers import Router, Routing, find_routers
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -70,12 +71,11 @@ class Streaks(Stored):
     """For each layer, how many measurements in a row were concentrated."""
 
 
-def _advice(state: State) -> str:
-    """Empty where the general advice holds, which is to add the balancer."""
-    biases = expert_biases(state)
-    if any(bias.strength < 1 for bias in biases):
-        return "moe_balancer is giving up its bias for the final weights: to keep it, set moe_balancer.release: 0."
-    if biases:
+def _advice(state: State, router: Router) -> str:
+    """Return what to do about a collapsed router, or nothing where the general advice holds: to add the balancer."""
+    if router.is_frozen:
+        return "Its gate is frozen, so nothing can balance it: if that matters, train the gate with moe_balancer."
+    if has_balancer(state):
         return "moe_balancer has not kept up with this router: to hold its logits down, set loss.router_zloss."
     return ""
 
@@ -119,7 +119,7 @@ class RouterMonitor(Callback):
         if self._counts:
             self._real_tokens = real_tokens(state.batch, composer_model(state))
             for router, counts in zip(self._routers, self._counts, strict=True):
-                self._hooks.hook(router.on_choices(partial(self._count, counts)))
+                router.watch(self._hooks, partial(self._count, counts, router.top_k))
 
     def after_forward(self, state: State, logger: Logger) -> None:
         """So that a pass which activation checkpointing recomputes is not counted."""
@@ -134,9 +134,14 @@ class RouterMonitor(Callback):
         if self._own_reporter:
             self._own_reporter.close()
 
-    def _count(self, counts: Tensor, scores: Tensor, choices: Tensor) -> None:
-        counted = tokens_to_count(scores, self._real_tokens)
-        counts.index_add_(0, choices.flatten(), counted[:, None].expand_as(choices).flatten().long())
+    def _count(self, counts: Tensor, top_k: int, routing: Routing) -> None:
+        with outside_dispatch_modes(), torch.no_grad():
+            choices = routing.choices
+            if choices is None:
+                choices = routing.logits.topk(top_k).indices
+            # A choice among NaNs says nothing about the router.
+            is_counted = mask_for(routing.logits, self._real_tokens) & routing.logits.isfinite().all(-1)
+            counts.index_add_(0, choices.flatten(), is_counted.long().repeat_interleave(top_k))
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if not self._counts:
@@ -176,5 +181,6 @@ class RouterMonitor(Callback):
             {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
             for name in collapsed
         ]
-        advice = _advice(state)
+        router = next(router for router in self._routers if router.name == collapsed[0])
+        advice = _advice(state, router)
         self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice))

@@ -1,41 +1,58 @@
-"""Quantile balancing: how far each expert's bias is from the value that would give it exactly its share.
+"""Quantile balancing: by how much each expert's score must shift for it to get exactly its share of the tokens.
 
-A margin is how far an expert's biased logit is above or below the line between a token's chosen experts and the rest.
-Margins are counted in a histogram. Counts add up exactly over microbatches and ranks, in constant memory.
+A margin is how far an expert's score would have to move to change whether a token chooses it. Margins are counted in
+a histogram, because counts add up over microbatches and ranks in constant memory. The lower half of the bins holds
+the tokens that did not choose the expert, and the upper half those that did.
 """
 
 import torch
 from torch import Tensor
 
-# Bins widen away from the line, from 0.008 to margins of about 30.
-_BINS_A_SIDE, _UNIT, _BIN_WIDTH = 20, 0.02, 0.4
+# The bins are even in asinh(margin / _UNIT). They widen from 0.0004 in the middle to margins of about 36.
+_BINS_A_SIDE = 28
+_UNIT = 0.001
+_BIN_WIDTH = 0.4
 BINS = 2 * _BINS_A_SIDE
 
 
-def count_margins(histogram: Tensor, biased: Tensor, best: Tensor, is_counted: Tensor) -> None:
-    """`best` holds each token's chosen experts, and then its runner-up.
+def count_margins(scores: Tensor, choices: Tensor, is_counted: Tensor) -> Tensor:
+    """Return the histograms of the margins, as (layer, expert, bin).
 
-    `histogram` is experts by BINS, from the lowest margin up. Its upper half counts the chosen.
+    Args:
+        scores: What the routers rank the experts by, as (layer, token, expert).
+        choices: The chosen experts, as (layer, token, top_k).
+        is_counted: Which tokens to count, as (layer, token).
     """
-    last_chosen, runner_up = biased.gather(-1, best[:, -2:]).split(1, -1)
-    is_chosen = torch.zeros_like(biased, dtype=torch.bool).scatter_(-1, best[:, :-1], True)
-    line = torch.where(is_chosen, runner_up, last_chosen)
-    distance = ((biased - line).abs().nan_to_num() / _UNIT).asinh().div(_BIN_WIDTH).clamp(max=_BINS_A_SIDE - 1).long()
-    bins = torch.where(is_chosen, _BINS_A_SIDE + distance, _BINS_A_SIDE - 1 - distance)
-    histogram.scatter_add_(1, bins.T, is_counted.to(histogram.dtype).expand(len(histogram), -1))
+    is_chosen = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, choices, True)
+    lowest_chosen = scores.gather(-1, choices).amin(-1, keepdim=True)
+    runner_up = scores.masked_fill(is_chosen, -torch.inf).amax(-1, keepdim=True)
+    margins = torch.where(is_chosen, scores - runner_up, lowest_chosen - scores)
+
+    # A router that chooses among groups of experts first can give a margin below 0.
+    distances = (margins / _UNIT).asinh_().div_(_BIN_WIDTH).nan_to_num_().clamp_(0, _BINS_A_SIDE - 1).floor_()
+    bins = torch.where(is_chosen, _BINS_A_SIDE + distances, _BINS_A_SIDE - 1 - distances).long()
+
+    layers, _, experts = scores.shape
+    histograms = scores.new_zeros(layers, experts, BINS)
+    counts = is_counted.to(scores.dtype)[:, None].expand(-1, experts, -1)
+    return histograms.scatter_add_(-1, bins.mT, counts)
 
 
-def loads(histogram: Tensor) -> Tensor:
-    """How many tokens chose each expert."""
-    return histogram[..., _BINS_A_SIDE:].sum(-1)
+def loads(histograms: Tensor) -> Tensor:
+    """Return how many tokens chose each expert."""
+    return histograms[..., _BINS_A_SIDE:].sum(-1)
 
 
-def shift_to_balance(histogram: Tensor) -> Tensor:
-    """For each expert, along the last axis but one. The shifts sum to 0, and are 0 if nothing was counted."""
-    counts = histogram.flip(-1).float()
-    share = loads(histogram).float().mean(-1, keepdim=True)
-    # How many bins, from the highest margin down, hold exactly the share.
-    before = counts.cumsum(-1) - counts
-    bins_taken = ((share[..., None] - before) / counts.clamp(min=1e-6)).clamp(0, 1).sum(-1)
-    shift = _UNIT * ((bins_taken - _BINS_A_SIDE) * _BIN_WIDTH).sinh()
-    return (shift - shift.mean(-1, keepdim=True)) * (share > 0)
+def shift_to_balance(histograms: Tensor) -> Tensor:
+    """Return the shift of each expert's score. A layer's shifts sum to 0, and are 0 if nothing was counted."""
+    fair_share = loads(histograms).mean(-1, keepdim=True)
+
+    # Going from the most to the least willing tokens, find how many bins it takes to hold the fair share.
+    counts = histograms.flip(-1)
+    in_earlier_bins = counts.cumsum(-1) - counts
+    still_needed = fair_share[..., None] - in_earlier_bins
+    bins_taken = (still_needed / counts.clamp(min=1e-6)).clamp(0, 1).sum(-1)
+
+    shifts = _UNIT * ((bins_taken - _BINS_A_SIDE) * _BIN_WIDTH).sinh()
+    centred = shifts - shifts.mean(-1, keepdim=True)
+    return centred * (fair_share > 0)

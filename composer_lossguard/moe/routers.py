@@ -1,86 +1,135 @@
-"""Finds the routers of an MoE model, and reads their logits and choices."""
+"""Finds the routers of an MoE model, and reads what goes through them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
+from torch.nn import functional
 
-from composer_lossguard.hosts import foundry, megablocks, transformers
-from composer_lossguard.hosts.torch import clean_name, outside_dispatch_modes
-from composer_lossguard.utils.patching import UncopiedHook
+from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.moe.families import FAMILIES, MIXTRAL_COPY, Family
+from composer_lossguard.utils.patching import Patches, UncopiedHook
 
 
 @dataclass(frozen=True)
+class Routing:
+    """One call of a router. Each tensor has one row for each token."""
+
+    inputs: Tensor
+    logits: Tensor
+    choices: Tensor | None = None
+    """The chosen experts, if the router returns them. Otherwise they are the top-k of the logits."""
+
+
+@dataclass(frozen=True, eq=False)
 class Router:
     """One layer's router."""
 
     name: str
+    family: Family
+    module: nn.Module
+    gate: Any
     experts: int
     top_k: int
-    gate: nn.Module
-    """The layer whose output is the logits."""
-    owner: nn.Module
-    """The module that calls the gate and chooses the experts."""
     normalizes_weights: bool
-    returns_choice: bool = True
-    """Whether the owner returns scores, weights and chosen experts."""
 
     @property
     def gate_name(self) -> str:
-        return f"{self.name}.{'layer' if self.returns_choice else 'gate'}"
+        return f"{self.name}.{self.family.gate}".rstrip(".")
 
-    def on_logits(self, receive: Callable[[Tensor], None]) -> RemovableHandle:
-        return self.gate.register_forward_hook(UncopiedHook(lambda module, inputs, logits: receive(logits)))
+    @property
+    def selection_bias(self) -> Tensor | None:
+        if self.family.selection_bias is None:
+            return None
+        return getattr(self.module, self.family.selection_bias)
 
-    def on_choices(self, receive: Callable[[Tensor, Tensor], None]) -> RemovableHandle:
-        """`receive` gets one row per token: its scores, and the experts that it goes to."""
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the gate has parameters, none of which is trained. FSDP1's flat parameters hide a gate's own."""
+        parameters = list(self.gate.parameters())
+        return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
-        def from_chooser(module: nn.Module, inputs: Any, output: tuple[Tensor, Tensor, Tensor]) -> None:
-            with outside_dispatch_modes():
-                receive(output[0].detach().reshape(-1, self.experts), output[2].reshape(-1, self.top_k))
+    def watch(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        """Pass every call of the router to `receive`, until `patches` closes."""
+        if self.gate is self.module:
+            self._watch_router_that_is_its_own_gate(patches, receive)
+        elif self.family.choices_at is None:
+            self._watch_gate(patches, receive)
+        else:
+            self._watch_gate_and_choices(patches, receive)
 
-        def from_logits(logits: Tensor) -> None:
-            with outside_dispatch_modes():
-                scores = logits.detach().reshape(-1, self.experts).softmax(-1, dtype=torch.float32)
-                receive(scores, scores.topk(self.top_k).indices)
+    def watch_logits(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        """Do the same as `watch`, for a caller that does not need the choices."""
+        if self.gate is self.module:
+            self._watch_router_that_is_its_own_gate(patches, receive)
+        else:
+            self._watch_gate(patches, receive)
 
-        if self.returns_choice:
-            return self.owner.register_forward_hook(UncopiedHook(from_chooser))
-        return self.on_logits(from_logits)  # the balancer answers this top-k as it does the router's
+    def _watch_gate(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        def after_gate(gate: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> None:
+            receive(Routing(args[0].flatten(0, -2), logits.flatten(0, -2)))
+
+        patches.hook(self.gate.register_forward_hook(UncopiedHook(after_gate)))
+
+    def _watch_gate_and_choices(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        unfinished: list[Routing] = []
+
+        def after_router(router: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
+            # This also runs after an error, and when a recomputation stops early, so that no activation is kept.
+            routing = unfinished.pop() if unfinished else None
+            if routing is not None and output is not None:
+                receive(replace(routing, choices=output[self.family.choices_at]))
+
+        self._watch_gate(patches, unfinished.append)
+        patches.hook(self.module.register_forward_hook(UncopiedHook(after_router), always_call=True))
+
+    def _watch_router_that_is_its_own_gate(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        def after_router(router: Any, args: tuple[Tensor, ...], output: Any) -> None:
+            # Such a router does not return its logits, so they are computed again.
+            inputs = args[0].flatten(0, -2)
+            logits = functional.linear(inputs, router.weight.to(inputs.dtype))
+            receive(Routing(inputs, logits, output[self.family.choices_at]))
+
+        # It goes first, because FSDP2's own hook frees the weight.
+        patches.hook(self.module.register_forward_hook(UncopiedHook(after_router), prepend=True))
 
 
 def find_routers(model: nn.Module) -> list[Router]:
+    """Return the routers of every family that is known, in the model's order."""
     routers = []
-    module: Any
     for path, module in model.named_modules():
-        name = clean_name(path)
-        if megablocks.is_router(module) or foundry.is_foundry(module, "LearnedRouter"):
-            settings = module.args if megablocks.is_router(module) else module
-            normalizes = bool(settings.moe_normalize_expert_weights)
-            routers.append(Router(name, settings.moe_num_experts, settings.moe_top_k, module.layer, module, normalizes))
-        elif transformers.is_sparse_block(module):
-            normalizes = getattr(module, "norm_topk_prob", True)  # Mixtral always does
-            routers.append(Router(name, module.num_experts, module.top_k, module.gate, module, normalizes, False))
+        family = _family_of(module)
+        if family is None:
+            continue
+        router = Router(
+            name=clean_name(path),
+            family=family,
+            module=module,
+            gate=module.get_submodule(family.gate),
+            experts=_setting(module, family.experts),
+            top_k=_setting(module, family.top_k),
+            normalizes_weights=bool(_setting(module, family.normalizes_weights)),
+        )
+        routers.append(router)
     return routers
 
 
-def real_tokens(batch: Any, model: nn.Module) -> Tensor | None:
-    """Which of the microbatch's tokens are not padding, if that can be told."""
-    if not isinstance(batch, Mapping):
-        return None
-    if isinstance(mask := batch.get("attention_mask"), Tensor):
-        return mask.flatten() != 0
-    tokenizer = getattr(model, "tokenizer", None)
-    padding = getattr(tokenizer, "pad_token_id", None)
-    if padding in (None, getattr(tokenizer, "eos_token_id", None)) or "input_ids" not in batch:
-        return None
-    return batch["input_ids"].flatten() != padding
+def _family_of(module: nn.Module) -> Family | None:
+    classes = type(module).__mro__
+    for cls in classes:
+        for family in FAMILIES.values():
+            if cls.__name__ == family.router and cls.__module__.startswith(family.package):
+                return family
+    is_named_like_mixtral = any(cls.__name__.endswith(MIXTRAL_COPY.router) for cls in classes)
+    if is_named_like_mixtral and all(hasattr(module, name) for name in ("gate", "num_experts", "top_k")):
+        return MIXTRAL_COPY
+    return None
 
 
-def tokens_to_count(scores: Tensor, is_real: Tensor | None) -> Tensor:
-    counted = scores.isfinite().all(-1)  # a choice among NaNs says nothing about the router
-    # With another number of rows, the model has taken the padding out itself.
-    return counted & is_real if is_real is not None and len(is_real) == len(scores) else counted
+def _setting(router: nn.Module, entry: str | int) -> Any:
+    """Read an entry of the table, which is either the value or the path of an attribute."""
+    if isinstance(entry, str):
+        return attrgetter(entry)(router)
+    return entry

@@ -270,9 +270,9 @@ class BalancerOptions(Section):
     """The options of `moe_balancer`."""
 
     rate: Annotated[float, number("a share above 0, up to 1", lambda x: 0 < x <= 1)] = 0.7
-    """How far the bias moves towards balance in one step."""
+    """How far each expert moves towards its fair share in one step."""
     release: Annotated[float, number("a share from 0 to below 1", lambda x: 0 <= x < 1, {"off": 0})] = 0.15
-    """The last share of the run, in which the bias is given up. 0 keeps it."""
+    """Has no effect, and is accepted so that older configurations load."""
 
 
 IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")

@@ -84,14 +84,12 @@ def _local(tables: Any) -> list[Tensor]:
 class Snapshots:
     """Holds the state of the restore points that are snapshots, and loads those that are checkpoints."""
 
-    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader, more: Sequence[Part]) -> None:
-        """`more` is state outside the model that belongs with its weights, as the balancer's bias does."""
+    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader) -> None:
         self._train_state, self._ranks, self._loader = train_state, ranks, loader
         self._weights, self._buffers = Weights(train_state), Buffers(train_state)
         self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.state_holders]
         self._parts: list[Part] = [self._weights, self._buffers, *self._optimizers]
-        self._parts += [Averages(train_state), LossScale(train_state), *more]
-        self._more = more
+        self._parts += [Averages(train_state), LossScale(train_state)]
         self._taken: dict[RestorePoint, StateCopy] = {}
         self._spare: list[StateCopy] = []
         self._stash = StateCopy(train_state, HostStorage(ranks.device))
@@ -178,10 +176,10 @@ class Snapshots:
     def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:
         """The model holds the point's weights, if they can be had, and afterwards its own again."""
         weights = self._weights if point.path is None else Weights(self._train_state, with_frozen=True)
-        self._stash.capture([weights, self._buffers, *self._more])
+        self._stash.capture([weights, self._buffers])
         try:
             if point.path is None:
-                self._taken[point].restore([self._weights, *self._more])
+                self._taken[point].restore([self._weights])
                 yield True
             else:
                 is_loaded = self._load(point.path, ())

@@ -1,38 +1,46 @@
-"""The balancer evens the load, changes nothing but the choice, and keeps its bias through skips and restarts."""
+"""The balancer shifts the gates alike on every rank, under any layout, and keeps no state beside the weights."""
 
-import copy
+import json
 from functools import partial
 
+import peft
 import pytest
 import torch
-from composer import Trainer
+from composer.algorithms import EMA
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
 
 from composer_lossguard import MoEBalancer, MoEMonitor, OptionError, SetupError
-from composer_lossguard.hosts.algorithms import expert_biases
-from composer_lossguard.moe import quantiles
+from composer_lossguard.moe import quantiles, statistics
 from composer_lossguard.moe.routers import find_routers
-from tests.moe.test_moe import MODELS, torch_dmoe
 from tests.support.costs import count_costs
 from tests.support.models import edited, mixtral, qwen_moe, token_batch
+from tests.support.moe import builder, busiest_load, torch_dmoe, with_favourites
 from tests.support.ranks import on_ranks
+from tests.support.tools import ROOT
 from tests.support.training import At, assert_same, build, fault, stopping_at, train
 from tests.support.zoo import selectively_checkpointed
 
 DATA = partial(token_batch, rows=8, length=8)
+NO_UPDATES = partial(torch.optim.SGD, lr=0)
+SKEWED = with_favourites(torch_dmoe())
+LOAD = "lossguard/moe/max_load"
 
 
-def bias_of(state):
-    return expert_biases(state)[0].values
+def whole_gates(model):
+    with FullyShardedDataParallel.summon_full_params(model):
+        weights = [router.gate.weight for router in find_routers(model)]
+        return torch.stack([x.full_tensor() if isinstance(x, DTensor) else x for x in weights]).detach()
 
 
-def fit(trainer):
+def fit_and_read_gates(trainer):
     trainer.fit()
-    return bias_of(trainer.state).tolist()
+    return whole_gates(trainer.state.model)
 
 
 def balanced(steps=6, *, options=None, callbacks=(), **more):
-    callbacks = [MoEBalancer(**{"release": 0, **(options or {})}), *callbacks]
-    return train(steps, **{"model": torch_dmoe(), "data": DATA, "drive": fit, **more}, callbacks=callbacks)
+    callbacks = [MoEBalancer(**(options or {})), *callbacks]
+    return train(steps, **{"model": SKEWED, "data": DATA, "drive": fit_and_read_gates, **more}, callbacks=callbacks)
 
 
 def skewed(make):
@@ -47,156 +55,266 @@ def skewed(make):
     return build_model
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_starved_experts_get_their_share_within_a_few_steps(name):
-    run = balanced(guard={}, callbacks=[MoEMonitor(interval=1)], model=skewed(MODELS[name]()), data=token_batch)
-    # Both callbacks log it, and they agree, so the monitor counts the real choices.
-    ours, monitors = (run.metrics["lossguard/moe/max_load"][first::2] for first in (0, 1))
-    assert ours == pytest.approx(monitors) and ours[0] > 1.8 and min(ours) < 1.5
-    assert run.metrics["lossguard/moe/dead_experts"][-1] == 0 and run.metrics["lossguard/moe/max_bias"][-1] > 0.5
+def test_the_shift_gives_an_expert_its_share():
+    scores = torch.randn(1, 4000, 8, generator=torch.Generator().manual_seed(0))
+    scores[..., 0] += 1.5
+
+    def count(scores):
+        return quantiles.count_margins(scores, scores.topk(2).indices, torch.ones(1, 4000, dtype=torch.bool))
+
+    shifted = scores + 0.9 * quantiles.shift_to_balance(count(scores))[:, None]
+    assert quantiles.loads(count(scores)).max() > 2500 and quantiles.loads(count(shifted)).max() < 1300
+    assert not quantiles.shift_to_balance(torch.zeros(1, 8, quantiles.BINS)).any()
 
 
-@pytest.mark.parametrize("top_k", [1, 2])
-def test_the_weights_of_the_chosen_experts_are_the_unbiased_scores(top_k):
-    trainer = build(model=torch_dmoe(moe_top_k=top_k, moe_normalize_expert_weights=None), callbacks=[MoEBalancer()])
-    router, tokens = find_routers(trainer.state.model)[0], torch.randn(5, 16)
-    bias_of(trainer.state)[3] = 50
-    scores, weights, chosen = router.owner.eval()(tokens)
-    assert (chosen[:, 0] == 3).all() and torch.equal(weights, scores.gather(1, chosen)) and weights.requires_grad
-    assert torch.equal(scores, (tokens @ router.gate.weight.T).softmax(-1))
-    assert not (copy.deepcopy(router.owner)(tokens)[2][:, 0] == 3).all()
+def test_nothing_but_the_gates_changes_and_the_first_step_is_the_stock_one():
+    run, stock = balanced(1), train(1, model=SKEWED, data=DATA)
+    changed = [name for name in run.state if run.state[name] != stock.state[name]]
+    assert changed == [f"model.transformer.blocks.{index}.ffn.router.layer.weight" for index in (0, 1)]
+    assert (run.losses, run.rng) == (stock.losses, stock.rng)
 
 
-@pytest.mark.parametrize("model", [torch_dmoe(), mixtral, qwen_moe], ids=["torch_dmoe", "mixtral", "qwen2_moe"])
-def test_while_the_bias_is_zero_the_step_is_the_stock_one(model):
-    assert_same(balanced(1, model=model), train(1, model=model, data=DATA))
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
+def test_the_shift_comes_from_the_global_batch_under_any_layout(layout):
+    def global_batch(index):
+        return {key: torch.cat([DATA(index, rank=rank)[key] for rank in range(3)]) for key in DATA(index, rank=0)}
+
+    # The microbatch size is the same, because each microbatch gives its own direction to the second moment.
+    alone = balanced(2, data=global_batch, optimizer=NO_UPDATES).extra
+    first, second, third = on_ranks(3, lambda: balanced(2, layout=layout, optimizer=NO_UPDATES).extra)
+    assert torch.equal(first, second) and torch.equal(first, third)
+    torch.testing.assert_close(first, alone)
+    torch.manual_seed(7)
+    assert (first - whole_gates(SKEWED())).abs().max() > 0.1
 
 
-def test_the_bias_comes_from_the_global_batch_however_it_is_split():
-    def whole(index):
-        return {key: torch.cat([DATA(index, rank=r)[key] for r in (0, 1)]) for key in DATA(index, rank=0)}
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+def test_under_fsdps_mixed_precision(layout):
+    def work():
+        in_bf16 = {"mixed_precision": dict.fromkeys(["param_dtype", "reduce_dtype", "buffer_dtype"], "bf16")}
+        return balanced(layout=layout, fsdp=in_bf16, model=with_favourites(builder("dbrx")), optimizer=NO_UPDATES)
 
-    on_two = on_ranks(2, lambda: balanced(1, device_train_microbatch_size=2).extra)
-    assert on_two[0] == on_two[1] == balanced(1, data=whole, device_train_microbatch_size=16).extra
+    loads = on_ranks(2, work)[0].metrics[LOAD]
+    assert loads[0] == 2 and loads[-1] < 1.4
+
+
+def test_bf16_weights():
+    loads = balanced(model=lambda: with_favourites(mixtral)().bfloat16(), optimizer=NO_UPDATES).metrics[LOAD]
+    assert loads[0] == 2 and loads[-1] < 1.4
 
 
 def test_padding_is_not_counted():
     def pad(filler, batch):
         batch["input_ids"][:, 4:], batch["attention_mask"][:, 4:], batch["labels"][:, 4:] = filler, 0, -100
 
-    first, second = (balanced(1, data=edited(DATA, [0], partial(pad, filler))).extra for filler in (3, 9))
-    assert first == second and any(first)
+    first, second = (balanced(1, data=edited(DATA, [0], partial(pad, x)), optimizer=NO_UPDATES) for x in (3, 9))
+    assert torch.equal(first.extra, second.extra) and first.metrics["lossguard/moe/max_bias"][0] > 0.1
 
 
-def test_scores_that_are_not_finite_are_not_counted():
-    histogram, logits = torch.zeros(4, quantiles.BINS, dtype=torch.int32), torch.randn(6, 4)
-    logits[0], logits[1, 2] = torch.nan, torch.inf
-    quantiles.count_margins(histogram, logits, logits.topk(3).indices, logits.isfinite().all(-1))
-    assert quantiles.loads(histogram).sum() == 8 and quantiles.shift_to_balance(histogram).isfinite().all()
-    assert not quantiles.shift_to_balance(torch.zeros_like(histogram)).any()
+def test_values_that_are_not_finite_are_not_counted():
+    def poison(state):
+        embedding = state.model.model.transformer.wte
+        is_first = state.batch["input_ids"].equal(DATA(0)["input_ids"][:4])
+        if is_first:
+            hook = embedding.register_forward_hook(lambda *args: (hook.remove(), args[2] * torch.nan)[1])
+
+    def second_half(index):
+        return {key: rows[4:] for key, rows in DATA(index).items()}
+
+    forget_gradients = At("after_train_batch", lambda state: state.model.zero_grad())
+    run = balanced(1, callbacks=[At("before_forward", poison), forget_gradients])
+    assert torch.equal(run.extra, balanced(1, data=second_half, callbacks=[forget_gradients]).extra)
+
+
+def test_counting_a_few_layers_at_a_time_gives_the_same(monkeypatch):
+    together = balanced(2)
+    monkeypatch.setattr(statistics, "_MOST_PENDING_LOGITS", 1)
+    torch.testing.assert_close(balanced(2).extra, together.extra)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_changes_nothing(reentrant):
+@pytest.mark.parametrize("family", ["mixtral", "dbrx", "deepseek_v3"])
+def test_activation_checkpointing_changes_nothing(family, reentrant):
     def recomputing():
-        model = mixtral()
+        model = builder(family)()
         model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
-    assert balanced(3, model=recomputing).extra == balanced(3, model=mixtral).extra
+    assert_same(balanced(3, model=recomputing), balanced(3, model=builder(family)))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
-def test_a_skip_leaves_the_bias_alone_and_a_resume_is_exact(layout):
+def test_selective_checkpointing_is_not_handed_what_was_only_counted():
+    def checkpointed():
+        model = qwen_moe(use_cache=False)
+        saved = [torch.ops.aten.div.Tensor]
+        return selectively_checkpointed(model, model.model.model.layers[0], saved)
+
+    def run(model):
+        return balanced(4, model=model, callbacks=[MoEMonitor(interval=1)])
+
+    assert_same(run(checkpointed), run(qwen_moe))
+
+
+def test_a_compiled_model_is_balanced_and_is_not_compiled_again():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def model():
+        net = with_favourites(builder("llama4_text"))()
+        for layer in net.model.model.layers:
+            layer.feed_forward.compile(backend=backend)
+        return net
+
+    counts = []
+    run = balanced(model=model, callbacks=[At("batch_end", lambda state: counts.append(len(graphs)))])
+    assert_same(run, balanced(model=with_favourites(builder("llama4_text"))))
+    assert counts[0] == counts[-1] > 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "family"), [("ddp", "torch_dmoe"), ("fsdp1", "torch_dmoe"), ("fsdp2", "dbrx"), ("fsdp1", "deepseek_v3")]
+)
+def test_a_skip_changes_nothing_and_a_resume_is_exact(layout, family):
     def work():
-        same = partial(balanced, 5, layout=layout, guard={}, faults=[fault("nan_loss", 1, rank=1)], save_overwrite=True)
-        whole, oracle = same(save_folder="saved", save_interval="3ba"), balanced(5, layout=layout, without=[1])
-        resumed = same(load_path="saved/ep0-ba3-rank0.pt" if layout == "ddp" else "saved/ep0-ba3")
-        assert whole.skipped == [1] and whole.extra == oracle.extra == resumed.extra
+        run = partial(balanced, 5, layout=layout, model=builder(family))
+        guarded = partial(run, guard={}, faults=[fault("nan_loss", 1, rank=1)], save_overwrite=True)
+        whole, oracle = guarded(save_folder="saved", save_interval="3ba"), run(without=[1])
+        resumed = guarded(load_path="saved/ep0-ba3-rank0.pt" if layout == "ddp" else "saved/ep0-ba3")
         assert_same(whole, oracle)
         assert_same(resumed, oracle)
-        return whole.extra
+        return whole.story, whole.metrics["lossguard/moe/max_bias"]
 
-    first, second = on_ranks(2, work)
-    assert first == second and any(first)
+    story, shifts = on_ranks(2, work)[0]
+    assert story == [(1, "nonfinite_loss", "skip")] and [shift > 0 for shift in shifts] == [1, 0, 1, 1, 1]
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_fp16_overflow_changes_nothing(fused):
+    optimizer = partial(torch.optim.AdamW, fused=fused)
+    run = balanced(1, optimizer=optimizer, fp16_scale=2.0, faults=[fault("nan_grad", 0)])
+    torch.manual_seed(7)
+    assert torch.equal(run.extra, whole_gates(SKEWED()))
+
+
+@pytest.mark.parametrize("family", ["torch_dmoe", "deepseek_v3"])
 @pytest.mark.parametrize("snapshots", [2, 0])
-def test_a_rollback_restores_it(snapshots):
+def test_a_rollback_takes_the_shifts_back(snapshots, family):
     guard = {"rollback": {"max_rollbacks": 1, "interval": 4, "snapshots": snapshots}}
-    run = balanced(8, guard=guard, faults=[fault("nan_weight", 6)], save_folder="saved", save_interval="4ba")
-    oracle = balanced(8, without=[4, 5, 6])
-    assert run.having(action="rollback") and run.extra == oracle.extra
-    assert_same(run, oracle)
+    run = partial(balanced, 8, model=builder(family))
+    rolled_back = run(guard=guard, faults=[fault("nan_weight", 6)], save_folder="saved", save_interval="4ba")
+    assert rolled_back.having(action="rollback")
+    assert_same(rolled_back, run(without=[4, 5, 6]))
+
+
+def test_ema_weights_are_balanced_too():
+    def load_of_the_average(trainer):
+        trainer.fit()
+        return busiest_load(trainer.state.algorithms[0].get_ema_model(trainer.state.model), DATA(99, rows=32))
+
+    assert balanced(10, algorithms=[EMA("1ba")], optimizer=NO_UPDATES, drive=load_of_the_average).extra < 1.4
+
+
+def test_evaluation_is_not_counted():
+    def evaluate(state):
+        busiest_load(state.model, DATA(50))
+
+    assert_same(balanced(callbacks=[At("after_backward", evaluate)]), balanced())
 
 
 def test_a_step_costs_one_all_reduce_and_no_sync():
     def work():
-        return balanced(4, drive=count_costs).extra[-1], train(
-            4, model=torch_dmoe(), data=DATA, drive=count_costs
-        ).extra[-1]
+        with_it = balanced(4, model=torch_dmoe(), drive=count_costs)
+        without = train(4, model=torch_dmoe(), data=DATA, drive=count_costs)
+        return with_it.extra[-1], without.extra[-1]
 
     with_it, without = on_ranks(2, work)[0]
     # The test's logger reads the two metrics.
     assert (with_it["collectives"], with_it["syncs"]) == (without["collectives"] + 1, without["syncs"] + 2)
 
 
-class TestShipping:
-    @pytest.mark.parametrize("duration", ["10ba", "1ep", "640tok"])
-    def test_the_final_weights_work_without_it_and_gain_no_key(self, duration):
-        def drive(trainer):
-            trainer.fit()
-            stock, model = torch_dmoe()().eval(), trainer.state.model.eval()
-            stock.load_state_dict(model.state_dict())
-            return torch.equal(stock(DATA(0)).logits, model(DATA(0)).logits)
+def test_each_layer_adds_only_a_few_operators_to_a_microbatch():
+    def operators(layers, callbacks):
+        profiler = torch.profiler.profile()
+        window = [
+            At("before_forward", lambda _: profiler.start()),
+            *callbacks,
+            At("before_loss", lambda _: profiler.stop()),
+        ]
+        model = partial(builder("llama4_text"), num_hidden_layers=layers)
+        train(1, model=model, data=token_batch, callbacks=window)
+        return sum(event.cpu_parent is None for event in profiler.events())
 
-        run = balanced(10, options={"release": 0.45}, drive=drive, max_duration=duration)
-        sizes = run.metrics["lossguard/moe/max_bias"]
-        assert run.extra and not run.console and sizes[5] > sizes[6] > sizes[7] > sizes[8] == 0
+    added = [operators(layers, [MoEBalancer()]) - operators(layers, []) for layers in (2, 6)]
+    assert 0 < (added[1] - added[0]) / 4 <= 7  # three of them are views
 
-    @pytest.mark.parametrize("release", [0, 0.3])
-    def test_weights_that_leave_without_their_bias_are_called_out_once(self, release):
-        saving = {"save_folder": "saved", "save_interval": "2ba", "save_weights_only": True} if release else {}
-        (line,) = balanced(options={"release": release}, **saving).console
-        assert f"batch {2 if release else 6}" in line and "release" in line
 
-    def test_so_is_a_load_without_the_balancer_or_without_the_bias(self):
-        balanced(4, guard={}, save_folder="saved", save_interval="2ba")
-        path = "saved/ep0-ba2-rank0.pt"
-        assert "moe_balancer" in train(4, model=torch_dmoe(), data=DATA, guard={}, load_path=path).console[0]
-        assert "load_weights_only" in balanced(load_path=path, load_weights_only=True).console[0]
+@pytest.mark.parametrize(("trained", "is_balanced"), [([], False), (["gate"], True)])
+def test_under_lora_only_gates_that_are_trained_are_shifted(trained, is_balanced):
+    def model():
+        net = with_favourites(mixtral)()
+        net.model = peft.get_peft_model(net.model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=trained))
+        return net
+
+    run = balanced(model=model, optimizer=NO_UPDATES, guard={"health": "off"})
+    if is_balanced:
+        assert run.metrics[LOAD][-1] < 1.4
+    else:
+        (line,) = run.console
+        assert "2 frozen gates" in line and set(run.metrics["lossguard/moe/max_bias"]) == {0}
+        assert run.state == train(6, model=model, data=DATA, optimizer=NO_UPDATES).state
 
 
 def test_it_can_join_a_run_that_already_has_checkpoints():
-    same = {"model": skewed(torch_dmoe()), "data": DATA}
-    train(10, **same, save_folder="saved", save_interval="2ba", drive=stopping_at(3))
-    loads = balanced(10, **same, load_path="saved/ep0-ba2-rank0.pt").metrics["lossguard/moe/max_load"]
-    assert loads[0] > 1.8 and min(loads[-3:]) < 1.5
+    train(10, model=SKEWED, data=DATA, save_folder="saved", save_interval="2ba", drive=stopping_at(3))
+    run = balanced(10, load_path="saved/ep0-ba2-rank0.pt")
+    assert run.metrics[LOAD][0] == 2 and run.metrics[LOAD][-1] < 1.5 and run.console == []
 
 
-def test_what_it_cannot_balance_is_refused():
+def test_a_dense_model_is_refused_and_release_is_accepted():
     with pytest.raises(SetupError, match="no router"):
         build(callbacks=[MoEBalancer()])
-    assert "torch.compile" in str(balanced(compile_config={"backend": "eager"}, drive=Trainer.fit).error)
     with pytest.raises(OptionError, match="release"):
         MoEBalancer(release=1)
+    assert_same(balanced(options={"release": 0.9}), balanced(options={"release": 0}))
 
 
-def test_the_bias_is_applied_in_evaluation_and_does_not_move_there():
-    def evaluate(state):
-        before, model = bias_of(state).clone(), state.model.eval()
-        assert not torch.equal(model(DATA(0)).logits, copy.deepcopy(model)(DATA(0)).logits)
-        assert torch.equal(before, bias_of(state)) and model.train()
+class TestOlderCheckpoints:
+    """Release 0.3 kept a bias beside the model. Its stored bias evens out the favourites of SKEWED."""
 
-    assert balanced(callbacks=[At("batch_start", evaluate, [3])]).extra == balanced().extra
+    @pytest.fixture(autouse=True)
+    def checkpoint(self, own_folder):
+        train(6, model=SKEWED, data=DATA, optimizer=NO_UPDATES, save_folder="saved")
+        checkpoint = torch.load("saved/latest-rank0.pt", weights_only=False)
+        stored = json.loads((ROOT / "tests" / "formats" / "balancer_v3.json").read_text())
+        checkpoint["state"]["algorithms"] = list(stored.items())
+        torch.save(checkpoint, "old.pt")
 
+    def test_the_bias_is_moved_into_the_weights(self):
+        def load_in_a_stock_model(trainer):
+            trainer.fit()
+            stock = SKEWED()
+            stock.load_state_dict(trainer.state.model.state_dict())
+            return busiest_load(stock, DATA(99, rows=32))
 
-def test_selective_checkpointing_is_not_handed_what_was_only_counted():
-    def checkpointed():
-        model = qwen_moe(use_cache=False)
-        return selectively_checkpointed(model, model.model.model.layers[0], [torch.ops.aten.gather.default])
+        options = {"optimizer": NO_UPDATES, "options": {"rate": 0.001}, "guard": {"health": "off"}}
+        run = balanced(7, load_path="old.pt", drive=load_in_a_stock_model, save_folder="new", **options)
+        assert run.metrics[LOAD][0] < 1.6 and run.extra < 1.6 and run.console == []
+        saved = dict(torch.load("new/latest-rank0.pt", weights_only=False)["state"]["algorithms"])
+        assert saved["MoEBalancerAlgorithm"]["sections"]["bias"]["layers"] == {}
 
-    def run(model):
-        return train(4, model=model, data=DATA, callbacks=[MoEBalancer(release=0), MoEMonitor(interval=1)])
+    def test_a_run_without_the_balancer_is_told_what_it_loses(self):
+        run = train(7, model=SKEWED, data=DATA, optimizer=NO_UPDATES, guard={"health": "off"}, load_path="old.pt")
+        assert "moe_balancer" in run.console[0]
 
-    assert_same(run(checkpointed), run(qwen_moe))
+    def test_a_bias_of_other_routers_is_refused(self):
+        with pytest.raises(SetupError, match="other routers"):
+            build(
+                model=mixtral,
+                callbacks=[MoEBalancer()],
+                load_path="old.pt",
+                load_ignore_keys=["state/model", "state/optimizers"],
+                load_strict_model_weights=False,
+            )

@@ -65,6 +65,6 @@ def test_the_balancer_adds_no_sync():
 
 def test_a_mixed_device_would_be_noticed():
     with FakeGpu() as gpu:
-        on_device = LabellingDevice().tensor_to_device(torch.randn(3, 4))
-        quantiles.count_margins(torch.zeros(4, quantiles.BINS), on_device, on_device.topk(3).indices, torch.ones(3))
+        scores = LabellingDevice().tensor_to_device(torch.randn(1, 3, 4))
+        quantiles.count_margins(scores, scores.topk(2).indices, is_counted=torch.ones(1, 3))
     assert any("scatter_add_ mixes devices" in error for error in gpu.errors)

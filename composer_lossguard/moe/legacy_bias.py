@@ -1,0 +1,62 @@
+"""The expert bias that checkpoints of release 0.3 hold beside the model, until it has been moved into the weights."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from composer_lossguard.errors import SetupError
+from composer_lossguard.moe.routers import Router
+from composer_lossguard.reporting.stored_state import Stored
+from composer_lossguard.utils.patching import Patches, UncopiedHook
+
+
+@dataclass
+class LegacyBiasUse(Stored):
+    """The section of `loss_guard`'s state that says whether a checkpoint was trained with such a bias."""
+
+    is_in_use: bool = False
+
+
+class LegacyBias:
+    """The balancer's section of a checkpoint. It is empty unless an older checkpoint has just been loaded.
+
+    Moving a bias into a gate takes the gate's inputs, which only a step provides. Until then a hook adds the bias to
+    the logits, so that the first step is routed as the checkpoint's were.
+    """
+
+    def __init__(self, routers: list[Router], device: torch.device) -> None:
+        self._routers = {router.name: router for router in routers}
+        self._device = device
+        self._biases: dict[str, Tensor] = {}
+        self._hooks = Patches()
+
+    def pop(self, router: Router) -> Tensor | None:
+        """Return the router's bias, if it has one, and stop adding it to the logits."""
+        return self._biases.pop(router.name, None)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _add_to_logits(self, name: str, gate: nn.Module, args: Any, logits: Tensor) -> Tensor:
+        if name not in self._biases:
+            return logits
+        return logits + self._biases[name].to(logits)
+
+    def state_dict(self) -> dict[str, Any]:
+        layers = {name: bias.tolist() for name, bias in self._biases.items()}
+        return {"layers": layers, "strength": 1.0}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._hooks.close()
+        self._biases = {}
+        for name, values in state["layers"].items():
+            router = self._routers.get(name)
+            if router is None or router.experts != len(values):
+                raise SetupError("the checkpoint's moe_balancer state is for other routers than this model has")
+            # The strength is the share of the bias that was still applied, as it faded at the end of a run.
+            self._biases[name] = state["strength"] * torch.tensor(values, device=self._device)
+            hook = UncopiedHook(partial(self._add_to_logits, name))
+            self._hooks.hook(router.gate.register_forward_hook(hook, prepend=True))

@@ -1,0 +1,130 @@
+"""A small model of every MoE family, and a count of what its experts get that does not use the package."""
+
+import copy
+from functools import partial
+
+import torch
+import transformers
+from torch import nn
+
+from tests.support.models import SMALL, mpt, wrapped
+from tests.support.tools import need_megablocks
+
+EXPERTS, TOP_K, WIDTH = 4, 2, SMALL["hidden_size"]
+
+_COMMON = {**SMALL, "num_key_value_heads": 2, "use_cache": False, "num_experts_per_tok": TOP_K}
+_LOCAL = {**_COMMON, "num_local_experts": EXPERTS}
+_QWEN = {**_COMMON, "num_experts": EXPERTS, "moe_intermediate_size": 8}
+_LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+_ROUTED = {"n_routed_experts": EXPERTS, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+_MAMBA = {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False, "mamba_d_state": 2}
+CONFIGS = {
+    "aria_text": {**_COMMON, "moe_num_experts": EXPERTS, "moe_topk": TOP_K},
+    "dbrx": {
+        "d_model": WIDTH,
+        "n_heads": 2,
+        "n_layers": 2,
+        "vocab_size": SMALL["vocab_size"],
+        "use_cache": False,
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8},
+        "ffn_config": {"ffn_hidden_size": 8, "moe_num_experts": EXPERTS, "moe_top_k": TOP_K},
+    },
+    "deepseek_v3": {**_COMMON, **_LATENT, **_ROUTED, "moe_intermediate_size": 8},
+    "granitemoe": _LOCAL,
+    "granitemoeshared": {**_LOCAL, "shared_intermediate_size": 8},
+    "jamba": {**_COMMON, **_MAMBA, "num_experts": EXPERTS, "expert_layer_period": 1, "expert_layer_offset": 0},
+    "jetmoe": {**{key: x for key, x in _LOCAL.items() if key != "num_attention_heads"}, "kv_channels": 4},
+    "llama4_text": {**_LOCAL, "intermediate_size_mlp": 8, "head_dim": 8},
+    "mixtral": _LOCAL,
+    "olmoe": {**_COMMON, "num_experts": EXPERTS},
+    "phimoe": _LOCAL,
+    "qwen2_moe": {**_QWEN, "shared_expert_intermediate_size": 8},
+    "qwen3_moe": {**_QWEN, "head_dim": 8},
+}
+
+
+def hugging_face(model_type, aux_weight=0.0, **changes):
+    settings = {**copy.deepcopy(CONFIGS[model_type]), **changes}
+    if model_type == "dbrx":
+        settings["ffn_config"]["moe_loss_weight"] = aux_weight
+    else:
+        settings["aux_loss_coef" if model_type == "jetmoe" else "router_aux_loss_coef"] = aux_weight
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+    for name, weight in model.named_parameters():
+        if "experts." in name:  # some families leave these as whatever was in memory
+            nn.init.normal_(weight, std=0.02)
+    return wrapped(model)
+
+
+def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
+    need_megablocks()
+    settings = {"ffn_type": kind, "device": "cpu", "moe_world_size": 1, "moe_loss_weight": weight}
+    settings |= {"mlp_impl": "grouped", "moe_num_experts": EXPERTS, "moe_top_k": TOP_K, **more}
+
+    def build():
+        model = mpt(ffn_config=dict(settings), no_bias=True)
+        for mlp in model.modules():
+            if type(mlp).__name__ == "GroupedMLP" and casts:  # what FSDP's mixed precision does on a GPU
+                mlp.bfloat16().register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16(), *inputs[1:]))
+                mlp.register_forward_hook(lambda _, inputs, output: output.float())
+        return model
+
+    return build
+
+
+def torch_dmoe(**more):
+    settings = {"ffn_type": "torch_dmoe", "mlp_type": "mlp", "moe_num_experts": EXPERTS, "moe_top_k": TOP_K}
+    settings |= {"moe_jitter_eps": None, "moe_normalize_expert_weights": 1, "uniform_expert_assignment": False}
+    return lambda: mpt(ffn_config={**settings, **more}, no_bias=True)
+
+
+def builder(family):
+    """Return a function that builds a model of this row of the table, with no balancing loss."""
+    if family == "megablocks":
+        return megablocks()
+    if family == "torch_dmoe":
+        return torch_dmoe()
+    return partial(hugging_face, family)
+
+
+def gates(model, experts=EXPERTS):
+    names = ("gate", "router", "layer")
+    found = (module for name, module in model.named_modules() if name.endswith(names) and hasattr(module, "weight"))
+    return [module for module in found if module.weight.shape == (experts, WIDTH)]
+
+
+def with_favourites(make):
+    """Return a function that builds the model with weights in which every token prefers experts 0 and 1."""
+
+    def build():
+        model = make()
+        with torch.no_grad():
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):
+                    module.weight[:, 0] = 3 * module.weight.std()
+            for gate in gates(model):
+                gate.weight[:2, 0] += 1
+        return model
+
+    return build
+
+
+def busiest_load(model, batch, experts=EXPERTS):
+    """Return the busiest expert's load over its fair share, in the worst layer."""
+    loads = []
+
+    def count(gate, inputs):
+        scores = inputs[0].reshape(-1, WIDTH).float() @ gate.weight.float().T
+        if hasattr(gate, "e_score_correction_bias"):
+            scores = scores.sigmoid() + gate.e_score_correction_bias
+        counts = scores.topk(TOP_K).indices.flatten().bincount(minlength=experts).float()
+        loads.append(float(counts.max() / counts.mean()))
+
+    hooks = [gate.register_forward_pre_hook(count) for gate in gates(model, experts)]
+    was_training = model.training
+    with torch.no_grad():
+        model.eval()(batch)
+    model.train(was_training)
+    for hook in hooks:
+        hook.remove()
+    return max(loads)
