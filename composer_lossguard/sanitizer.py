@@ -10,7 +10,7 @@ from torch import Tensor
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
-from composer_lossguard.hosts.composer import composer_model, on_failure, running_trainer, wrap_attempt
+from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_attempt
 from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
@@ -45,7 +45,7 @@ class Sanitizer(Callback):
         self._patches.close()
         require_routing_counts(state)
         self._algorithm.inject(state)
-        moe_terms = MoETerms(composer_model(state), self._options, self._patches, self._notices.say_here)
+        moe_terms = MoETerms(state, self._options, self._patches, self._notices.say_here)
         self.repair = MicrobatchRepair(state, self._options, moe_terms, self._patches, self._notices.say_here, _raise)
         trainer = running_trainer(state)
         on_failure(self._patches, trainer, self._patches.close)

@@ -128,39 +128,40 @@ class Probe:
         train_state: TrainState,
         extra_passes: ExtraPasses,
         prepare: Callable[[Any], Any],
-        total_of: Callable[[Any, Any], Tensor],
+        compute_total: Callable[[Any], Tensor],
         tokens: TokenCheck,
     ) -> None:
-        """`total_of` takes a microbatch and what `loss()` returned."""
-        self._train_state, self._extra_passes = train_state, extra_passes
-        self._prepare, self._total_of, self._tokens = prepare, total_of, tokens
+        """`prepare` moves a microbatch to the device, and `compute_total` runs the model and its loss on it."""
+        self._train_state = train_state
+        self._extra_passes = extra_passes
+        self._prepare = prepare
+        self._compute_total = compute_total
+        self._tokens = tokens
 
-    def read(
-        self, purpose: str, microbatches: Sequence[Any], read: Callable[[Any, Any], T], in_eval_mode: bool = False
-    ) -> list[T] | None:
-        """`read(microbatch, outputs)` for each."""
+    def read(self, purpose: str, microbatches: Sequence[Any], read: Callable[[Any, Any], T]) -> list[T] | None:
+        """Run the model on each microbatch, and return `read(microbatch, outputs)` for each."""
         model = self._train_state.model
+        return self._run(purpose, microbatches, lambda microbatch: read(microbatch, model(microbatch)))
 
-        def run(microbatch: Any) -> T:
+    def losses(self, purpose: str, microbatches: Sequence[Any], in_eval_mode: bool = False) -> list[float] | None:
+        """Return this rank's loss on each microbatch."""
+        totals = self._run(purpose, microbatches, self._compute_total, in_eval_mode)
+        return torch.stack(totals).tolist() if totals else None
+
+    def _run(
+        self, purpose: str, microbatches: Sequence[Any], compute: Callable[[Any], T], in_eval_mode: bool = False
+    ) -> list[T] | None:
+        def run_one(microbatch: Any) -> T:
             RandomState().seed(0)
             microbatch = self._prepare(copy_to_host(microbatch))  # the model may write to it
             megablocks.clear_routing_counts()
             without_bad_ids = self._tokens.watching(lambda: microbatch, [], Violations())
             with torch.no_grad(), self._train_state.autocast(), without_bad_ids:
-                return read(microbatch, model(microbatch))
+                return compute(microbatch)
 
         def run_all() -> list[T]:
             if in_eval_mode:
-                model.eval()
-            return [run(microbatch) for microbatch in microbatches]
+                self._train_state.model.eval()
+            return [run_one(microbatch) for microbatch in microbatches]
 
         return self._extra_passes.run(purpose, run_all)
-
-    def losses(self, purpose: str, microbatches: Sequence[Any], in_eval_mode: bool = False) -> list[float] | None:
-        """This rank's loss on each."""
-
-        def loss(microbatch: Any, outputs: Any) -> Tensor:
-            return self._total_of(microbatch, self._train_state.model.loss(outputs, microbatch))
-
-        totals = self.read(purpose, microbatches, loss, in_eval_mode)
-        return torch.stack(totals).tolist() if totals else None

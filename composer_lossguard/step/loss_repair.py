@@ -25,7 +25,7 @@ _NO_LOSS = object()
 class ExtraTerms(Protocol):
     """Loss terms that the model leaves out or hides, such as an MoE router's z-loss."""
 
-    def before_forward(self) -> None: ...
+    def before_forward(self, microbatch: Any) -> None: ...
 
     def after_forward(self) -> None: ...
 
@@ -54,7 +54,8 @@ class MicrobatchRepair:
     ) -> None:
         self._state, self._fail, self._ignore_index = state, fail, ignore_index
         self._device, self._is_distributed = device_of(state), dist.get_world_size() > 1
-        self._model = model = composer_model(state)
+        model = composer_model(state)
+        self._model: Any = model
         self._shifted = transformers.shifts_labels(model)
         self._extra_terms = extra_terms
         context = RepairContext(
@@ -99,7 +100,7 @@ class MicrobatchRepair:
     def before_forward(self) -> None:
         self._microbatch += 1
         self.was_in_train_mode = self._model.training
-        self._extra_terms.before_forward()
+        self._extra_terms.before_forward(self._state.batch)
 
     def before_loss(self) -> None:
         self._extra_terms.after_forward()
@@ -131,9 +132,8 @@ class MicrobatchRepair:
         self._loss_before_logging = None
         summed = self._weighted or loss.trained
         self.detached_terms = {name for name, x in loss.terms.items() if name in summed and not x.requires_grad}
-        if logged := {
-            name: x for name, x in self._extra_terms.logged_terms(state.outputs).items() if name not in loss.terms
-        }:
+        logged = self._terms_to_log(loss)
+        if logged:
             self._loss_before_logging = loss.for_composer()
             loss = loss.with_terms(logged)
         state.loss = loss.for_composer()
@@ -144,16 +144,30 @@ class MicrobatchRepair:
         self._last = Loss({name: term.detach() for name, term in loss.trained.items()}, loss.form)
         return loss
 
+    def _terms_to_log(self, loss: Loss) -> dict[str, Tensor]:
+        """Return the terms that the model has folded into its total and does not list."""
+        terms = self._extra_terms.logged_terms(self._state.outputs)
+        unlisted = Loss({name: term for name, term in terms.items() if name not in loss.terms}, "dict")
+        void_unsupervised(unlisted, self.supervised[self._microbatch], outputs=())
+        return unlisted.terms
+
     def after_backward(self) -> None:
         if self._loss_before_logging is not None:
             self._state.loss, self._loss_before_logging = self._loss_before_logging, None
         megablocks.clear_router_logits()
 
-    def total_of(self, microbatch: Any, raw: Any) -> Tensor:
-        """For a pass outside the steps: the total of what `loss()` returned, with nothing announced."""
-        loss = self._quiet_repairer.read(raw)
-        void_unsupervised(loss, is_supervised(microbatch, self._ignore_index, self._shifted), ())
-        return self._quiet_repairer.weigh(loss).total().float().mean()
+    def compute_total(self, microbatch: Any) -> Tensor:
+        """Run the model outside a step, and return the total that a step would train on. Nothing is announced."""
+        try:
+            self._extra_terms.before_forward(microbatch)
+            outputs = self._model(microbatch)
+            self._extra_terms.after_forward()
+            loss = self._quiet_repairer.read(self._model.loss(outputs, microbatch))
+            void_unsupervised(loss, is_supervised(microbatch, self._ignore_index, self._shifted), outputs=())
+            loss = self._extra_terms.add_to(self._quiet_repairer.weigh(loss))
+        finally:
+            self._extra_terms.release()
+        return loss.total().float().mean()
 
     def last_total(self) -> Tensor | None:
         """The latest microbatch's total, for callbacks that take nothing but a tensor."""

@@ -7,47 +7,26 @@ import pytest
 import torch
 from composer.callbacks import NaNMonitor
 from llmfoundry.callbacks import KillLossSpike, MegaBlocksMoE_TokPerExpert
+from torch.nn import functional
 
 from composer_lossguard import LossSanitizer, MoEBalancer, MoEMonitor, SetupError
 from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.moe.monitor import Load
 from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
-from tests.support.models import Net, edited, mixtral, mpt, qwen_moe, token_batch
+from tests.support.models import Net, edited, mixtral, qwen_moe, token_batch
+from tests.support.moe import gates, hugging_face, megablocks, torch_dmoe
 from tests.support.ranks import on_ranks
-from tests.support.tools import need_megablocks
 from tests.support.training import FOLDER, At, assert_same, evaluator, fault, train
 
-EXPERTS = {"moe_num_experts": 4, "moe_top_k": 2}
+ZLOSS_KEY = "loss/train/router_zloss"
 small_batch = partial(token_batch, rows=2, length=4)
 run_moe = partial(train, 2, data=small_batch, device_train_microbatch_size=1)
-
-
-def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
-    need_megablocks()
-    settings = {"ffn_type": kind, "device": "cpu", "moe_world_size": 1, "moe_loss_weight": weight, **EXPERTS, **more}
-
-    def build():
-        model = mpt(ffn_config={"mlp_impl": "grouped", **settings}, no_bias=True)
-        for mlp in model.modules():
-            if type(mlp).__name__ == "GroupedMLP" and casts:  # what FSDP's mixed precision does on a GPU
-                mlp.bfloat16().register_forward_pre_hook(lambda _, inputs: (inputs[0].bfloat16(), *inputs[1:]))
-                mlp.register_forward_hook(lambda _, inputs, output: output.float())
-        return model
-
-    return build
 
 
 def test_dropless_experts_in_float32_are_refused_as_on_a_gpu():
     with pytest.raises(RuntimeError, match="only bfloat16"):
         run_moe(model=megablocks(0.01, casts=False))
-
-
-def torch_dmoe(**more):
-    settings = {"moe_jitter_eps": None, "moe_normalize_expert_weights": 1, "uniform_expert_assignment": False}
-    return lambda: mpt(
-        ffn_config={"ffn_type": "torch_dmoe", "mlp_type": "mlp", **EXPERTS, **settings, **more}, no_bias=True
-    )
 
 
 MODELS = {
@@ -155,8 +134,8 @@ class TestMonitor:
         assert [x["layer"] for x in collapsed.incidents[0]["details"]] == ["model.model.layers.1.block_sparse_moe"]
         assert figures(collapsed, -1) == pytest.approx({"max_load": 4, "dead_experts": 6, "entropy": 1 / 3})
         assert "add moe_balancer" in read_run(FOLDER).advice[0]
-        run(At("batch_start", collapse, [2]), MoEBalancer(release=0.9))
-        assert "moe_balancer.release: 0" in read_run(FOLDER).advice[0]
+        run(At("batch_start", collapse, [2]), MoEBalancer(rate=0.001))
+        assert "moe_balancer has not kept up" in read_run(FOLDER).advice[0]
         healthy = run()
         assert (healthy.incidents, healthy.console) == ([], [])
 
@@ -195,6 +174,27 @@ class TestRouterZLoss:
         assert run.losses == [pytest.approx(total.item(), rel=1e-5)]
         assert run.metrics["loss/train/loss"][0] < run.losses[0]
         torch.testing.assert_close(gradients, {k: p.grad for k, p in net.named_parameters() if p.grad is not None})
+
+    def test_padding_is_left_out(self):
+        def zloss(data):
+            return train(1, model=mixtral, data=data, guard={"loss": {"router_zloss": 1}}).metrics[ZLOSS_KEY]
+
+        def padded(index):
+            fillers = {"input_ids": 1, "attention_mask": 0, "labels": -100}
+            return {key: functional.pad(x, (0, 9), value=fillers[key]) for key, x in small_batch(index).items()}
+
+        assert zloss(padded) == pytest.approx(zloss(small_batch), rel=1e-6)
+
+    def test_probes_include_it_so_logits_that_blow_up_are_rolled_back(self):
+        def blow_up(state):
+            """The same row is added for every expert, so the routing and the task loss do not change."""
+            for gate in gates(state.model):
+                gate.weight.data += 30
+
+        guard = {"loss": {"router_zloss": 0.001}, "rollback": {"max_rollbacks": 1, "interval": 10}}
+        run = train(60, model=mixtral, data=token_batch, guard=guard, callbacks=[At("batch_start", blow_up, [45])])
+        (rollback,) = run.having(action="rollback")
+        assert rollback["cause"] == "divergence" and run.metrics[ZLOSS_KEY][-1] < 0.1
 
     def test_left_at_0_it_warns_once_and_changes_nothing(self):
         model = megablocks(0.01, moe_zloss_weight=1.0)
@@ -240,31 +240,15 @@ class TestRouterZLoss:
         assert "reentrant" in str(run_moe(guard={"loss": {"router_zloss": 0.1}}, model=model).error)
 
 
-class TestHuggingFaceAuxLoss:
-    @pytest.mark.parametrize("model", [mixtral, qwen_moe])
-    def test_it_is_logged_without_changing_the_total(self, model):
-        build = partial(model, output_router_logits=True, router_aux_loss_coef=0.5)
-        guarded, stock = run_moe(model=build, guard={}), run_moe(model=build)
-        assert_same(guarded, stock)
-        assert guarded.losses == stock.losses
-        plain = run_moe(model=partial(model, router_aux_loss_coef=0.0))
-        aux_loss = guarded.metrics["loss/train/aux_loss"][0]
-        assert guarded.losses[0] == pytest.approx(plain.losses[0] + 0.5 * aux_loss)
+def test_a_microbatch_of_only_padding_logs_finite_terms_and_trains_nothing():
+    def only_padding(batch):
+        batch["attention_mask"][1] = 0
+        batch["labels"][1] = -100
 
-    def test_an_ignored_coefficient_is_called_out_once(self):
-        (line,) = run_moe(model=partial(mixtral, router_aux_loss_coef=0.02), guard={}).console
-        assert "router_aux_loss_coef is 0.02" in line and "output_router_logits" in line
-
-    def test_at_coefficient_0_a_non_finite_one_does_not_cost_the_step(self, monkeypatch):
-        from transformers.models.mixtral import modeling_mixtral
-
-        run = partial(run_moe, model=partial(mixtral, output_router_logits=True, router_aux_loss_coef=0.0))
-        healthy, real = run(), modeling_mixtral.load_balancing_loss_func
-        monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda *args: real(*args) * torch.inf)
-        guarded = run(guard={})
-        assert_same(guarded, healthy)
-        assert guarded.incidents == [] and "loss/train/aux_loss" not in guarded.metrics
-        assert not run().is_finite
+    model = partial(hugging_face, "mixtral", 0.5, output_router_logits=True)
+    run = run_moe(model=model, data=edited(small_batch, [0], only_padding), guard={"loss": {"router_zloss": 0.1}})
+    assert run.incidents == [] and run.is_finite
+    assert all(math.isfinite(run.metrics[f"loss/train/{name}"][0]) for name in ("total", "aux_loss", "router_zloss"))
 
 
 class TestStockCallbacks:
