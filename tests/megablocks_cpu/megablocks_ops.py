@@ -1,4 +1,4 @@
-"""Stands in for MegaBlocks' CUDA extension: the index operations that one-rank experts need, in torch."""
+"""Stands in for MegaBlocks' CUDA extension: its index operations, in torch."""
 
 import torch
 
@@ -19,3 +19,7 @@ def inclusive_cumsum(values, dim, out):
 def exclusive_cumsum(values, dim, out):
     inclusive_cumsum(values, dim, out)
     out.sub_(values)
+
+
+def replicate_forward(values, bins, out):
+    out.copy_(values.repeat_interleave(bins.diff(prepend=bins.new_zeros(1)), dim=1))
