@@ -16,13 +16,12 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, LossError, SetupError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.algorithms import expert_biases
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.savers import CheckpointReader, find_savers
 from composer_lossguard.hosts.torch import is_compiled
 from composer_lossguard.hosts.train_state import TrainState, clock
+from composer_lossguard.moe.expert_parallel import spread_nan_tokens
 from composer_lossguard.moe.losses import MoETerms
-from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import MonitoredRun
 from composer_lossguard.monitors.runner import Monitors
 from composer_lossguard.monitors.signs import Signs
@@ -117,7 +116,8 @@ class Fit:
         def fail(error: LossError) -> None:
             self.passes.loss_failed(error)
 
-        moe_terms = MoETerms(train_state.model, options.loss, patches, announce)
+        spread_nan_tokens(train_state.model, patches)
+        moe_terms = MoETerms(self._state, options.loss, patches, announce)
         self.repair = MicrobatchRepair(self._state, options.loss, moe_terms, patches, announce, fail, ignore_index)
         self.tokens = TokenCheck(train_state.model, options.tokens, self._feed.is_transformed, self._is_compiled)
         self._name_rows = partial(name_rows, self._samples, self.tokens.vocabulary, self._reporter)
@@ -130,7 +130,7 @@ class Fit:
         self.passes = Passes(self._trainer, train_state, ranks, self.repair, self.tokens, judge, skips_backward)
         self._undo, self._state_check = StepUndo(train_state, patches), StateCheck(train_state, ranks)
         self._extra_passes = ExtraPasses(train_state, ranks, self._notices)
-        self._probe = Probe(train_state, self._extra_passes, self._feed.prepare, self.repair.total_of, self.tokens)
+        self._probe = Probe(train_state, self._extra_passes, self._feed.prepare, self.repair.compute_total, self.tokens)
 
     def _build_recovery(self) -> StepRetry:
         state, train_state, ranks = self._state, self.train_state, self._ranks
@@ -138,7 +138,7 @@ class Fit:
         savers, ignore_index = find_savers(state, self._trainer.logger), self._options.tokens.ignore_index
         self.checkpoints = CheckpointKeeper(savers, machine.points)
         loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)
-        self.snapshots = Snapshots(train_state, ranks, loader, expert_biases(state))
+        self.snapshots = Snapshots(train_state, ranks, loader)
         self._patches.callback(self.snapshots.release)
         replayer = Replayer(state, train_state, ranks, self.passes, self._extra_passes, self._undo)
         trend, split = policy.curves.trend, self._feed.split
@@ -177,8 +177,7 @@ class Fit:
         """Returns those that are a part of the step."""
         train_state, ranks, options, curves = self.train_state, self._ranks, self._options, self._policy.curves
         probe, vocabulary, signs = self._probe, self.tokens.vocabulary, self._guard_state.signs
-        gates = {x.gate_name: x.gate for x in find_routers(train_state.model) if x.top_k == 1 and x.normalizes_weights}
-        run = MonitoredRun(train_state, ranks, self._feed, probe, vocabulary, curves.trend, options, is_resumed, gates)
+        run = MonitoredRun(train_state, ranks, self._feed, probe, vocabulary, curves.trend, options, is_resumed)
         self._monitors = Monitors(run, self._guard_state.monitors)
         spike_rows = SpikeRows(
             ranks, curves, probe, vocabulary.shifts_labels, lambda: self._state.outputs, self._name_rows
@@ -191,7 +190,7 @@ class Fit:
     def _connect(self) -> None:
         trainer, state, patches = self._trainer, self._state, self._patches
         host.wrap_batch(patches, trainer, self._run_batch)
-        host.wrap_attempt(patches, trainer, self._step.run_closure)
+        host.wrap_attempt(patches, trainer, self._run_closure)
         host.wrap_microbatch(patches, trainer, self.passes.run_microbatch)
         self.checkpoints.guard(patches, partial(self.verifier.admit_checkpoint, self._monitors.before_save))
         share_gradient_pass(patches, state.algorithms, self.train_state.parameters, lambda: self.passes.current)
@@ -222,6 +221,20 @@ class Fit:
         self._next_step = Step(
             self.train_state.batch, int(state.timestamp.epoch), original, state.batch, suspects, content
         )
+
+    def _run_closure(self, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return self._step.run_closure(*args, **kwargs)
+        finally:
+            self._monitors.release()
+
+    def before_loss(self) -> None:
+        self.repair.before_loss()
+        self._monitors.after_forward(self._state.outputs)
+
+    def before_backward(self) -> None:
+        loss = self.passes.before_backward()
+        self._monitors.before_backward(loss)
 
     def _run_batch(self, train_batch: Callable[[bool], dict[str, Tensor]], is_scaled: bool) -> dict[str, Tensor]:
         step, state = self._next_step, self._state

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from composer_lossguard.hosts.torch import clean_name
 from composer_lossguard.hosts.transformers import untied_heads
+from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.setup_rules import Mistake
 from composer_lossguard.reporting.causes import Cause
@@ -47,6 +48,7 @@ class BadModel(Monitor):
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
         self._model = run.train_state.model
+        self._routers = find_routers(self._model)
         self._steps_in_eval_mode = 0
         self._detached: dict[str, list[float]] | None = None
 
@@ -109,7 +111,11 @@ class BadModel(Monitor):
 
     def _untrainable_routers(self, grad_norm: float) -> Iterator[Mistake]:
         """Only a loss term of the router's own can train one whose single expert weight is normalised to 1."""
-        gates = {name: x for name, x in self.run.constant_weight_gates.items() if not self.run.ignores(name)}
+        gates = {
+            router.gate_name: router.gate
+            for router in self._routers
+            if router.top_k == 1 and router.normalizes_weights and not self.run.ignores(router.gate_name)
+        }
         gradients = {name: getattr(getattr(gate, "weight", None), "grad", None) for name, gate in gates.items()}
         if not gates:
             return

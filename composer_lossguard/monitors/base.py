@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
-from torch import nn
-
 from composer_lossguard.hosts.composer import BatchFeed
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
@@ -17,6 +15,7 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.curves import Trend
 from composer_lossguard.step.extra_pass import Probe
+from composer_lossguard.step.loss_terms import Loss
 from composer_lossguard.step.tokens.vocabulary import Vocabulary
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
@@ -34,8 +33,6 @@ class MonitoredRun:
     trend: Trend
     options: GuardOptions
     is_resumed: bool
-    constant_weight_gates: Mapping[str, nn.Module]
-    """The gates of MoE routers that choose one expert and normalise its weight."""
 
     @property
     def window(self) -> int:
@@ -93,6 +90,15 @@ class Monitor:
 
     def at_start(self) -> Iterable[Incident]:
         return ()
+
+    def after_forward(self, outputs: Any) -> None:
+        """Look at a microbatch's outputs, before its loss is computed. It must make no collective."""
+
+    def before_backward(self, loss: Loss) -> None:
+        """Look at the loss that a microbatch is trained on. It must make no collective."""
+
+    def release(self) -> None:
+        """Let go of the autograd graph, because the passes have ended or run out of memory."""
 
     def after_step(self, step: TakenStep) -> Iterable[Incident]:
         return ()

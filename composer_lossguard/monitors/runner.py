@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from composer import State
 
 from composer_lossguard.monitors.bad_labels import BadLabels
 from composer_lossguard.monitors.bad_model import BadModel
+from composer_lossguard.monitors.balancing_term import BalancingTerm
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.broken_resume import BrokenResume
 from composer_lossguard.monitors.duplicate_data import DuplicateData
@@ -21,10 +23,12 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.loss_repair import MicrobatchRepair
+from composer_lossguard.step.loss_terms import Loss
 
 MONITORS: list[type[Monitor]] = [
     BadLabels,
     BadModel,
+    BalancingTerm,
     BrokenResume,
     DuplicateData,
     FlatLoss,
@@ -65,6 +69,18 @@ class Monitors:
 
     def at_start(self, batch: int) -> list[Incident]:
         return self._new([incident for monitor in self._monitors for incident in monitor.at_start()], batch)
+
+    def after_forward(self, outputs: Any) -> None:
+        for monitor in self._monitors:
+            monitor.after_forward(outputs)
+
+    def before_backward(self, loss: Loss) -> None:
+        for monitor in self._monitors:
+            monitor.before_backward(loss)
+
+    def release(self) -> None:
+        for monitor in self._monitors:
+            monitor.release()
 
     def after_step(
         self, step: Step, state: State, repair: MicrobatchRepair, lr: float, steps_left: float

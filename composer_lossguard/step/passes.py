@@ -118,8 +118,10 @@ class Passes:
         if self.current.tracer:
             self.current.tracer.begin_microbatch(self._state.batch)
 
-    def before_backward(self) -> None:
-        attempt, loss = self.current, self._repair.before_backward()
+    def before_backward(self) -> Loss:
+        """Repair the loss for the last time, note it for the verdict, and return it."""
+        attempt = self.current
+        loss = self._repair.before_backward()
         attempt.losses.add(loss)
         if attempt.tracer:
             attempt.tracer.watch_loss(loss.trained.values())
@@ -128,6 +130,7 @@ class Passes:
         if attempt.is_backward_skipped:  # the same values, with a backward pass that ends at once
             cut = {name: term.detach().requires_grad_().clone() for name, term in loss.terms.items()}
             self._state.loss = Loss(cut, loss.form).for_composer()
+        return loss
 
     def _agree_on_backward(self, attempt: Attempt) -> None:
         """`skip_backward` spares all ranks the backward passes of a step that is already lost."""

@@ -1,7 +1,8 @@
 """Walking and extending the autograd graph."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,38 @@ def leaves(tensors: Iterable[Tensor]) -> set[Tensor]:
     tensors = list(tensors)
     own = {tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad}
     return own | {node.variable for node in nodes(tensors) if hasattr(node, "variable")}
+
+
+Edge = tuple[Any, int]
+"""A tensor's place in the graph: the node that made it, and which of that node's outputs it is."""
+
+
+class Use(NamedTuple):
+    """One path from a result back to a tensor."""
+
+    edge: Edge
+    is_subtracted: bool
+
+
+def edges_of(tensors: Iterable[Tensor]) -> set[Edge]:
+    return {(tensor.grad_fn, tensor.output_nr) for tensor in tensors if tensor.grad_fn is not None}
+
+
+def find_uses(results: Iterable[Tensor], ends: Container[Edge]) -> list[Use]:
+    """Follow each path back from the results to the first of `ends` on it. Past two paths, the count is not exact."""
+    uses = []
+    visits: Counter[Any] = Counter()
+    pending = [Use((result.grad_fn, result.output_nr), is_subtracted=False) for result in results]
+    while pending:
+        use = pending.pop()
+        node, _ = use.edge
+        if use.edge in ends:
+            uses.append(use)
+        elif node is not None and visits[node] < 2:
+            visits[node] += 1
+            subtracts = node.name().startswith(("SubBackward", "RsubBackward", "NegBackward"))
+            pending.extend(Use(edge, use.is_subtracted or subtracts) for edge in node.next_functions)
+    return uses
 
 
 class _Attach(torch.autograd.Function):

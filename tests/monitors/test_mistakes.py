@@ -7,8 +7,8 @@ import torch
 from composer.optim import DecoupledAdamW, LinearScheduler
 from torch import nn
 
-from tests.moe.test_moe import torch_dmoe
 from tests.support.models import Net, mixtral, qwen_moe, wrapped
+from tests.support.moe import torch_dmoe
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, stopping_at, train
 from tests.support.zoo import Custom, core, prose
