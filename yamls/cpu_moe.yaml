@@ -5,6 +5,7 @@ callbacks:
   loss_guard: {}
   moe_balancer: {}
   moe_monitor: {interval: 2ba}
+  hf_checkpointer: {save_folder: cpu_moe, save_interval: 1dur, precision: float32}
 
 run_name: cpu_moe
 max_seq_len: 64

@@ -7,7 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from llmfoundry.models.mpt import MPTForCausalLM
+from transformers import AutoTokenizer
 from typer.testing import CliRunner
 
 from composer_lossguard.cli.app import app
@@ -68,13 +71,21 @@ def test_check_then_train_on_real_shards():
     }
 
 
-def test_the_cpu_moe_example_keeps_its_experts_balanced():
+def test_the_cpu_moe_example_exports_weights_that_are_balanced_without_the_plugin():
     write_data(Path())
     code, output = finish(start(train_command(str(ROOT / "yamls" / "cpu_moe.yaml"), ranks=2)))
     assert code == 0, output
-    run = read_run(Path("cpu_moe"))
-    loads = [load for layer in run.measurements["expert_load"].values() for at, load in layer.items() if 10 < at < 34]
-    assert run.verdict == "healthy" and sum(loads) / len(loads) < 1.5
+    assert read_run(Path("cpu_moe")).verdict == "healthy"
+
+    (folder,) = Path("cpu_moe/huggingface").glob("ba*")
+    exported = MPTForCausalLM.from_pretrained(folder).eval()
+    loads = []
+    for block in exported.transformer.blocks:
+        block.ffn.experts.register_forward_pre_hook(lambda _, inputs: loads.append(inputs[3].flatten().bincount()))
+    rows = [json.loads(line) for line in Path("data/train.jsonl").read_text().splitlines()[:200]]
+    text = AutoTokenizer.from_pretrained(folder)(" <eos> ".join(f"{row['prompt']} {row['response']}" for row in rows))
+    exported(torch.tensor(text["input_ids"][:2048]).view(-1, 32))
+    assert max(load.max() / (load.sum() / 8) for load in loads) < 1.7
 
 
 def train_megablocks(weight, callbacks):
