@@ -3,12 +3,10 @@
 import argparse
 import logging
 import multiprocessing
-import statistics
-import time
 import warnings
-from itertools import product
+from dataclasses import dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -17,98 +15,165 @@ from composer.algorithms import GradientClipping
 from composer.optim import CosineAnnealingWithWarmupScheduler
 from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 
-from benchmarks.text_model import Text, Wrapped
+from benchmarks.text_model import Wrapped, two_sources
 from composer_lossguard import MoEBalancer
 
-STEPS, ROWS, LENGTH, SEEDS = 400, 32, 32, range(5)
-ROUTERS = {"top-2 of 16": (16, 2), "top-1 of 8": (8, 1)}
-ARMS = ("no balancing", "auxiliary loss", "moe_balancer", "moe_balancer from step 200")
+STEPS = 400
+ROWS = 32
+LENGTH = 32
+NONE = "No balancing"
+AUX_LOSS = "Auxiliary loss"
+BALANCER = "moe_balancer"
+LATE = "moe_balancer from step 200"
 
 
-def two_sources(path: Path) -> Text:
-    """The file and Python's documentation, in turns. Experts have more to gain from two kinds of text."""
-    sources = path.read_text(encoding="utf-8"), "".join(topics.values())
-    starts = range(0, min(map(len, sources)), 1000)
-    return Text("".join(source[start : start + 1000] for start in starts for source in sources), LENGTH)
+@dataclass(frozen=True)
+class Model:
+    name: str
+    experts: int
+    top_k: int
+    layers: int = 2
+    width: int = 48
+    lr: float = 0.01
+    seeds: int = 3
+    methods: tuple[str, ...] = (NONE, AUX_LOSS, BALANCER)
 
 
-def moe(vocabulary: int, experts: int, top_k: int) -> Wrapped:
-    ffn = {"ffn_type": "torch_dmoe", "mlp_type": "glu", "ffn_hidden_size": 32, "moe_jitter_eps": None}
-    ffn |= {"moe_num_experts": experts, "moe_top_k": top_k}
-    ffn |= {"moe_normalize_expert_weights": None, "uniform_expert_assignment": False}
-    shape = {"d_model": 48, "n_heads": 2, "n_layers": 2, "max_seq_len": LENGTH, "vocab_size": vocabulary}
-    config = MPTConfig(**shape, no_bias=True, attn_config={"attn_impl": "torch"}, ffn_config=ffn)
+MODELS = [
+    Model("Top-2 of 16", 16, 2, methods=(NONE, AUX_LOSS, BALANCER, LATE)),
+    Model("Top-1 of 8", 8, 1),
+    Model("Top-2 of 8, 6 layers of width 128", 8, 2, layers=6, width=128, lr=0.004, seeds=1),
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    loads: list[float]
+    """The busiest expert's, at each step."""
+    shipped_load: float
+    shipped_loss: float
+
+
+def build(model: Model, vocabulary: int) -> Wrapped:
+    ffn = {
+        "ffn_type": "torch_dmoe",
+        "mlp_type": "glu",
+        "ffn_hidden_size": 32,
+        "moe_jitter_eps": None,
+        "moe_num_experts": model.experts,
+        "moe_top_k": model.top_k,
+        "moe_normalize_expert_weights": None,
+        "uniform_expert_assignment": False,
+    }
+    config = MPTConfig(
+        d_model=model.width,
+        n_heads=2,
+        n_layers=model.layers,
+        max_seq_len=LENGTH,
+        vocab_size=vocabulary,
+        no_bias=True,
+        attn_config={"attn_impl": "torch"},
+        ffn_config=ffn,
+    )
     return Wrapped(MPTForCausalLM(config))
 
 
 class Load(Callback):
     """Records the busiest expert's load, from what the experts are given. It can add the usual auxiliary loss."""
 
-    def __init__(self, model: Any, aux_weight: float) -> None:
-        self._aux_weight, self._routed = aux_weight, list[Any]()
-        self.busiest: list[float] = []
-        for block in model.model.transformer.blocks:
+    def __init__(self, net: Any, aux_weight: float = 0) -> None:
+        self._aux_weight = aux_weight
+        self._routed: list[Any] = []
+        self.history: list[float] = []
+        for block in net.model.transformer.blocks:
             block.ffn.experts.register_forward_pre_hook(lambda _, inputs: self._routed.append(inputs))
 
+    def _loads(self) -> torch.Tensor:
+        counts = [chosen.flatten().bincount(minlength=scores.shape[-1]) for _, scores, _, chosen in self._routed]
+        by_layer = torch.stack(counts).float()
+        return by_layer / by_layer.mean(-1, keepdim=True)
+
+    def busiest(self) -> float:
+        return float(self._loads().max())
+
     def after_loss(self, state: State, logger: Logger) -> None:
-        peaks = []
-        for _, scores, _, chosen in self._routed:
-            load = chosen.flatten().bincount(minlength=scores.shape[-1]).float()
-            peaks.append(float(load.max() / load.mean()))
-            if self._aux_weight:
-                state.loss = state.loss + self._aux_weight * (load / load.mean()) @ scores.mean(0) / len(self._routed)
-        self.busiest.append(max(peaks))
+        if self._aux_weight:
+            mean_scores = torch.stack([scores.mean(0) for _, scores, _, _ in self._routed])
+            state.loss = state.loss + self._aux_weight * (self._loads() * mean_scores).sum(-1).mean()
+        self.history.append(self.busiest())
         self._routed.clear()
 
 
-class Late(MoEBalancer):
-    """As if it had been added at a resume: until then it counts nothing, so its bias stays 0."""
+class LateBalancer(MoEBalancer):
+    """Acts as if it had been added at a resume: until then it counts nothing, and so shifts nothing."""
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if event is not Event.BEFORE_FORWARD or int(state.timestamp.batch) >= STEPS // 2:
             super().run_event(event, state, logger)
 
 
-def train(path: Path, router: str, arm: str, seed: int) -> tuple[list[float], float, float]:
-    """The load at each step, the loss of the final weights in a model without the plugin, and the seconds a step."""
+def train(path: Path, model: Model, method: str, seed: int) -> Result:
     torch.set_num_threads(1)
     torch.manual_seed(seed)
-    text = two_sources(path)
-    model = moe(text.size, *ROUTERS[router])
-    load = Load(model, 0.01 * (arm == ARMS[1]))
+    text = two_sources(path, LENGTH)
+    net = build(model, text.size)
+    load = Load(net, aux_weight=0.01 if method == AUX_LOSS else 0)
+    balancers = {BALANCER: [MoEBalancer()], LATE: [LateBalancer()]}
     trainer = Trainer(
-        model=model,
+        model=net,
         train_dataloader=text.batches(STEPS, ROWS, seed),
         max_duration=f"{STEPS}ba",
         device_train_microbatch_size=ROWS,
-        optimizers=torch.optim.AdamW(model.parameters(), 0.01, betas=(0.9, 0.95), weight_decay=0),
+        optimizers=torch.optim.AdamW(net.parameters(), model.lr, betas=(0.9, 0.95), weight_decay=0),
         schedulers=CosineAnnealingWithWarmupScheduler("40ba", alpha_f=0.1),
         algorithms=[GradientClipping("norm", 1.0)],
-        callbacks=[load, *{ARMS[2]: [MoEBalancer()], ARMS[3]: [Late()]}.get(arm, [])],
+        callbacks=[load, *balancers.get(method, [])],
         device="cpu",
         seed=seed,
         progress_bar=False,
     )
-    began = time.process_time()
     trainer.fit()
-    seconds = (time.process_time() - began) / STEPS
-    shipped = moe(text.size, *ROUTERS[router]).eval()
-    shipped.load_state_dict(model.state_dict())
+
+    shipped = build(model, text.size).eval()
+    shipped.load_state_dict(net.state_dict())
+    shipped_load = Load(shipped)
     with torch.no_grad():
-        return load.busiest, float(shipped(text.held_out()).loss), seconds
+        loss = float(shipped(text.held_out()).loss)
+    return Result(load.history, shipped_load.busiest(), loss)
 
 
-def plot(runs: dict[tuple[str, str], Any], path: Path) -> None:
+def print_table(results: dict[tuple[Model, str], list[Result]]) -> None:
+    print("| Model | Method | Load, last 100 steps | Load of the final weights | Loss | Over the auxiliary loss's |")
+    for (model, method), runs in results.items():
+        late_loads = [fmean(run.loads[-100:]) for run in runs]
+        shipped_loads = [run.shipped_load for run in runs]
+        pairs = zip(runs, results[model, AUX_LOSS], strict=True)
+        costs = [run.shipped_loss / with_aux_loss.shipped_loss - 1 for run, with_aux_loss in pairs]
+        cells = [
+            model.name,
+            method,
+            f"{fmean(late_loads):.2f}",
+            f"{fmean(shipped_loads):.2f} ({max(shipped_loads):.2f})",
+            f"{fmean(run.shipped_loss for run in runs):.3f}",
+            f"{fmean(costs):+.1%} ({max(costs):+.1%})",
+        ]
+        print("| " + " | ".join(cells) + " |")
+    late_runs = results[MODELS[0], LATE]
+    waits = [[load < 2 for load in run.loads[STEPS // 2 :]].index(True) for run in late_runs]
+    print(f"Switched on at step {STEPS // 2}, the balancer brings the load below 2 within {max(waits)} steps.")
+
+
+def plot(results: dict[tuple[Model, str], list[Result]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes, router = figure.subplots(), next(iter(ROUTERS))
-    for arm in ARMS:
-        axes.plot(torch.tensor([x[0] for x in runs[router, arm]]).mean(0), label=arm, lw=2 if arm == ARMS[2] else 1)
-    axes.axvspan(0.85 * STEPS, STEPS, color="0.92", lw=0, label="the bias is given up")
+    axes = figure.subplots()
+    for method in MODELS[0].methods:
+        loads = torch.tensor([run.loads for run in results[MODELS[0], method]]).mean(0)
+        axes.plot(loads, label=method, lw=2 if method == BALANCER else 1)
     axes.set(xlabel="Step", ylabel="Busiest expert, over its share", ylim=(1, None), xlim=(0, STEPS))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper center", ncols=3)
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
     figure.savefig(path, dpi=110)
 
 
@@ -120,19 +185,15 @@ def main() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
-        results = iter(pool.starmap(train, [(args.text, *job) for job in product(ROUTERS, ARMS, SEEDS)], chunksize=1))
-    runs = {key: [next(results) for _ in SEEDS] for key in product(ROUTERS, ARMS)}
-    print("| Router | Method | Load | Load at the end | Loss | Over the auxiliary loss | Step | Steps to a load of 2 |")
-    for (router, arm), seeds in runs.items():
-        loads, losses, seconds = zip(*seeds, strict=True)
-        middle, end = (torch.tensor(loads)[:, span].mean() for span in (slice(220, 340), slice(-20, None)))
-        costs = [loss / other[1] - 1 for loss, other in zip(losses, runs[router, ARMS[1]], strict=True)]
-        revived = max(next((at for at, y in enumerate(x[STEPS // 2 :]) if y < 2), STEPS) for x in loads)
-        cells = [router, arm, f"{middle:.2f}", f"{end:.2f}", f"{statistics.fmean(losses):.3f}"]
-        cells += [f"{statistics.fmean(costs):+.1%} ({max(costs):+.1%})", f"{1000 * min(seconds):.0f} ms"]
-        print("| " + " | ".join(cells) + f" | {revived if arm == ARMS[3] else ''} |")
+        jobs = {}
+        for model in MODELS:
+            for method in model.methods:
+                arguments = [(args.text, model, method, seed) for seed in range(model.seeds)]
+                jobs[model, method] = pool.starmap_async(train, arguments, chunksize=1)
+        results = {key: job.get() for key, job in jobs.items()}
+    print_table(results)
     if args.plot:
-        plot(runs, args.plot)
+        plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A small character-level language model on a text file, for the benchmarks."""
 
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -30,6 +31,13 @@ class Text:
     def held_out(self, rows: int = 1024) -> Batch:
         ids = self._held_out.unfold(0, self._length, self._length)[:rows]
         return {"input_ids": ids, "labels": ids}
+
+
+def two_sources(path: Path, length: int) -> Text:
+    """Return the file and Python's documentation, in turns. Experts have more to gain from two kinds of text."""
+    sources = [path.read_text(encoding="utf-8"), "".join(topics.values())]
+    starts = range(0, min(map(len, sources)), 1000)
+    return Text("".join(source[start : start + 1000] for start in starts for source in sources), length)
 
 
 class Wrapped(ComposerModel):
