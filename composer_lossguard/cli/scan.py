@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from composer_lossguard.cli.logs.columns import is_norm
-from composer_lossguard.cli.logs.curve import Curve
+from composer_lossguard.cli.logs.curve import NO_NORM, Curve
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
 from composer_lossguard.step.curves import Trend, has_fallen
@@ -34,12 +34,17 @@ def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
     diverged: dict[str, Any] | None = None
     for step, value, norm, rate in curve.rows():
         flag = None
-        if not math.isfinite(value) or norm == math.inf:
-            flag = {"kind": "nonfinite", "value": str(norm if math.isfinite(value) else value)}
+        if not math.isfinite(value):
+            flag = {"kind": "nonfinite", "value": str(value)}
         else:
-            spike, norm_spike = rule.observe(value), norm_rule.observe(norm) if norm > 0 else None
-            if highest := spike or norm_spike:
-                flag = _flag(highest, "loss" if spike and not holds_norms else "grad_norm")
+            spike = rule.observe(value)
+            norm_spike = norm_rule.observe(norm)
+            if math.isnan(norm) or norm == math.inf:
+                flag = {"kind": "nonfinite", "signal": "grad_norm", "value": str(norm)}
+            elif spike:
+                flag = _flag(spike, "grad_norm" if holds_norms else "loss")
+            elif norm_spike:
+                flag = _flag(norm_spike, "grad_norm")
             trend.observe(value)
             if diverged and not trend.has_risen(far / 2, sigmas=1):
                 diverged = None
@@ -89,14 +94,16 @@ def _verdict(
         return "too_short", f"{len(curve.steps)} rows are too few to judge."
     # A stretch from late in a run may rightly be level.
     is_from_start = curve.steps[0] <= 2 * (curve.steps[1] - curve.steps[0])
-    norms = [norm for norm in curve.norms[:1000] if not math.isnan(norm)]
+    norms = [norm for norm in curve.norms[:1000] if norm != NO_NORM]
     why = " The gradient is 0." if norms and not any(norms) else ""
     why = " The learning rate is 0 throughout." if peak_rate == 0 else why
     should_fall = not is_norm(curve.name) and (why or (is_from_start and not flagged))
     if should_fall and not has_fallen(curve.losses, trend.noise):
         level = median(filter(math.isfinite, curve.losses[-1000:]))
         return "flat", f"The loss has stayed near {level:.4g}.{why}"
-    return ("spiky", "The run comes back from what is flagged.") if flagged else ("healthy", "Nothing stands out.")
+    if flagged:
+        return "spiky", "Some steps are flagged, and the loss has not diverged."
+    return "healthy", "Nothing stands out."
 
 
 def headline(result: dict[str, Any]) -> str:

@@ -260,3 +260,36 @@ def test_lightning_metrics_need_no_flag():
 def test_a_loss_that_drops_to_zero_has_diverged_and_one_that_falls_to_it_has_not(decay, verdict):
     rows = "".join(f"{step},{round(3 * decay**step, 4) if step < 80 else 0.0}\n" for step in range(100))
     assert verdict_of("step,loss\n" + rows)["verdict"] == verdict
+
+
+NORMS = {
+    "csv": ("step,loss,grad_norm", "{0},{1},{2}"),
+    "long csv": ("key,value,step", "loss,{1},{0}\ngrad_norm,{2},{0}"),
+    "json lines": ("", '{{"step": {0}, "loss": {1}, "grad_norm": {2}}}'),
+    "text": ("", "step {0} | loss {1} | grad_norm {2}"),
+}
+
+
+def scan_norms(form, norm_at, losses=None):
+    header, row = NORMS[form]
+    rows = [row.format(step, loss, norm_at(step)) for step, loss in enumerate(losses or falling(200))]
+    return json.loads(scan("\n".join([header, *rows, ""]), "--json").stdout)
+
+
+@pytest.mark.parametrize("form", NORMS)
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_a_gradient_norm_that_is_not_finite_is_flagged(form, value):
+    spelled = json.dumps(float(value)) if form == "json lines" else value
+    result = scan_norms(form, lambda step: spelled if step == 120 else 1.0)
+    assert result["flagged"] == [{"step": 120, "kind": "nonfinite", "signal": "grad_norm", "value": value}]
+    assert result["verdict"] == "spiky"
+
+
+@pytest.mark.parametrize(("form", "gap"), [("csv", ""), ("csv", "n/a"), ("long csv", ""), ("json lines", "null")])
+def test_a_gradient_norm_that_is_logged_now_and_then_is_left_alone(form, gap):
+    assert scan_norms(form, lambda step: gap if step % 10 else 1.0)["verdict"] == "healthy"
+
+
+def test_the_loss_is_still_judged_beside_a_nan_gradient_norm():
+    rising = [*falling(100), *[9.0] * 50]
+    assert scan_norms("csv", lambda step: "nan" if step >= 100 else 1.0, rising)["verdict"] == "diverged"

@@ -11,6 +11,8 @@ import numpy as np
 from composer_lossguard.errors import InputError
 
 _ENDS = 8
+# A NaN gradient norm is a fault, so a row that logs no norm holds this, which no norm can be.
+NO_NORM = -math.inf
 
 
 class Curve:
@@ -25,7 +27,7 @@ class Curve:
         self.name, self._allows_rewrites = name, allows_rewrites
         self.steps, self.losses = array("q"), array("d")
         self.norms, self.rates = array("f"), array("f")
-        """NaN where the log has none."""
+        """Where the log has none, NO_NORM and NaN."""
         self.unreadable = self._repeats = self._conflicts = 0
         self._has_steps = self._is_ordered = True
         self._was_torn = False
@@ -55,7 +57,7 @@ class Curve:
         self._epoch = epoch
         steps.append(step + self._offsets[-1])
         self.losses.append(loss)
-        self.norms.append(math.nan if norm is None else norm)
+        self.norms.append(NO_NORM if norm is None else norm)
         self.rates.append(math.nan if rate is None else rate)
 
     def _begins_epoch(self, step: int, loss: float, epoch: float | None) -> bool:
