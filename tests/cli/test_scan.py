@@ -91,6 +91,10 @@ SAME = {
     "llm.c": table("s:0 tel:11.0", "s:{step} trl:{loss} lr:0.0001 norm:1.5"),
     "hugging face's console": table("", "{{'loss': {loss}, 'grad_norm': 1.0, 'step': {step}, 'epoch': 0.1}}"),
     "progress bar": table("", 2 * "\rtrain 5%|# | {step}/2000 [00:01<00:02, 9.1ba/s, loss/train/total={loss}]"),
+    "llama-factory": lines(lambda step, loss: {"current_steps": step, "total_steps": 2000, "loss": loss}),
+    "step, split and value": table("0 val 11.0\n0 hella 0.25", "{step} train {loss}"),
+    "the same under a header": table("step split value", "{step} train {loss}\n{step} val 9.0"),
+    "a word between step and loss": table("step phase loss", "{step} warm {loss}"),
     "trainer_state.json": json.dumps(TRAINER_STATE, indent=2),
 }
 
@@ -115,6 +119,7 @@ def test_the_same_curve_gives_the_same_result(name):
         ("step,loss\n0,3.0\n1,oops\n2,2.9\n", "'oops' in row 3"),
         ("step,loss\n0,3,5\n1,3,4\n", "decimal commas"),
         (table("step,value", "{step},{loss}\n{step},0.001"), "several values of 'value' for most steps"),
+        ("0 val 3.0\n0 hella 0.25\n", "Choose one with --column: 'hella', 'val'"),
         ("step,loss\n0.5,3.0\n", "no whole number"),
         ('{\n "log_history": [\n  {"loss": 3', "not valid JSON"),
         (b"PK\x03\x04....", "Save it as CSV"),

@@ -46,6 +46,8 @@ def _read_file(path: Path, wanted: Wanted) -> Curve:
         return series.read_mlflow_metric(source, path.name)
     if tables.has_known_columns(source.head, wanted):
         return tables.read(source, wanted)
+    if series.is_step_name_value(source.head):
+        return series.read_step_name_value(source, wanted)
     if composer_text.recognises(source):
         return composer_text.read(source, wanted)
     return pairs.read(source, wanted) or tables.read(source, wanted)

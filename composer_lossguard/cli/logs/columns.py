@@ -25,7 +25,7 @@ _LOSS_NAMES = (
 )
 _STEP_NAMES = (
     *("time batch", "trainer global step", "train global step", "global step", "globalstep", "step", "steps"),
-    *("iteration", "iter", "batch", "update", "it", "s"),
+    *("current steps", "iteration", "iter", "batch", "update", "it", "s"),
 )
 _NORM_NAMES = (
     *("lossguard grad norm", "grad norm", "train grad norm", "gradient norm", "l2 norm grad global"),
@@ -65,7 +65,7 @@ class Wanted:
         if self.loss is not None:
             return _matching(self.loss, names)
         losses = [name for name in names if "loss" in _plain(name) and not _NOT_TRAINING_LOSS.search(_plain(name))]
-        return _first_of(_LOSS_NAMES, names) or losses or _first_of(["value"], names)
+        return _first_of(_LOSS_NAMES, names) or losses or _first_of(["value", "train"], names)
 
     def choose_loss(self, names: list[str]) -> str:
         found = self.loss_candidates(names)

@@ -1,16 +1,17 @@
-"""Logs that keep each metric as a series of its own: MLflow's file store, and TensorBoard's event files."""
+"""Logs that keep each metric as a series of its own: MLflow's files, TensorBoard's, and lines such as `5 train 2.1`."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from composer_lossguard.cli.logs.columns import Wanted, companions
+from composer_lossguard.cli.logs.columns import Wanted, companions, optional_value
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
 
 _MLFLOW_LINE = re.compile(r"\d{12,14} (\S+) (-?\d+)\b")
+_STEP_NAME_VALUE = re.compile(r"^[ \t]*(\d+)[ \t]+([A-Za-z_][\w/.-]*)[ \t]+(\S+)[ \t]*$", re.MULTILINE)
 
 
 def join(name: str, names: list[str], points: Callable[[str], Iterable[tuple[int, float]]]) -> Curve:
@@ -47,6 +48,25 @@ def read_mlflow_metric(source: Source, name: str) -> Curve:
 def read_mlflow_run(metrics: Path, wanted: Wanted) -> Curve:
     names = sorted(file.relative_to(metrics).as_posix() for file in metrics.rglob("*") if file.is_file())
     return join(wanted.choose_loss(names), names, lambda name: _mlflow_points(Source(metrics / name)))
+
+
+def is_step_name_value(head: str) -> bool:
+    """Return whether most lines hold a step, a name and a value, as build-nanogpt writes them."""
+    lines = list(filter(str.strip, head.splitlines()))
+    return 2 * len(_STEP_NAME_VALUE.findall(head)) > len(lines)
+
+
+def read_step_name_value(source: Source, wanted: Wanted) -> Curve:
+    """Read lines that each hold a step, the name of a metric or a split, and its value."""
+
+    def points(name: str) -> Iterator[tuple[int, float]]:
+        for found in filter(None, map(_STEP_NAME_VALUE.match, source.lines())):
+            value = optional_value(found[3])
+            if found[2] == name and value is not None:
+                yield int(found[1]), value
+
+    names = sorted({name for _, name, _ in _STEP_NAME_VALUE.findall(source.head)})
+    return join(wanted.choose_loss(names), names, points)
 
 
 def read_tensorboard(files: Sequence[Path], wanted: Wanted) -> Curve:

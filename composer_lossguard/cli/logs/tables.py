@@ -73,7 +73,7 @@ def read(source: Source, wanted: Wanted) -> Curve:
 
     step_name = wanted.choose_step(names)
     step_at = None if step_name is None else header.index(step_name)
-    value_name, metric_name = named(names, "value"), named(names, "key", "metric", "metric name", "tag")
+    value_name, metric_name = named(names, "value"), named(names, "key", "metric", "metric name", "tag", "split")
     if value_name is None or metric_name is None:
         name = wanted.choose_loss(names)
         beside = [header.index(other) if other else None for other in companions(name, names)]
