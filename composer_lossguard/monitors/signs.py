@@ -31,7 +31,7 @@ class Sign(StoredEnum):
 Readings = Mapping[Sign, Mapping[str, float]]
 
 _WORDS = {
-    Sign.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate, or set qk_ln or clip_qkv."),
+    Sign.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate."),
     Sign.WEIGHT_SIZE: ("the typical size of a weight", "Lower the learning rate, or add weight decay."),
     Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "Lower the learning rate, or warm it up."),
 }

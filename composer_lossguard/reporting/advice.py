@@ -56,6 +56,8 @@ def _explanation(cause: Cause, facts: Facts, details: Sequence[Detail]) -> str |
             f"A row has {details[0]['length']} tokens, and the model takes {details[0].get('limit')}: set the "
             "dataset's max_seq_len to that, or raise the model's."
         )
+    if cause is Cause.SPIKE and any("restored_batch" in detail or "last_batch" in detail for detail in details):
+        return "Look at the data of these batches, and at what prepares it."
     if cause not in _NUMERIC:
         return None
     if facts.bad_buffers:

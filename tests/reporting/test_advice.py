@@ -1,4 +1,4 @@
-"""A halt's advice follows from what the guard knows."""
+"""Advice follows from what the guard knows."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import torch
 
 from composer_lossguard.reporting.advice import Facts, advise
 from composer_lossguard.reporting.causes import Cause
+from tests.recovery.test_divergence import text_run
 from tests.support.models import wrapped
 from tests.support.training import fault, tells, train
 from tests.support.zoo import core, prose
@@ -56,3 +57,16 @@ def test_a_cut_is_suggested_only_with_evidence_against_the_learning_rate():
     for cause in (Cause.NONFINITE_LOSS, Cause.NONFINITE_STATE, Cause.DIVERGENCE):
         assert "lr_factor" not in " ".join(advise(cause, facts, [{"outside_update": True}]))
     assert "rollback.lr_factor: 0.25" in " ".join(advise(Cause.DIVERGENCE, facts, [{"lr_evidence": True}]))
+
+
+def test_no_setting_is_named_that_the_model_lacks():
+    run = text_run(40, 1.0, guard={})
+    (alarm,) = [x for x in run.having(cause="instability") if "attention logit" in x["message"]]
+    assert alarm["advice"] == "Lower the learning rate."
+    assert not [line for line in run.console if "qk_ln" in line or "clip_qkv" in line]
+
+
+def test_only_a_spike_that_cost_nothing_needs_no_action():
+    assert "needs no action" in advise(Cause.SPIKE, Facts(), [{"signal": "loss"}])[0]
+    for detail in ({"restored_batch": 50, "steps_undone": 129}, {"first_batch": 70, "last_batch": 84}):
+        assert advise(Cause.SPIKE, Facts(), [detail]) == ["Look at the data of these batches, and at what prepares it."]
