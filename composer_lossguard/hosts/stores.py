@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from composer import Logger, State
-from composer.loggers import LoggerDestination, MLFlowLogger, RemoteUploaderDownloader, WandBLogger
+from composer.loggers import (
+    ConsoleLogger,
+    LoggerDestination,
+    MLFlowLogger,
+    ProgressBarLogger,
+    RemoteUploaderDownloader,
+    WandBLogger,
+)
 from composer.utils import format_name_with_dist, maybe_create_object_store_from_uri, parse_uri
 
 from composer_lossguard.errors import InputError
@@ -119,11 +126,19 @@ def download_folder(uri: str, target: Path) -> None:
         raise InputError(f"{uri} cannot be read: {error}") from None
 
 
+def _log_off_console(state: State, logger: Logger, metrics: dict[str, float]) -> None:
+    """Log the metrics to every logger that does not print them."""
+    for destination in logger.destinations:
+        if not isinstance(destination, ConsoleLogger | ProgressBarLogger):
+            destination.log_metrics(metrics, int(state.timestamp.batch))
+
+
 def open_reporter(
     state: State, logger: Logger, ranks: Ranks, folder: str, counts: IncidentCounts, **more: Any
 ) -> IncidentReporter:
     name = format_name_with_dist(folder, str(state.run_name))
-    path, outlets = Path(name).expanduser().absolute(), Outlets(logger.log_metrics, **more)
+    path = Path(name).expanduser().absolute()
+    outlets = Outlets(logger.log_metrics, partial(_log_off_console, state, logger), **more)
     if ranks.rank == 0:
         try:
             outlets.stores = find_stores(state, logger, find_savers(state, logger), path, name.strip("/"))

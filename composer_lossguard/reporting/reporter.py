@@ -73,6 +73,8 @@ class Outlets:
     """Where incidents go, besides the console and the folder."""
 
     log_metrics: Callable[[dict[str, float]], None]
+    log_layer_metrics: Callable[[dict[str, float]], None]
+    """Logs to every logger but the console."""
     stores: Sequence[Store] = ()
     sends_batches: bool = False
     alerts: Alerts | None = None
@@ -123,7 +125,15 @@ class IncidentReporter:
             say(text)
 
     def metrics(self, values: Mapping[str, float]) -> None:
-        self._outlets.log_metrics({f"lossguard/{name}": value for name, value in values.items()})
+        """Log the metrics. Those of single layers, which are named SECTION/LAYER/FIGURE, stay off the console."""
+        of_model: dict[str, float] = {}
+        of_layers: dict[str, float] = {}
+        for name, value in values.items():
+            group = of_layers if name.count("/") > 1 else of_model
+            group[f"lossguard/{name}"] = value
+        self._outlets.log_metrics(of_model)
+        if of_layers:
+            self._outlets.log_layer_metrics(of_layers)
 
     def begin_fit(self) -> None:
         self._run["status"] = "running"

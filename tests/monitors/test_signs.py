@@ -5,14 +5,16 @@ from functools import partial
 
 import pytest
 import torch
+from composer.loggers import ProgressBarLogger
 from torch import nn
 
+from composer_lossguard import MoEMonitor
 from composer_lossguard.monitors.attention import AttentionWatch
 from composer_lossguard.monitors.signs import Sign, Signs
 from tests.support.memory import Allocator
-from tests.support.models import llama, mpt, token_batch
+from tests.support.models import llama, mixtral, mpt, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import assert_same, train
+from tests.support.training import At, assert_same, train
 from tests.support.zoo import core, gpt2, prose, t5, torch_transformer
 
 
@@ -85,6 +87,28 @@ def test_the_first_update_of_adam_is_its_rate_in_every_layer(layout):
             pytest.approx(0.05, rel=0.15)
         ]
     assert figures["lossguard/stability/weight_size"] == [pytest.approx(0.02, rel=0.15)]
+
+
+def test_metrics_of_single_layers_go_to_every_logger_but_the_console(capfd):
+    monitor = MoEMonitor(interval=1, per_layer=True)
+    run = train(2, guard={}, model=mixtral, data=token_batch, callbacks=[monitor], log_to_console=True)
+    of_layers = [name for name in run.metrics if ".layers.0" in name]
+    assert {name.split("/")[1] for name in of_layers} == {"stability", "moe"}
+    printed = capfd.readouterr().err
+    assert "lossguard/skipped" in printed and "lossguard/stability/update_ratio" in printed
+    assert ".layers." not in printed
+
+
+def test_metrics_of_single_layers_stay_off_the_progress_bar():
+    shown = set()
+
+    def read_bar(state):
+        bar = next(callback for callback in state.callbacks if isinstance(callback, ProgressBarLogger))
+        shown.update(bar.train_pbar.metrics)
+
+    train(2, guard={}, model=llama, data=token_batch, callbacks=[At("batch_end", read_bar)], progress_bar=True)
+    assert "lossguard/stability/update_ratio" in shown
+    assert not [name for name in shown if ".layers." in name]
 
 
 def test_one_large_table_is_not_the_size_of_the_weights():
