@@ -1,8 +1,12 @@
-"""The guard's files. Rank 0 writes them, and the threads that upload them read and complete them."""
+"""The guard's files. Rank 0 writes them, and the threads that upload them read and complete them.
+
+Another rank writes only the error that ends the run.
+"""
 
 import csv
 import io
 import json
+import os
 import threading
 import time
 from collections import Counter
@@ -47,6 +51,8 @@ class Folder:
         self.path = path
         self._lock = threading.Lock()
         self._first_batch, self._owners = first_batch, {run, None} if adopts else {run}
+        self._start = start
+        self._error_name = f"error-{start}.txt"
         self._logged_ahead: Counter[str] = Counter()
         self._run: dict[str, Any] = {
             "run": run,
@@ -78,7 +84,7 @@ class Folder:
 
     def _write(self, name: str, lines: Iterable[str]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        part = self.path / f".{name}.part"
+        part = self.path / f".{name}.{os.getpid()}.part"
         part.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
         part.replace(self.path / name)
 
@@ -119,7 +125,33 @@ class Folder:
                 self._run["starts"][-1].setdefault("began", clock)
                 self._run["starts"][-1]["reached"] = clock
             self._run.update(facts, heard_at=time.time(), starts=self._run["starts"][-_STARTS_KEPT:])
-            self._write(RUN_NAME, [json.dumps(self._run)])
+            self._write(RUN_NAME, [json.dumps(self._run | self._failure())])
+
+    def add_error(self, error: str) -> None:
+        """Record the error in run.json, unless a rank that shares this folder has failed first. Any rank may call it.
+
+        The error also gets a file of its own, from which rank 0 takes it when it writes run.json again.
+        """
+        with self._lock:
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                with (self.path / self._error_name).open("xb") as file:
+                    file.write(error.encode(errors="replace"))
+            except FileExistsError:
+                return
+            run = parse_run_file(self._read(RUN_NAME))
+            if any(start.get("start") == self._start for start in run.get("starts", [])):
+                self._write(RUN_NAME, [json.dumps(run | self._failure())])
+
+    def forget_error(self) -> None:
+        (self.path / self._error_name).unlink(missing_ok=True)
+
+    def _failure(self) -> dict[str, str | None]:
+        """Return what run.json says of the first error on any rank."""
+        error = self._read(self._error_name).decode(errors="replace")
+        if not error:
+            return {"error": None}
+        return {"status": "failed", "error": error}
 
     def contents(self) -> dict[str, bytes]:
         with self._lock:

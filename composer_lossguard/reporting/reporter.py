@@ -1,6 +1,7 @@
 """Tells the user: the console, the files, their copies, and alerts. Every rank calls it alike, and rank 0 writes."""
 
 import time
+import traceback
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,16 @@ _ROWS_PER_WRITE, _SECONDS_PER_WRITE = 100, 30
 _SECONDS_PER_UPLOAD = 300
 # How long the end of a run waits for a store, and for an alert.
 _PATIENCE = 10
+_ERROR_HEAD = 600
+_ERROR_TAIL = 1200
+
+
+def _describe_error(error: BaseException) -> str:
+    """Return the type and the message. A long one keeps both ends: a loader's worker puts the cause last."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if len(text) <= _ERROR_HEAD + _ERROR_TAIL:
+        return text
+    return f"{text[:_ERROR_HEAD]} ... {text[-_ERROR_TAIL:]}"
 
 
 class Peers(Protocol):
@@ -136,6 +147,9 @@ class IncidentReporter:
             self._outlets.log_layer_metrics(of_layers)
 
     def begin_fit(self) -> None:
+        if self._ranks.rank == 0 and self._run.get("status") == "failed":
+            with self.only_warning(f"write in {self.path}"):
+                self._folder.forget_error()
         self._run["status"] = "running"
         self.flush()
 
@@ -227,8 +241,9 @@ class IncidentReporter:
         """With a `status`, the fit is over. A halt also leaves the fit with an error, and stays a halt."""
         if status == "failed" and self._run.get("status") != "running":
             return
+        if status:
+            self._run["status"] = status
         if self._ranks.rank == 0:
-            self._run.update({"status": status} if status else {})
             self._is_unsent = False
             self._console.sum_up()
             self.flush()
@@ -237,6 +252,18 @@ class IncidentReporter:
                 uploader.wait(deadline)
             if self._outlets.alerts:
                 self._outlets.alerts.wait(_PATIENCE)
+
+    def fail(self, error: BaseException) -> None:
+        """Record the exception that has ended the fit. Any rank may call it alone: it makes no collective."""
+        if self._run.get("status") == "halted":
+            return
+        text = _describe_error(error)
+        if self._ranks.rank != 0:
+            text += f" (on rank {self._ranks.rank})"
+        with self.only_warning(f"write the error in {self.path}"):
+            self._folder.add_error(text)
+        self._run["status"] = "failed"
+        self.end()
 
     def close(self) -> None:
         """An evaluation outside a fit, or after it, may have left something to send."""

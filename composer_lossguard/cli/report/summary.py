@@ -17,7 +17,7 @@ from composer_lossguard.errors import InputError
 from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.reporting.lost_work import UNITS
 from composer_lossguard.step.curves import ends_above_its_start
-from composer_lossguard.utils.text import counted, listed
+from composer_lossguard.utils.text import counted, listed, one_line
 
 _FIXES = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
 # Warnings about one step, or about a rise that the run has come back from if it is not `diverged`.
@@ -175,6 +175,7 @@ class Run(RunFolder):
         )
         has_ended_well = self.about.get("status") == "finished" and self.verdict != "diverged"
         facts = {
+            "Error": one_line(self.about.get("error") or ""),
             "Dry run": self.would and f"The guard {'; '.join(self.would)}",
             "Lost": f"{amounts} ({counted(steps, 'step')} skipped, {undone} undone, {counted(rows, 'row')} dropped)",
             "Evaluation loss": "; ".join(evaluated),
@@ -206,6 +207,7 @@ class Run(RunFolder):
         return {
             "verdict": self.verdict,
             "folder": self.label,
+            "error": self.about.get("error"),
             **self.lost_counts,
             "lost": self.lost,
             "eval_loss": self.eval_losses,
