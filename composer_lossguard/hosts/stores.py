@@ -21,6 +21,7 @@ from composer.utils import format_name_with_dist, maybe_create_object_store_from
 
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.saved_checkpoints import saved_checkpoints
 from composer_lossguard.hosts.savers import ComposerSaver, Saver, find_savers
 from composer_lossguard.reporting.folder import LOG_NAME
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, Outlets
@@ -144,4 +145,6 @@ def open_reporter(
             outlets.stores = find_stores(state, logger, find_savers(state, logger), path, name.strip("/"))
         except Exception as error:  # it would stop rank 0 alone
             say(f"the log stays on this node, because a place to copy it to failed: {error}")
-    return IncidentReporter(path, str(state.run_name), int(state.timestamp.batch), ranks, counts, outlets)
+    reporter = IncidentReporter(path, str(state.run_name), int(state.timestamp.batch), ranks, counts, outlets)
+    reporter.list_checkpoints = partial(saved_checkpoints, state, logger)
+    return reporter

@@ -100,6 +100,7 @@ class IncidentReporter:
     ) -> None:
         self.path, self.counts, self._ranks, self._outlets = path, counts, ranks, outlets
         self.summarize: Callable[[], RunSummary] = RunSummary
+        self.list_checkpoints: Callable[[], dict[int, str]] = dict
         self.before_halt: Callable[[], None] = lambda: None
         self.after_halt: Callable[[], None] = lambda: None
         is_resumed = counts.run is not None or counts.is_from_first_release
@@ -168,6 +169,8 @@ class IncidentReporter:
         if self._ranks.rank == 0:
             self._is_unsent = True
             self._rows[MEASUREMENTS_NAME] += [(batch, name, printable(x), f"{y:.5g}") for x, y in by_part.items()]
+            if self._run.get("status") == "finished":  # Composer runs the last evaluation after the end of the fit.
+                self.flush()
 
     def incident(self, incident: Incident) -> None:
         counts = self.counts
@@ -270,9 +273,18 @@ class IncidentReporter:
         if self._is_unsent:
             self.end()
 
+    def _whole_checkpoints(self) -> dict[int, str]:
+        """Return the checkpoints by batch, without one whose save may be what ended the run."""
+        checkpoints = self.list_checkpoints()
+        if self._run.get("status") == "failed":
+            checkpoints.pop(self._run["batch"], None)
+        return checkpoints
+
     def _write(self) -> None:
         self._written_at = time.monotonic()
         rows, self._rows = self._rows, {name: [] for name in self._rows}
+        with self.only_warning("list the checkpoints"):
+            self._run["checkpoints"] = self._whole_checkpoints()
         with self.only_warning(f"write the history in {self.path}"):
             self._folder.describe_run({**self._run, **asdict(self.summarize())})
             for name in rows:

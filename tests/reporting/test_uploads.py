@@ -14,9 +14,21 @@ from typer.testing import CliRunner
 
 from composer_lossguard import MoEMonitor
 from composer_lossguard.cli.app import app
-from tests.support.models import mixtral, token_batch
+from tests.cli.test_report_evaluation import Scripted
+from tests.support.models import mixtral, regression_batch, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import FOLDER, At, Recording, assert_same, build, fault, read_incidents, stopping_at, train
+from tests.support.training import (
+    FOLDER,
+    At,
+    Recording,
+    assert_same,
+    build,
+    evaluator,
+    fault,
+    read_incidents,
+    stopping_at,
+    train,
+)
 
 FAULTS = [fault("nan_loss", 1), fault("nan_loss", 5), fault("nan_loss", 9)]
 RESUMING = {"save_folder": "checkpoints", "save_interval": "4ba", "autoresume": True}
@@ -165,7 +177,8 @@ def test_s3(bucket):
         trainer._checkpoint_saver._symlink_upload_wait_before_next_try_in_seconds = 0.2
         trainer.fit()
 
-    run = train(12, guard=guard, faults=faults, drive=drive, **saving)
+    evaluating = {"model": Scripted, "eval_dataloader": evaluator([regression_batch(99)], "4ba")}
+    run = train(12, guard=guard, faults=faults, drive=drive, **saving, **evaluating)
     assert "s3://bucket/run/lossguard" in run.opening[0]
     assert "checkpoint s3://bucket/run/ep0-ba4-rank0.pt" in run.having(action="rollback")[0]["message"]
     assert "Last good checkpoint: s3://bucket/run/ep0-ba8-rank0.pt" in str(run.error)
@@ -174,4 +187,5 @@ def test_s3(bucket):
     shutil.rmtree(FOLDER)
     told = report("s3://bucket/run")
     assert (told["verdict"], told["incidents"]) == ("halted", 3)
+    assert told["best_checkpoint"] == "s3://bucket/run/ep0-ba4-rank0.pt"
     assert_same(train(10, load_path=told["last_good_checkpoint"]), train(10, without=[1, 4, 5, 6]))

@@ -10,7 +10,8 @@ from typing import Any
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.logs.curve import Curve
-from composer_lossguard.cli.report.entries import Entry, Episode, as_list, grouped
+from composer_lossguard.cli.report.entries import Entry, Episode, as_list, grouped, whole
+from composer_lossguard.cli.report.evaluation import EvalLoss, eval_losses
 from composer_lossguard.errors import InputError
 from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.console import EPISODE_GAP
@@ -76,6 +77,18 @@ class RunFolder:
     @property
     def starts(self) -> list[dict[str, Any]]:
         return [start for start in as_list(self.about.get("starts")) if isinstance(start, dict)]
+
+    @cached_property
+    def checkpoints(self) -> dict[str, int]:
+        """The batch of each checkpoint, from old to new. An earlier release's folder lists none."""
+        stored = self.about.get("checkpoints")
+        if not isinstance(stored, dict):
+            return {}
+        return {str(path): whole(batch) or 0 for batch, path in stored.items()}
+
+    @cached_property
+    def eval_losses(self) -> list[EvalLoss]:
+        return eval_losses(self.measurements.get("eval", {}))
 
     @cached_property
     def counts(self) -> dict[str, Counter[str]]:

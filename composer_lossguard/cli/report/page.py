@@ -10,8 +10,9 @@ from jinja2 import Environment, StrictUndefined
 
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.report.entries import Episode, whole
+from composer_lossguard.cli.report.evaluation import is_loss
 from composer_lossguard.cli.report.plots import Chart, Event, chart
-from composer_lossguard.cli.report.summary import Run, is_loss
+from composer_lossguard.cli.report.summary import Run
 from composer_lossguard.cli.scan import headline
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import printable
@@ -77,6 +78,8 @@ def write_page(run: Run, path: Path) -> None:
     history, events, charts = run.history, _events(run), []
     if history is not None:
         batches = [history.steps[0], history.steps[-1], *(at for x in events for at in (x.first, x.last))]
+        for values in run.measurements.get("eval", {}).values():
+            batches += values.keys()  # An evaluation counts finished batches, so the last is past the last step.
         span = min(batches), max(batches)
         loss, *others = _curves(history, span, events)
         measured = {name: {part: x.items() for part, x in parts.items()} for name, parts in run.measurements.items()}

@@ -63,8 +63,11 @@ def _has_diverged(run: RunFolder) -> bool:
     return scan(run.history, SpikeOptions())["verdict"] == "diverged"
 
 
-def _unfixed(run: RunFolder) -> list[str]:
-    """The faults that were named and are still there. A rollback fixes the signs that came before it."""
+def _unfixed(run: RunFolder, batch: float = math.inf) -> list[str]:
+    """Return the faults that were named and are still there, and a rise of the evaluation loss up to `batch`.
+
+    A rollback fixes the signs that came before it.
+    """
     rolled_back_at = max((entry.batch for entry in run.entries if entry.action == "rollback"), default=-1)
     lasting = [
         entry.cause
@@ -76,6 +79,8 @@ def _unfixed(run: RunFolder) -> list[str]:
     lasting += [entry.cause for entry in run.entries if entry.would in ("rollback", "halt")]
     if rolled_back_at >= 0 and run.history and ends_above_its_start(run.history.losses):
         lasting.append("divergence")
+    if any(loss.has_risen(batch) for loss in run.eval_losses):
+        lasting.append("an evaluation loss well above its best")
     return list(dict.fromkeys(lasting))
 
 
@@ -83,10 +88,6 @@ def _amounts(value: Any) -> list[float]:
     """One for each of UNITS, or none if the file holds anything else."""
     numbers = [x for x in as_list(value) if isinstance(x, int | float) and abs(x) < 1e30]
     return numbers if len(numbers) == len(UNITS) else []
-
-
-def is_loss(metric: str) -> bool:
-    return any(word in metric.lower() for word in ("loss", "entropy"))
 
 
 class Run(RunFolder):
@@ -115,14 +116,24 @@ class Run(RunFolder):
         return {unit: round(total, 3) if unit == "seconds" else round(total) for unit, total in totals.items()}
 
     @property
-    def eval_losses(self) -> dict[str, dict[str, float]]:
-        """The first, best and last of each evaluator's loss."""
-        curves = {
-            part: [values[batch] for batch in sorted(values) if math.isfinite(values[batch])]
-            for part, values in self.measurements.get("eval", {}).items()
-            if is_loss(part)
-        }
-        return {part: {"first": x[0], "best": min(x), "last": x[-1]} for part, x in curves.items() if x}
+    def best_checkpoint(self) -> str | None:
+        """The checkpoint nearest to the best evaluation loss."""
+        if not self.eval_losses:
+            return None
+        best_batch = self.eval_losses[0].best_batch
+        return min(self.checkpoints, key=lambda path: abs(self.checkpoints[path] - best_batch), default=None)
+
+    def _with_warnings(self, checkpoint: str | None) -> str | None:
+        """Return the checkpoint's path, followed by the open warnings that may apply to its weights."""
+        if not checkpoint:
+            return None
+        batch = self.checkpoints.get(str(checkpoint), math.inf)
+        warnings = _unfixed(self, batch)
+        if self.verdict == "diverged" and any(x.cause == "divergence" and x.batch < batch for x in self.entries):
+            warnings.append("divergence")
+        if not warnings:
+            return checkpoint
+        return f"{checkpoint}, whose weights are under an open warning: {listed([*dict.fromkeys(warnings)])}"
 
     @property
     def would(self) -> list[str]:
@@ -169,19 +180,16 @@ class Run(RunFolder):
     def key_facts(self) -> dict[str, str]:
         steps, undone, rows = (self.lost_counts[key] for key in ("skipped_steps", "undone_steps", "dropped_rows"))
         amounts = ", ".join(counted(round(x), unit[:-1]) for unit, x in self.lost.items() if x is not None)
-        evaluated = (
-            f"{name}: {x['first']:.4g} first, {x['best']:.4g} best, {x['last']:.4g} last"
-            for name, x in self.eval_losses.items()
-        )
         has_ended_well = self.about.get("status") == "finished" and self.verdict != "diverged"
         facts = {
             "Error": one_line(self.about.get("error") or ""),
             "Dry run": self.would and f"The guard {'; '.join(self.would)}",
             "Lost": f"{amounts} ({counted(steps, 'step')} skipped, {undone} undone, {counted(rows, 'row')} dropped)",
-            "Evaluation loss": "; ".join(evaluated),
+            "Evaluation loss": "; ".join(map(str, self.eval_losses)),
+            "Best checkpoint": self._with_warnings(self.best_checkpoint),
             "Incidents": self.entries and f"{len(self.entries)}, in {counted(len(self.episodes), 'episode')}",
             "Likeliest cause": self.advice[0] if self.cause and self.advice else self.cause,
-            "Resume from": self.about.get("last_good_checkpoint")
+            "Resume from": self._with_warnings(self.about.get("last_good_checkpoint"))
             or (None if has_ended_well else "no checkpoint is known to be good"),
             "Last heard from": self.last_heard if self.about.get("status") in ("running", "failed") else None,
         }
@@ -210,7 +218,8 @@ class Run(RunFolder):
             "error": self.about.get("error"),
             **self.lost_counts,
             "lost": self.lost,
-            "eval_loss": self.eval_losses,
+            "eval_loss": {loss.name: loss.figures for loss in self.eval_losses},
+            "best_checkpoint": self.best_checkpoint,
             "would": self.would,
             "likeliest_cause": self.cause,
             "last_good_checkpoint": self.about.get("last_good_checkpoint"),

@@ -1,0 +1,54 @@
+"""The evaluation losses of a run: where each was best, and whether it has risen since."""
+
+import math
+from dataclasses import dataclass
+
+from composer_lossguard.step.curves import Trend
+
+_WELL_ABOVE = 0.1
+
+
+def is_loss(metric: str) -> bool:
+    """Return whether EVALUATOR/METRIC is a loss. The evaluator's label does not tell."""
+    name = metric.rpartition("/")[2].lower().replace("_", "")
+    return "loss" in name or "crossentropy" in name
+
+
+@dataclass(frozen=True)
+class EvalLoss:
+    """One evaluator's loss."""
+
+    name: str
+    by_batch: dict[int, float]
+    """The finite values, in order."""
+
+    @property
+    def best_batch(self) -> int:
+        return min(self.by_batch, key=self.by_batch.__getitem__)
+
+    @property
+    def figures(self) -> dict[str, float]:
+        values = list(self.by_batch.values())
+        return {"first": values[0], "best": min(values), "best_batch": self.best_batch, "last": values[-1]}
+
+    def has_risen(self, batch: float = math.inf) -> bool:
+        """Return whether the latest evaluation up to this batch is well above the best one, and came after it."""
+        if batch <= self.best_batch:
+            return False
+        latest = self.by_batch[max(at for at in self.by_batch if at <= batch)]
+        best = self.figures["best"]
+        return latest - best > _WELL_ABOVE * Trend(start=self.figures["first"]).loss_unit(best)
+
+    def __str__(self) -> str:
+        text = "{name}: {first:.4g} first, {best:.4g} best (at batch {best_batch}), {last:.4g} last"
+        return text.format(name=self.name, **self.figures)
+
+
+def eval_losses(metrics: dict[str, dict[int, float]]) -> list[EvalLoss]:
+    """Return the losses among the evaluation metrics, with those that end well above their best first."""
+    losses = []
+    for name, values in metrics.items():
+        finite = {batch: values[batch] for batch in sorted(values) if math.isfinite(values[batch])}
+        if finite and is_loss(name):
+            losses.append(EvalLoss(name, finite))
+    return sorted(losses, key=EvalLoss.has_risen, reverse=True)
