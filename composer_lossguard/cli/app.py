@@ -81,7 +81,7 @@ def report(
     quarantine: QuarantineFile = None,
 ) -> None:
     """Say how a run went, and why."""
-    from composer_lossguard.cli.report import page, patterns, summary, text
+    from composer_lossguard.cli.report import page, samples, summary, text
     from composer_lossguard.data.quarantine import write_quarantine
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
@@ -94,7 +94,7 @@ def report(
             page.write_page(run, html)
             _wrote(html)
         if quarantine is not None:
-            count = write_quarantine(quarantine, run.about.get("dataset"), patterns.to_quarantine(run))
+            count = write_quarantine(quarantine, run.about.get("dataset"), samples.to_quarantine(run.entries))
             _wrote(quarantine, f"{count} new samples to ")
         if as_json:
             typer.echo(json.dumps(run.as_json()))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -92,6 +93,16 @@ def _storable(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # strict JSON has no NaN
     return value[:MAX_TEXT] if isinstance(value, str) else value
+
+
+def shard_names(details: Iterable[Detail]) -> list[str]:
+    """Return each shard that the details name, once and in order. Every stream numbers its own shards from 0."""
+    names = []
+    for detail in details:
+        if "shard_file" in detail:
+            stream = f" of stream {detail['stream']}" if detail.get("stream") else ""
+            names.append(f"{detail['shard_file']}{stream}")
+    return sorted(set(names))
 
 
 def parse_line(line: str) -> dict[str, Any] | None:

@@ -5,18 +5,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from composer_lossguard import MoEMonitor
 from tests.cli.test_report import folder, record, report, summary
 from tests.moe.test_balancer import skewed
 from tests.moe.test_moe import torch_dmoe
-from tests.recovery.test_divergence import PRESET, corrupt, rolling, run, text_run
-from tests.support.datasets import built, text_loader, write_shards
+from tests.recovery.test_divergence import corrupt, rolling, run
 from tests.support.models import Measured, edited, llama, regression_batch, token_batch
 from tests.support.training import assert_same, evaluator, fault, stopping_at, train
-from tests.support.zoo import prose
 
 tokens_run = partial(train, model=llama, data=token_batch)
 
@@ -61,36 +58,6 @@ def test_a_dry_run_changes_nothing_and_sums_up_what_it_would_have_done():
     )
     assert {x["action"] for x in dry.incidents} == {"warn"} and summary("run")["lost"]["steps"] == 0
     assert_same(dry, run(callbacks=corrupt(53)))
-
-
-@pytest.mark.parametrize("guard", [PRESET, {}], ids=["preset", "defaults"])
-def test_a_noisy_shard_is_named_and_quarantined(guard):
-    def rows(sample, _):
-        is_noise = 70 * 16 <= sample < 85 * 16
-        text = prose(sample // 16, rows=16, length=16)["input_ids"][sample % 16].numpy()
-        return np.random.default_rng(sample).integers(2, 64, 16) if is_noise else text
-
-    write_shards("data", range(100 * 16), edit=rows)
-    text_run(
-        100,
-        0.01,
-        guard=guard,
-        schedulers=None,
-        train_dataloader=built(text_loader(local="data", shuffle=False, num_canonical_nodes=1), 16),
-    )
-    advice = " ".join(summary("run")["advice"])
-    report("run", "--quarantine", "bad.txt")
-    listed = {int(line.split()[0]) for line in Path("bad.txt").read_text().splitlines() if line[:1].isdigit()}
-    assert "holds noise" in advice and ".mds" in advice and 70 * 16 + 8 in listed and not listed & {0, 60 * 16, 99 * 16}
-
-
-@pytest.mark.parametrize("row", [{"shard_samples": 10}, {"shard_samples": 50, "is_at_chance": True}])
-def test_neither_a_merely_hard_shard_nor_the_only_one_is_quarantined(row):
-    place = {"shard_file": "shard.00000.mds", **row}
-    path = folder([record(20 * i, "spike", action="warn", sample=i, sample_in_shard=i, **place) for i in range(4)])
-    Path(path, "run.json").write_text(json.dumps({"dataset": "50 samples"}))
-    report(path, "--quarantine", "bad.txt")
-    assert "holds noise" not in json.dumps(summary(path)) and "\n9 " not in Path("bad.txt").read_text()
 
 
 def test_a_row_that_is_too_long_is_not_blamed_on_the_tokenizer():

@@ -9,6 +9,7 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.utils.text import listed
 
 KNOWN_CAUSES = {cause.value: cause for cause in Cause}
+NONFINITE = [cause.value for cause in Cause if cause.traits.is_nonfinite]
 BURST_GAP = 3
 
 

@@ -11,7 +11,8 @@ from typing import Any
 
 from composer_lossguard.cli.report.entries import BURST_GAP, as_list, grouped, likeliest_cause, whole
 from composer_lossguard.cli.report.folder import RunFolder, is_guard_folder
-from composer_lossguard.cli.report.patterns import advice_for, bad_samples
+from composer_lossguard.cli.report.patterns import advice_for
+from composer_lossguard.cli.report.samples import bad_samples
 from composer_lossguard.cli.scan import scan
 from composer_lossguard.errors import InputError
 from composer_lossguard.options.sections import SpikeOptions
