@@ -5,24 +5,28 @@ from typing import Any
 
 from composer import Callback, Event, Logger, State
 
-from composer_lossguard.errors import OptionError, SetupError
+from composer_lossguard.errors import OptionError
 from composer_lossguard.hosts.algorithms import run_last
 from composer_lossguard.hosts.versions import require_guard_host
 from composer_lossguard.options import sections
 from composer_lossguard.options.values import parse_options
 from composer_lossguard.sanitizer import Sanitizer
+from composer_lossguard.step.refusals import Setup, require_allowed
 
 
 class _PublicCallback(Callback):
     """Its worker is imported only once the host has been checked, so that `loss_sanitizer` runs on an old torch."""
 
     worker: Any = None
+    _yaml_name: str
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
         raise NotImplementedError
 
     def run_event(self, event: Event, state: State, logger: Logger) -> None:
         if event is Event.INIT or self.worker is None:
+            names = [callback._yaml_name for callback in state.callbacks if isinstance(callback, _PublicCallback)]
+            require_allowed(Setup(callbacks=names))
             self.worker = self._build_worker(state, logger)
         self.worker.run_event(event, state, logger)
         super().run_event(event, state, logger)
@@ -39,13 +43,6 @@ class _LossRepairer(_PublicCallback):
         run_last(self, state)  # already now, so that no callback's FIT_START can fail after the patches are on
 
     fit_start = after_load
-
-    def _require_alone(self, state: State) -> None:
-        if sum(isinstance(callback, _LossRepairer) for callback in state.callbacks) > 1:
-            raise SetupError(
-                "list either loss_guard or loss_sanitizer, once. loss_guard repairs the loss too, "
-                "and takes loss_sanitizer's options under `loss:`"
-            )
 
 
 class LossGuard(_LossRepairer):
@@ -69,6 +66,8 @@ class LossGuard(_LossRepairer):
         on_incident (callable): Is called on rank 0 with each record.
     """
 
+    _yaml_name = "loss_guard"
+
     def __init__(self, *, on_incident: Callable[[dict[str, Any]], object] | None = None, **options: Any) -> None:
         self.options = parse_options(sections.GuardOptions, "loss_guard", options)
         if on_incident is not None and not callable(on_incident):
@@ -76,7 +75,6 @@ class LossGuard(_LossRepairer):
         self._on_incident = on_incident
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        self._require_alone(state)
         require_guard_host("loss_guard")
         from composer_lossguard.guard import Guard
 
@@ -95,11 +93,12 @@ class LossSanitizer(_LossRepairer):
         router_zloss (float | str): Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.
     """
 
+    _yaml_name = "loss_sanitizer"
+
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(sections.LossOptions, "loss_sanitizer", options)
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        self._require_alone(state)
         return Sanitizer(self.options, state)
 
 
@@ -113,6 +112,8 @@ class MoEMonitor(_PublicCallback):
         patience (int): Concentrated measurements in a row that make a `router_collapse`.
         folder (str): Where incidents go when the run has no `loss_guard`.
     """
+
+    _yaml_name = "moe_monitor"
 
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(sections.MonitorOptions, "moe_monitor", options)
@@ -128,22 +129,21 @@ class MoEMonitor(_PublicCallback):
 class MoEBalancer(_PublicCallback):
     """Keeps experts evenly loaded without a balancing loss. `moe_balancer` in YAML.
 
-    A bias on each router's logits decides which experts are chosen. Their weights and gradients come from the
-    unbiased scores. The bias is saved with checkpoints, and never in the model's `state_dict`.
+    It shifts each router's gate weights after every step that is taken, so the weights of any step are balanced in
+    a stock model.
 
     Args:
-        rate (float): How far the bias moves towards balance in one step. Default: 0.7.
-        release (float): The last share of the run, in which the bias is given up so that the final weights work
-            without this callback. 0 keeps the bias. Default: 0.15.
+        rate (float): How far each expert moves towards its fair share in one step.
+        release (float): Has no effect, and is accepted so that older configurations load.
     """
+
+    _yaml_name = "moe_balancer"
 
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(sections.BalancerOptions, "moe_balancer", options)
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
         require_guard_host("moe_balancer")
-        if sum(isinstance(callback, MoEBalancer) for callback in state.callbacks) > 1:
-            raise SetupError("list moe_balancer once")
         from composer_lossguard.moe.balancer import Balancer
 
         return Balancer(self.options, state)
@@ -155,6 +155,8 @@ class FaultInjector(_PublicCallback):
     Args:
         faults (list[dict]): Each has a `kind` and a `batch`. docs/reference.md lists the kinds and the other keys.
     """
+
+    _yaml_name = "fault_injector"
 
     def __init__(self, **options: Any) -> None:
         self.options = parse_options(sections.InjectorOptions, "fault_injector", options)

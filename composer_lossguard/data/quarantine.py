@@ -12,6 +12,7 @@ _HEAD = """\
 # Samples that are never trained on, for `rows.quarantine`. A line holds a sample's index in the dataset, the
 # fingerprint of its tokens, or both. Add a line with just an index, or delete one, as you see fit.
 """
+_SPOT_CHECKS = 4
 _ENTRY = re.compile(r"(?P<sample>\d+)?\s*(?:fp:(?P<fingerprint>[0-9a-f]{16}))?", re.ASCII)
 
 
@@ -36,6 +37,20 @@ class Quarantine:
     dataset: str | None
     """Describes the dataset that the file was made for."""
     entries: list[QuarantineEntry]
+
+    @property
+    def samples_to_read(self) -> list[tuple[int, str | None]]:
+        """Each sample that lacks a fingerprint, and a few with theirs. Reading one may download its shard."""
+        bare: list[tuple[int, str | None]] = []
+        spot_checks: list[tuple[int, str | None]] = []
+        for entry in self.entries:
+            if entry.sample is None:
+                continue
+            if entry.fingerprint:
+                spot_checks.append((entry.sample, entry.fingerprint))
+            else:
+                bare.append((entry.sample, None))
+        return bare + spot_checks[:_SPOT_CHECKS]
 
 
 def describe_dataset(size: int) -> str:
@@ -62,6 +77,20 @@ def read_quarantine(path: Path) -> Quarantine:
             sample = int(entry["sample"]) if entry["sample"] else None
             entries.append(QuarantineEntry(sample, entry["fingerprint"], remark.strip()))
     return Quarantine(dataset, entries)
+
+
+def read_quarantine_for(path: Path, size: int | None) -> Quarantine:
+    """Read the file, and raise InputError if it does not fit a dataset of this size, which is None if unknown."""
+    quarantine = read_quarantine(path)
+    if size is None:
+        return quarantine
+    here = describe_dataset(size)
+    if quarantine.dataset and quarantine.dataset != here:
+        raise InputError(f"{path} was made for another dataset: it has {quarantine.dataset}, and this one {here}")
+    for sample, _ in quarantine.samples_to_read:
+        if sample >= size:
+            raise InputError(f"{path} names sample {sample}, and the dataset has only {here}")
+    return quarantine
 
 
 def write_quarantine(path: Path, dataset: str | None, entries: Iterable[QuarantineEntry]) -> int:

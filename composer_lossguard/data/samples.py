@@ -10,15 +10,13 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from composer_lossguard.data.quarantine import describe_dataset, read_quarantine
+from composer_lossguard.data.quarantine import describe_dataset, read_quarantine_for
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import datasets, foundry
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
-
-_SPOT_CHECKS = 4
 
 
 def fingerprint(tokens: Any, padding: int | None) -> str:
@@ -139,24 +137,17 @@ class Samples:
 
     def quarantined(self, path: Path, patches: Patches) -> set[str]:
         """The fingerprints of the file's samples. Raises InputError if it does not fit this dataset."""
-        quarantine, here = read_quarantine(path), self.description
-        if quarantine.dataset and here and quarantine.dataset != here:
-            raise InputError(f"{path} was made for another dataset: it has {quarantine.dataset}, and this one {here}")
+        size = datasets.source_size(self._dataset) if self.description else None
+        quarantine = read_quarantine_for(path, size)
         found = {entry.fingerprint for entry in quarantine.entries if entry.fingerprint}
-        numbered = [entry for entry in quarantine.entries if entry.sample is not None]
-        bare = [entry for entry in numbered if not entry.fingerprint]
-        if bare and here is None:
-            raise InputError(f"{path} names sample {bare[0].sample}, and this loader has no dataset to look it up in")
-        # Reading a sample may download its shard, so most fingerprints are taken on trust.
-        for entry in bare + [entry for entry in numbered if entry.fingerprint and here][:_SPOT_CHECKS]:
-            assert entry.sample is not None
-            if entry.sample >= datasets.source_size(self._dataset):
-                raise InputError(f"{path} names sample {entry.sample}, and the dataset has only {here}")
-            if (index := datasets.index_of(self._dataset, entry.sample)) is not None:
+        for sample, stated in quarantine.samples_to_read:
+            if size is None and not stated:
+                raise InputError(f"{path} names sample {sample}, and this loader has no dataset to look it up in")
+            if size is not None and (index := datasets.index_of(self._dataset, sample)) is not None:
                 found.add(actual := self._fingerprint(index))
-                if entry.fingerprint not in (None, actual):
+                if stated not in (None, actual):
                     raise InputError(
-                        f"{path} was made for another dataset, tokenizer or max_seq_len: sample {entry.sample} has "
+                        f"{path} was made for another dataset, tokenizer or max_seq_len: sample {sample} has "
                         "other tokens here"
                     )
         if foundry.is_foundry(self._collator, "Seq2SeqFinetuningCollator"):

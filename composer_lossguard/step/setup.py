@@ -9,32 +9,29 @@ from composer.algorithms import SWA
 from composer.callbacks import NaNMonitor
 from torch import Tensor
 
-from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import composer as composer_host
 from composer_lossguard.hosts import foundry
 from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 
 def require_guardable(state: State, options: GuardOptions) -> None:
-    if any(isinstance(callback, NaNMonitor) for callback in state.callbacks):
-        raise SetupError(
-            "nan_monitor would abort one rank before loss_guard could skip on all. Remove nan_monitor; "
-            "loss_guard with action: raise stops every rank on a NaN"
-        )
-    if state.device.dist_backend == "xla":
-        raise SetupError("loss_guard does not support XLA devices")
-    if options.rollback.max_rollbacks and any(isinstance(algorithm, SWA) for algorithm in state.algorithms):
-        raise SetupError("a rollback cannot rewind SWA's average. Use EMA, or set rollback.max_rollbacks: 0")
+    """Refuse the callbacks, algorithms and devices that `loss_guard` cannot work beside."""
+    setup = Setup(
+        callbacks=["nan_monitor" for callback in state.callbacks if isinstance(callback, NaNMonitor)],
+        guard=options,
+        has_swa=any(isinstance(algorithm, SWA) for algorithm in state.algorithms),
+        is_xla=state.device.dist_backend == "xla",
+    )
+    require_allowed(setup)
 
 
 def require_routing_counts(state: State) -> None:
-    model = composer_host.composer_model(state)
-    if foundry.among(state.callbacks, "MegaBlocksMoE_TokPerExpert") and foundry.balancing_loss_is_off(model):
-        raise SetupError(
-            "mbmoe_tok_per_expert cannot work at moe_loss_weight: 0, where MegaBlocks keeps no routing counts. "
-            "Replace it with moe_monitor"
-        )
+    """Refuse llm-foundry's callback for tokens per expert where MegaBlocks keeps no counts."""
+    if foundry.among(state.callbacks, "MegaBlocksMoE_TokPerExpert"):
+        is_off = foundry.balancing_loss_is_off(composer_host.composer_model(state))
+        require_allowed(Setup(callbacks=["mbmoe_tok_per_expert"], is_megablocks_loss_off=is_off))
 
 
 def adapt_kill_loss_spike(patches: Patches, state: State, total: Callable[[], Tensor | None]) -> None:
