@@ -1,7 +1,9 @@
 """Reads llm-foundry's datasets outside a run, in portions, with the samples numbered as a run numbers them."""
 
+import inspect
 import json
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -43,6 +45,32 @@ def build_tokenizer(name: str, kwargs: dict[str, Any]) -> Any:
     return AutoTokenizer.from_pretrained(name, **kwargs)
 
 
+def config_arguments(model_type: str | None) -> list[str]:
+    """Return the settings that this architecture takes, or none if transformers does not know it."""
+    if model_type is None:
+        return []
+    from transformers import CONFIG_MAPPING
+
+    if model_type not in CONFIG_MAPPING:
+        return []
+    return list(inspect.signature(CONFIG_MAPPING[model_type].__init__).parameters)
+
+
+def special_token_refusal(dataset: dict[str, Any], tokenizer: Any, is_finetuning: bool) -> str | None:
+    """Return the error that llm-foundry's loader would raise over `eos_token_id` or `bos_token_id`, if any."""
+    if tokenizer is None or not {"eos_token_id", "bos_token_id"} & dataset.keys():
+        return None
+    from llmfoundry.data.utils import get_text_collator, validate_ds_replication
+
+    try:
+        validate_ds_replication({**dataset, "seq_parallel_replication": 1}, tokenizer, 1)
+        if not is_finetuning:
+            get_text_collator({"dataset": dict(dataset)}, tokenizer, 1)
+    except ValueError as error:
+        return str(error).rstrip(".")
+    return None
+
+
 def _is_streaming(dataset: Mapping[str, Any]) -> bool:
     return dataset.get("remote") is not None or dataset.get("streams") is not None
 
@@ -58,11 +86,14 @@ class Finetuning:
         unpacked = {"decoder_only_format": True, **dataset, "packing_ratio": None, "max_leftover_bins_to_keep": None}
         self.collator = build_collate_fn({"dataset": {**unpacked, "pad_to_longest": True}}, tokenizer, 1)[0]
         self.is_streaming = _is_streaming(dataset)
+        self.is_decoder_only = unpacked["decoder_only_format"]
         self._tokenize = partial(tasks.tokenize_formatted_example, tokenizer=tokenizer)
         self._preprocess, named = None, dataset.get("preprocessing_fn")
         if isinstance(named, dict):
             self._preprocess = tasks.dataset_constructor.get_preprocessing_fn_from_dict(named)
         elif not self.is_streaming:
+            if named and os.getcwd() not in sys.path:
+                sys.path.insert(0, os.getcwd())  # The function's module may be in the current folder.
             self._preprocess = tasks.dataset_constructor.get_preprocessing_fn_from_str(named, dataset.get("hf_name"))
 
     def tokenize(self, stored: Mapping[str, Any]) -> Any:
@@ -89,7 +120,10 @@ def open_dataset(dataset: dict[str, Any], is_finetuning: bool, limit: int | None
     portions, start, shard = [], 0, 0
     for stream, settings in enumerate((dataset.get("streams") or {"": dataset}).values()):
         split = settings.get("split") or dataset.get("split") or ""
-        local, remote = (settings.get(key) and os.path.join(settings[key], split) for key in ("local", "remote"))
+        remote = settings.get("remote") and os.path.join(settings["remote"], split)
+        local = None
+        if "local" in settings or not remote:  # Beside a remote folder it is only a cache, which need not resolve.
+            local = settings.get("local") and os.path.join(settings["local"], split)
         for info in _read_index(local, remote):
             name, count = info["raw_data"]["basename"], min(info["samples"], (limit or 1 << 62) - start)
             is_in_place = any(folder and Path(folder, name).is_file() for folder in (local, remote))
@@ -112,6 +146,8 @@ def _load_examples(dataset: dict[str, Any]) -> Any:
         if "://" in name:
             name, split = _download_remote_hf_dataset(name, split), split.replace("-", "_")
         return datasets.load_dataset(name, split=split, **(dataset.get("hf_kwargs") or {}))
+    except InputError:
+        raise
     except Exception as error:  # each source has errors of its own
         raise InputError(
             f"the dataset {dataset.get('hf_name')!r} cannot be loaded: {error.__cause__ or error!r}"

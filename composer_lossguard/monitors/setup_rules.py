@@ -6,6 +6,8 @@ from typing import NamedTuple
 _MOST_DECAY_OVER_LR = 20
 # Over the whole run, weights shrink to exp(-this) unless the updates make up for it.
 _MOST_TOTAL_DECAY = 0.5
+# No learning rate makes up for this share of every weight in each step.
+_RUINOUS_DECAY = 0.1
 # So many unlabelled end tokens, and no labelled one, are no accident.
 _ENOUGH_ENDINGS = 16
 
@@ -20,13 +22,17 @@ class Mistake(NamedTuple):
 
 def erasing_decay(lr: float, weight_decay: float, steps: float) -> Mistake | None:
     """For Composer's and llm-foundry's decoupled optimizers, which do not multiply the decay by the learning rate."""
-    if not (weight_decay > _MOST_DECAY_OVER_LR * lr > 0 and weight_decay * steps > _MOST_TOTAL_DECAY):
+    outweighs_updates = weight_decay > _MOST_DECAY_OVER_LR * lr > 0 and weight_decay * steps > _MOST_TOTAL_DECAY
+    if not outweighs_updates and weight_decay < _RUINOUS_DECAY:
         return None
+    advice = "Lower optimizer.weight_decay."
+    if lr > 0:
+        advice = f"For the effect of that value in torch's AdamW, set optimizer.weight_decay: {weight_decay * lr:.1e}."
     return Mistake(
         "weight decay",
         f"weight_decay is {weight_decay:g} in a decoupled optimizer, so each step takes {100 * weight_decay:g}% off "
-        f"every weight, which updates at a learning rate of {lr:g} cannot make up for",
-        f"For the effect of that value in torch's AdamW, set optimizer.weight_decay: {weight_decay * lr:.1e}.",
+        "every weight, which the updates cannot make up for",
+        advice,
     )
 
 

@@ -1,22 +1,20 @@
 """What is wrong with a training YAML, given what was counted in its data."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from composer_lossguard.cli.check.settings import Settings, TrainingYaml
-from composer_lossguard.errors import OptionError
+from composer_lossguard.cli.check.settings import Settings, Training
+from composer_lossguard.cli.check.training_yaml import Section
+from composer_lossguard.errors import InputError
+from composer_lossguard.hosts import foundry_data
 from composer_lossguard.monitors.setup_rules import Mistake, erasing_decay, unlabelled_end_token
-from composer_lossguard.options.sections import CALLBACK_OPTIONS
-from composer_lossguard.options.values import parse_options
 
 # Shares of the tokens, or of the responses, that truncation cuts.
 _WORTH_SAYING, _TOO_MUCH = 0.05, 0.25
 # In fewer tokens than this, a text may simply not have ended.
 _ENOUGH_TOKENS = 4096
-_LENGTH_KEYS = ("max_seq_len", "n_positions", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -34,37 +32,25 @@ def _shared(kind: str, key: str, mistake: Mistake | None) -> list[ConfigFinding]
     return [ConfigFinding(kind, key, mistake.problem, mistake.advice)] if mistake else []
 
 
-def in_callbacks(config: TrainingYaml) -> Iterator[ConfigFinding]:
-    names = config.keys("callbacks")
-    for name in names:
-        key = f"callbacks.{name}"
-        if name in CALLBACK_OPTIONS:
-            try:
-                parse_options(CALLBACK_OPTIONS[name], name, config.value(key) or {})
-            except OptionError as error:
-                yield ConfigFinding("option", key, str(error))
-        elif near := difflib.get_close_matches(name, CALLBACK_OPTIONS, 1, 0.85):
-            yield ConfigFinding("option", key, f"there is no callback {name!r}", f"The nearest is {near[0]!r}.")
-    if {"loss_guard", "loss_sanitizer"} <= {*names}:
-        yield ConfigFinding("option", "callbacks", "loss_guard and loss_sanitizer are both listed", "Keep loss_guard.")
-
-
-def in_model(config: TrainingYaml) -> Iterator[ConfigFinding]:
-    size, tokens = config.model_config.get("vocab_size"), len(config.tokenizer) if config.tokenizer else 0
-    resizes = config.model.get("name") != "hf_causal_lm" or config.model.get("allow_embedding_resizing")
+def in_model(training: Training) -> Iterator[ConfigFinding]:
+    size = training.model_setting("vocab_size")
+    tokens = len(training.tokenizer) if training.tokenizer else 0
+    resizes = training.model.get("name") != "hf_causal_lm" or training.model.get("allow_embedding_resizing")
     if isinstance(size, int) and size < tokens and not resizes:
         problem = f"the tokenizer has {tokens} tokens and the model {size}, which Composer refuses"
         yield ConfigFinding("vocabulary", "model", problem, "Set model.allow_embedding_resizing: true.")
 
 
-def in_data(config: TrainingYaml, settings: Settings, key: str, counts: Counter[str]) -> Iterator[ConfigFinding]:
+def in_data(training: Training, settings: Settings, key: str, counts: Counter[str]) -> Iterator[ConfigFinding]:
     length, length_key = settings.dataset["max_seq_len"], f"{key}.dataset.max_seq_len"
     is_padded = settings.is_finetuning and not settings.dataset.get("pad_to_longest")
     longest = length if is_padded else counts["longest"]
-    name = next((name for name in _LENGTH_KEYS if isinstance(config.model_config.get(name), int)), None)
-    if name and (limit := config.model_config[name]) < longest and not config.model_config.get("rope_scaling"):
+    name = training.length_key
+    if name and (limit := training.model_setting(name)) < longest:
         problem = f"rows have {longest} tokens, and the model's {name} is {limit}"
         yield ConfigFinding("too_long", length_key, problem, f"Lower it, or raise the model's {name}.")
+    if refusal := foundry_data.special_token_refusal(settings.dataset, settings.tokenizer, settings.is_finetuning):
+        yield ConfigFinding("end_token", f"{key}.dataset", f"llm-foundry will refuse it: {refusal}")
     if key != "train_loader":
         return
     tokens, responses = truncation(counts).values()
@@ -92,7 +78,7 @@ def truncation(counts: Counter[str]) -> dict[str, float]:
     }
 
 
-def steps_of(config: TrainingYaml, key: str, samples: int) -> float | None:
+def steps_of(config: Section, key: str, samples: int) -> float | None:
     """A duration in steps, or None if the YAML does not tell."""
     value = config.value(key)
     found = re.fullmatch(r"([\d._e+]+)(ba|ep|sp|tok|dur)?", str(value).strip())
@@ -106,11 +92,21 @@ def steps_of(config: TrainingYaml, key: str, samples: int) -> float | None:
     return None if steps is None else float(found[1]) * steps
 
 
-def in_schedule(config: TrainingYaml, steps: float, samples: int) -> Iterator[ConfigFinding]:
-    optimizer, scheduler = config.section("optimizer"), config.section("scheduler")
-    if str(optimizer.get("name")).startswith(("decoupled", "adalr_lion", "clip_lion")) and "lr" in optimizer:
-        decay = erasing_decay(float(optimizer["lr"]), float(optimizer.get("weight_decay") or 0), steps)
+def in_optimizer(config: Section, samples: int) -> Iterator[ConfigFinding]:
+    optimizer = config.section("optimizer")
+    if not str(optimizer.get("name")).startswith(("decoupled", "adalr_lion", "clip_lion")):
+        return
+    steps = steps_of(config, "max_duration", samples) or 0
+    for group in [optimizer, *(optimizer.get("param_groups") or [])]:
+        lr = float(group.get("lr", optimizer.get("lr")) or 0)
+        decay = erasing_decay(lr, float(group.get("weight_decay") or 0), steps)
         yield from _shared("weight_decay", "optimizer.weight_decay", decay)
+
+
+def in_schedule(config: Section, samples: int) -> Iterator[ConfigFinding]:
+    if (steps := steps_of(config, "max_duration", samples)) is None:
+        raise InputError("max_duration and global_train_batch_size do not give the run's length")
+    scheduler = config.section("scheduler")
     if (warm_up := steps_of(config, "scheduler.t_warmup", samples) or 0) > steps:
         problem = (
             f"the warm-up takes {warm_up:.0f} steps and the run only {steps:.0f}, so the learning rate never peaks"

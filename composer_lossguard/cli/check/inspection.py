@@ -93,7 +93,10 @@ class Inspector:
             example = self._finetuning.tokenize(stored)
         except Exception as error:  # llm-foundry has a class for each way in which an example can be malformed
             raise _Fault("malformed", one_line(error, 300)) from None
-        cut = max(0, sum(len(turn["input_ids"]) + len(turn["labels"]) for turn in example["turns"]) - self._length)
+        prompt = sum(len(turn["input_ids"]) for turn in example["turns"])
+        response = sum(len(turn["labels"]) for turn in example["turns"])
+        # An encoder and its decoder each take the whole length.
+        cut = max(0, (prompt + response if self._finetuning.is_decoder_only else response) - self._length)
         self.counts.update(responses=1, cut_responses=cut > 0, cut_tokens=cut)
         try:
             return _Read(sample, *self._finetuning.collate(example))
@@ -140,6 +143,7 @@ class Inspector:
         end_tokens = int(np.count_nonzero(joined == end))
         if self._finetuning:
             end_labels = sum(int(np.count_nonzero(read.labels == end)) for read in block)
+            end_tokens = max(end_tokens, end_labels)  # A decoder's labels are not among its encoder's tokens.
         else:  # the text loader ignores every label that equals the padding token
             end_labels = 0 if end == self._padding else end_tokens
         self.counts.update(tokens=len(joined), end_tokens=end_tokens, end_labels=end_labels)

@@ -15,17 +15,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from composer_lossguard.cli.check.config import (
-    ConfigFinding,
-    in_callbacks,
-    in_data,
-    in_model,
-    in_schedule,
-    steps_of,
-    truncation,
-)
+from composer_lossguard.cli.check.config import ConfigFinding, in_data, in_model, in_optimizer, in_schedule, truncation
 from composer_lossguard.cli.check.inspection import Finding, Inspector
-from composer_lossguard.cli.check.settings import TrainingYaml
+from composer_lossguard.cli.check.launch import in_launch
+from composer_lossguard.cli.check.settings import Training
+from composer_lossguard.cli.check.training_yaml import UnresolvedValue, read_training_yaml
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.data.quarantine import QuarantineEntry, describe_dataset, write_quarantine
 from composer_lossguard.errors import InputError
@@ -82,11 +76,11 @@ def _work(index: int) -> tuple[list[Finding], Counter[str]]:
 
 
 def _read_loader(
-    config: TrainingYaml, loader: Any, key: str, limit: int | None, sought: Sequence[str] = ()
+    training: Training, loader: Any, key: str, limit: int | None, sought: Sequence[str] = ()
 ) -> tuple[Result, int]:
     """What its samples and its settings hold, and the size of its dataset."""
     global _job
-    settings = config.settings(loader, key)
+    settings = training.settings(loader, key)
     try:
         size, portions = open_dataset(settings.dataset, settings.is_finetuning, limit)
         _job = Inspector(settings, frozenset(x.lower().removeprefix("fp:") for x in sought)), portions
@@ -109,7 +103,7 @@ def _read_loader(
                 if len(result.bad) < _MAX_LISTED:
                     result.bad.append(finding)
     result.tokens, result.seconds, result.truncation = totals["tokens"], time.monotonic() - began, truncation(totals)
-    result.config += in_data(config, settings, key, totals)
+    result.config += in_data(training, settings, key, totals)
     result.checked.append(f"{key} ({result.samples} of {result.dataset})")
     if result.samples < size:
         result.not_checked.append(f"{size - result.samples} samples of {key}, beyond --limit")
@@ -118,16 +112,19 @@ def _read_loader(
     return result, size
 
 
-def _check_evaluations(config: TrainingYaml, limit: int | None, result: Result) -> None:
+def _check_evaluations(training: Training, limit: int | None, result: Result) -> None:
     for name in ("eval_loader", "eval_loaders"):
-        loaders = config.value(name) or []
+        loaders = training.config.get(name) or []
         keyed = {f"{name}.{at}": x for at, x in enumerate(loaders)} if isinstance(loaders, list) else {name: loaders}
         for key, loader in keyed.items():
             if isinstance(loader, dict) and loader.get("name") not in ("text", "finetuning"):
                 result.not_checked.append(f"{key}, which is neither `text` nor `finetuning`")
                 continue
             try:
-                own, size = _read_loader(config, loader, key, limit)
+                own, size = _read_loader(training, loader, key, limit)
+            except UnresolvedValue:
+                result.not_checked.append(key)
+                continue
             except InputError as error:
                 result.config.append(ConfigFinding("eval_dataset", key, str(error)))
                 continue
@@ -144,35 +141,31 @@ def _check_evaluations(config: TrainingYaml, limit: int | None, result: Result) 
 def _or_not_checked(subject: str, result: Result) -> Iterator[None]:
     try:
         yield
-    except (InputError, ValueError, TypeError) as error:
+    except (InputError, ValueError, TypeError, AttributeError) as error:
         result.not_checked.append(f"{subject}: {one_line(error, 200)}")
 
 
 def check(path: Path, overrides: Sequence[str], limit: int | None, sought: Sequence[str]) -> Result:
     os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
-    config = TrainingYaml(path, overrides)
-    loader = {key: config.value(f"train_loader.{key}") for key in ("name", "dataset")}
-    result, size = _read_loader(config, loader, "train_loader", limit, sought)
-
-    def check_schedule() -> None:
-        if (steps := steps_of(config, "max_duration", size)) is None:
-            raise InputError("max_duration and global_train_batch_size do not give the run's length")
-        result.config += in_schedule(config, steps, size)
-
+    config = read_training_yaml(path, overrides)
+    training = Training(config)
+    result, size = _read_loader(training, config["train_loader"], "train_loader", limit, sought)
     parts = {
-        "the guard's options": lambda: result.config.extend(in_callbacks(config)),
-        "the model's vocabulary and length": lambda: result.config.extend(in_model(config)),
-        "the schedule and the weight decay": check_schedule,
+        "the guard's options": in_launch(training, size),
+        "the model's vocabulary and length": in_model(training),
+        "the weight decay": in_optimizer(config, size),
+        "the schedule": in_schedule(config, size),
     }
-    for subject, run_check in parts.items():
+    for subject, findings in parts.items():
         with _or_not_checked(subject, result):
-            run_check()
+            result.config.extend(findings)
             result.checked.append(subject)
     with _or_not_checked("the evaluations", result):
-        _check_evaluations(config, limit, result)
-    if config.tokenizer_problem:
-        result.not_checked.append(f"the end token and padding: {config.tokenizer_problem}")
-    result.not_checked += [key for key in ("icl_tasks", "eval_gauntlet") if key in config.keys("")] + _NEVER_CHECKED
+        _check_evaluations(training, limit, result)
+    if training.tokenizer_problem:
+        result.not_checked.append(f"the end token and padding: {training.tokenizer_problem}")
+    result.not_checked += [f"{key}, which cannot be resolved here" for key in config.unresolved]
+    result.not_checked += [key for key in ("icl_tasks", "eval_gauntlet") if key in config] + _NEVER_CHECKED
     if result.counts.total() > _MAX_LISTED:
         result.notes.append(f"Only the first {_MAX_LISTED} are listed.")
     result.notes += [

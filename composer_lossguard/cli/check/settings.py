@@ -1,20 +1,16 @@
-"""Reads a training YAML: its loaders, its tokenizer and the limits of its model."""
+"""What a training YAML says of its loaders, its tokenizer and the limits of its model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from composer_lossguard.cli.check.training_yaml import Section, UnresolvedValue
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import foundry_data
-from composer_lossguard.utils.text import decode, one_line
+from composer_lossguard.utils.text import one_line
 
-_MPT_VOCABULARY, _MPT_LENGTH = 50368, 2048
+_MPT_DEFAULTS = {"vocab_size": 50368, "max_seq_len": 2048}
+_LENGTH_KEYS = ("max_seq_len", "n_positions", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -34,54 +30,45 @@ class Settings:
         return stated if isinstance(stated, int) else getattr(self.tokenizer, "eos_token_id", None)
 
 
-class TrainingYaml:
-    """Only what is asked for is resolved: the rest may name variables that are set on the cluster alone."""
+class Training:
+    """The run that a YAML describes."""
 
-    def __init__(self, path: Path, overrides: Sequence[str]) -> None:
-        self._path = path
+    def __init__(self, config: Section) -> None:
+        self.config = config
+        self.model = config.section("model")
+        self.tokenizer = None
+        self.tokenizer_problem = None
+        name = None
         try:
-            config = OmegaConf.create(decode(path.read_bytes()))
-            self._config = OmegaConf.merge(config, OmegaConf.from_dotlist(list(overrides)))
-        except (yaml.YAMLError, OmegaConfBaseException, AssertionError, TypeError) as error:
-            raise InputError(f"{path} cannot be read as a training YAML: {one_line(error)}") from None
-        if not isinstance(self._config, DictConfig) or not self.section("train_loader.dataset"):
-            raise InputError(f"{path} has no train_loader.dataset. Name the YAML that `llmfoundry train` gets")
-        self.model, wanted = self.section("model"), self.section("tokenizer")
-        self.tokenizer, self.tokenizer_problem = None, None
-        try:
-            self.tokenizer = foundry_data.build_tokenizer(wanted["name"], wanted.get("kwargs") or {})
+            name = config.value("tokenizer.name")
+            self.tokenizer = foundry_data.build_tokenizer(name, config.section("tokenizer.kwargs"))
         except Exception as error:  # the hub and each kind of tokenizer have errors of their own
-            self.tokenizer_problem = f"the tokenizer {wanted.get('name')!r} cannot be loaded: {one_line(error, 200)}"
-
-    def value(self, key: str) -> Any:
-        try:
-            value = OmegaConf.select(self._config, key)
-            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-        except OmegaConfBaseException as error:
-            raise InputError(f"{self._path} cannot be read as a training YAML: {one_line(error)}") from None
-
-    def section(self, key: str) -> dict[str, Any]:
-        return value if isinstance(value := self.value(key), dict) else {}
-
-    def keys(self, key: str) -> list[str]:
-        """Of a section, which is not resolved."""
-        section = OmegaConf.select(self._config, key, throw_on_resolution_failure=False)
-        return [str(name) for name in section] if isinstance(section, DictConfig) else []
+            self.tokenizer_problem = f"the tokenizer {name!r} cannot be loaded: {one_line(error, 200)}"
 
     def settings(self, loader: Any, key: str) -> Settings:
-        name, dataset = (loader.get(x) if isinstance(loader, dict) else None for x in ("name", "dataset"))
+        """Return what it takes to read the loader, which is at this key of the YAML."""
+        name = loader.get("name") if isinstance(loader, Section) else None
         if name not in ("text", "finetuning"):
-            raise InputError(f"{self._path} has {key}.name: {name}, and check reads `text` and `finetuning`")
-        if not isinstance(dataset, dict) or not isinstance(dataset.get("max_seq_len"), int):
-            raise InputError(f"{self._path} needs a whole number as {key}.dataset.max_seq_len")
+            raise InputError(f"the YAML has {key}.name: {name}, and check reads `text` and `finetuning`")
+        dataset = loader.section("dataset")
+        if not isinstance(dataset.get("max_seq_len"), int):
+            raise InputError(f"the YAML needs a whole number as {key}.dataset.max_seq_len")
+        # Without data_files or data_dir, the datasets library would read other files and not complain.
+        for needed, problem in self.config.unresolved.items():
+            if needed.startswith(f"{key}.dataset.hf_kwargs.data_"):
+                raise UnresolvedValue(needed, problem)
         return Settings(name == "finetuning", dataset, self.tokenizer, self.tokenizer_problem, self.vocabulary)
 
+    def model_setting(self, name: str) -> Any:
+        """Return a value of the model's config: the YAML's, or else that of config.json or MPT's default."""
+        if self.model.get("pretrained_model_name_or_path"):
+            return self.model.section("config_overrides").get(name, self._pretrained_config.get(name))
+        is_mpt = self.model.get("name") == "mpt_causal_lm"
+        return self.model.get(name, _MPT_DEFAULTS.get(name) if is_mpt else None)
+
     @cached_property
-    def model_config(self) -> dict[str, Any]:
-        """Of a pretrained model only config.json is read, so none of its code runs."""
-        if "pretrained_model_name_or_path" not in self.model:
-            is_mpt = self.model.get("name") == "mpt_causal_lm"
-            return {"vocab_size": _MPT_VOCABULARY, "max_seq_len": _MPT_LENGTH, **self.model} if is_mpt else self.model
+    def _pretrained_config(self) -> dict[str, Any]:
+        """Only config.json is read, so none of the model's code runs."""
         from transformers import PretrainedConfig
 
         try:
@@ -90,12 +77,22 @@ class TrainingYaml:
             if self._stated_vocabulary:
                 return {}
             raise InputError(f"the size of the model's vocabulary cannot be read: {one_line(error, 200)}") from None
-        return {**config.get("text_config", config), **(self.model.get("config_overrides") or {})}
+        return config.get("text_config", config)
+
+    @property
+    def length_key(self) -> str | None:
+        """The setting that limits a row's length. A config.json may hold one that its model ignores, as T5's does."""
+        if self.model_setting("rope_scaling"):
+            return None
+        arguments = foundry_data.config_arguments(self.model_setting("model_type"))
+        for name in _LENGTH_KEYS:
+            if isinstance(self.model_setting(name), int) and (not arguments or name in arguments):
+                return name
+        return None
 
     @property
     def _stated_vocabulary(self) -> int | None:
-        is_given = "vocab_size" in self.keys("callbacks.loss_guard.tokens")
-        stated = self.value("callbacks.loss_guard.tokens.vocab_size") if is_given else None
+        stated = self.config.value("callbacks.loss_guard.tokens.vocab_size")
         return int(str(stated)) if str(stated).isdigit() else None
 
     @property
@@ -103,6 +100,6 @@ class TrainingYaml:
         """The rows that the embedding will have in training. The host grows it to fit the tokenizer."""
         if self._stated_vocabulary:
             return self._stated_vocabulary
-        if not str(size := self.model_config.get("vocab_size")).isdigit():
+        if not str(size := self.model_setting("vocab_size")).isdigit():
             raise InputError("the YAML does not say how large the vocabulary is. Add model.vocab_size=N to the command")
         return max(int(str(size)), len(self.tokenizer) if self.tokenizer else 0)
