@@ -225,7 +225,7 @@ class TestTooHighARate:
         guarded = text_run(40, 1.0, guard={})
         assert_same(guarded, text_run(40, 1.0))
         (detail,) = (x["details"][0] for x in guarded.having(cause="instability") if "attention" in x["message"])
-        assert detail["layer"] == "model.model.layers.0.self_attn" and "qk_ln" in detail["remedy"]
+        assert detail["layer"] == "model.model.layers.0.self_attn" and "learning rate" in detail["remedy"]
 
     @staticmethod
     def jumping(state, ssr=1.0):
