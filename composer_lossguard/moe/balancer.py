@@ -19,7 +19,6 @@ from composer import Callback, Logger, State
 from torch import Tensor
 from torch.optim import Optimizer
 
-from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
 from composer_lossguard.hosts.composer import composer_model, running_trainer, wrap_batch
@@ -31,6 +30,7 @@ from composer_lossguard.moe.routers import Router, Routing, find_routers
 from composer_lossguard.moe.statistics import RoutingStatistics
 from composer_lossguard.options.sections import BalancerOptions
 from composer_lossguard.reporting.stored_state import StoredState
+from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.text import counted, say
 
@@ -43,11 +43,7 @@ class Balancer(Callback):
         self._ranks = ranks_of(state)
         self._model = composer_model(state)
         routers = [router for router in find_routers(self._model) if router.experts > router.top_k]
-        if not routers:
-            raise SetupError(
-                "moe_balancer found no router that chooses among experts in this model. docs/moe.md lists the "
-                "families that it knows"
-            )
+        require_allowed(Setup(["moe_balancer"], has_spare_experts=bool(routers)))
 
         names = {id(parameter): clean_name(name) for name, parameter in self._model.named_parameters()}
         self._weight_names = {router: names.get(id(router.gate.weight)) for router in routers}

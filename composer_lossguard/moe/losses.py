@@ -7,7 +7,6 @@ from typing import Any
 from composer import State
 from torch import Tensor
 
-from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import has_balancer
 from composer_lossguard.hosts.composer import composer_model
@@ -17,6 +16,7 @@ from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.moe.zloss import RouterZLoss
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.step.loss_terms import Loss
+from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 
@@ -30,6 +30,7 @@ class MoETerms:
         self._announce = announce
         self._configured_zloss_weight = megablocks.configured_zloss_weight(self._model)
         routers = find_routers(self._model)
+        require_allowed(Setup(loss=options, has_routers=bool(routers)))
         self._zloss = self._build_zloss(routers, options.router_zloss, patches)
 
         self._aux_loss = None
@@ -41,8 +42,6 @@ class MoETerms:
     def _build_zloss(self, routers: list[Router], setting: float | str, patches: Patches) -> RouterZLoss | None:
         if setting == 0:
             return None
-        if not routers:
-            raise SetupError("loss.router_zloss is set, but the model has no MoE router that lossguard knows")
         weight = self._configured_zloss_weight if setting == "model" else float(setting)
         if weight == 0:
             text = "loss.router_zloss is 'model' and the model's moe_zloss_weight is 0: none is added"

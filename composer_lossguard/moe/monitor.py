@@ -9,7 +9,6 @@ import torch
 from composer import Callback, Logger, State
 from torch import Tensor
 
-from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, has_balancer
 from composer_lossguard.hosts.composer import composer_model
 from composer_lossguard.hosts.ranks import ranks_of
@@ -22,6 +21,7 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
 from composer_lossguard.reporting.stored_state import Stored, StoredState
+from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 _PREFIX = "moe"
@@ -106,8 +106,7 @@ class RouterMonitor(Callback):
         self._reporter, self._routers = reporter, find_routers(composer_model(state))
         if not self._routers:
             reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
-        if self._routers and is_compiled(state.model):
-            raise SetupError("moe_monitor cannot see routers inside torch.compile. Remove one of the two")
+        require_allowed(Setup(["moe_monitor"], has_routers=bool(self._routers), is_compiled=is_compiled(state.model)))
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         """A step that is run again is counted once."""

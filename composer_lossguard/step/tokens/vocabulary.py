@@ -14,6 +14,7 @@ from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, input_hooks
 from composer_lossguard.hosts.transformers import shifts_labels
 from composer_lossguard.options.sections import TokenOptions
+from composer_lossguard.step.refusals import unknown_token_problem
 
 _TOKEN_TABLE = re.compile(r"wte|shared|embed_in|embed_tokens|(word|tok|token)_emb\w*")
 _POSITION_TABLE = re.compile(r"wpe|position_embeddings|embed_positions|pos_emb\w*")
@@ -157,8 +158,9 @@ def _read_positions(
 
 def _stand_in(options: TokenOptions, tokenizer: Any, limit: int) -> int:
     if options.unk_token_id is not None:
-        if options.unk_token_id >= limit > 0:
-            raise SetupError(f"tokens.unk_token_id is {options.unk_token_id}, but the embedding has only {limit} rows")
+        problem = unknown_token_problem(options.unk_token_id, limit)
+        if problem is not None:
+            raise SetupError(problem)
         return options.unk_token_id
     candidates = (getattr(tokenizer, name, None) for name in ("unk_token_id", "eos_token_id"))
     return next((token for token in candidates if isinstance(token, int) and 0 <= token < limit), 0)
