@@ -84,8 +84,9 @@ class BalancingTerm(Monitor):
             return
         self._is_watching = False
         findings = set().union(*self.run.ranks.gather(self._findings))
-        if len(findings) == 1 and None not in findings:
-            yield self.incident(findings.pop())
+        mistake = findings.pop() if len(findings) == 1 else None
+        if mistake is not None:
+            yield self.incident(mistake)
 
     def _find_mistake(self, forward: _ForwardPass, loss: Loss) -> Mistake | None:
         if not forward.has_gradient:
