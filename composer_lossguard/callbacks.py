@@ -40,7 +40,7 @@ class _LossRepairer(_PublicCallback):
     """It runs after every other callback, to see the batch and the loss that are really used."""
 
     def after_load(self, state: State, logger: Logger) -> None:
-        run_last(self, state)  # already now, so that no callback's FIT_START can fail after the patches are on
+        run_last(self, state)
 
     fit_start = after_load
 

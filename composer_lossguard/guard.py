@@ -91,6 +91,7 @@ class Guard(Callback):
         self._stored = StoredState("loss_guard", sections)
         self._algorithm = LossGuardAlgorithm(handlers, self._stored)
         self._algorithm.inject(state)
+        host.on_failure(state, self._fit_failed)
 
     @cached_property
     def reporter(self) -> IncidentReporter:
@@ -159,34 +160,24 @@ class Guard(Callback):
         trainer = host.running_trainer(state)
         require_routing_counts(state)
         self._algorithm.inject(state)
-        reporter, loaded = self.reporter, loaded_path(state)
-        try:
-            host.on_failure(self._patches, trainer, self._fit_failed)
-            loader = host.BatchFeed(trainer).loader
-            if self._samples is None or self._samples.loader is not loader:
-                self._samples = Samples(loader)
-            is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0
-            self._is_first_fit = False
-            self.fit = fit = Fit(
-                trainer,
-                self._ranks,
-                self._guard_state,
-                self._samples,
-                reporter,
-                self._notices,
-                self._patches,
-                is_resumed,
-            )
-            self._note_facts(loaded)
-            snapshots = self._options.rollback.snapshots
-            rolls_back_from = fit.snapshots.allocate(snapshots) if self._machine.can_roll_back else None
-            reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
-            self._mention_tokens()
-            reporter.begin_fit()
-            fit.begin(loaded)
-        except BaseException:
-            self._fit_failed()
-            raise
+        reporter = self.reporter
+        loaded = loaded_path(state)
+        loader = host.BatchFeed(trainer).loader
+        if self._samples is None or self._samples.loader is not loader:
+            self._samples = Samples(loader)
+        is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0
+        self._is_first_fit = False
+        self.fit = Fit(
+            trainer, self._ranks, self._guard_state, self._samples, reporter, self._notices, self._patches, is_resumed
+        )
+        self._note_facts(loaded)
+        rolls_back_from = None
+        if self._machine.can_roll_back:
+            rolls_back_from = self.fit.snapshots.allocate(self._options.rollback.snapshots)
+        reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
+        self._mention_tokens()
+        reporter.begin_fit()
+        self.fit.begin(loaded)
 
     def _note_facts(self, loaded: str | None) -> None:
         facts, train_state = self._facts, self.fit.train_state
@@ -215,9 +206,10 @@ class Guard(Callback):
             checkpoint = self._summary().last_good_checkpoint
             self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
 
-    def _fit_failed(self) -> None:
+    def _fit_failed(self, error: BaseException) -> None:
         self._release()
-        self.reporter.end("failed")
+        if "reporter" in vars(self):  # making one takes a collective, and the error may be this rank's alone
+            self.reporter.fail(error)
 
     def _release(self) -> None:
         self._patches.close()

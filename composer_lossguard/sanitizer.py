@@ -40,6 +40,7 @@ class Sanitizer(Callback):
         }
         self._algorithm = LossSanitizerAlgorithm(handlers)
         self._algorithm.inject(state)
+        on_failure(state, lambda error: self._patches.close())
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._patches.close()
@@ -47,9 +48,7 @@ class Sanitizer(Callback):
         self._algorithm.inject(state)
         moe_terms = MoETerms(state, self._options, self._patches, self._notices.say_here)
         self.repair = MicrobatchRepair(state, self._options, moe_terms, self._patches, self._notices.say_here, _raise)
-        trainer = running_trainer(state)
-        on_failure(self._patches, trainer, self._patches.close)
-        wrap_attempt(self._patches, trainer, self._run_attempt)
+        wrap_attempt(self._patches, running_trainer(state), self._run_attempt)
         adapt_kill_loss_spike(self._patches, state, self.repair.last_total)
 
     def before_forward(self, state: State, logger: Logger) -> None:

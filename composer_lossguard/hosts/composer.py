@@ -5,7 +5,9 @@ and reach the loss dict in the same way with and without fp16.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any
 
 import composer
@@ -26,11 +28,8 @@ _TRAINER_METHODS = {
     "_train_batch": ["use_grad_scaling"],
     "_train_microbatches": ["microbatches", "total_loss_dict", "ddp_sync"],
     "_train_microbatch": ["use_grad_scaling", "current_batch_size", "is_final_microbatch"],
-    "_iter_dataloader": ["trainer_mode"],
-    "_run_evaluators": ["event"],
+    "_train_loop": [],
 }
-# Composer lets an error in one of these end the fit. In others it may catch running out of memory, and go on.
-_FATAL_EVENTS = {event for event in Event if event.value.startswith(("epoch_", "iteration_", "fit_", "batch_"))}
 
 
 def missing_methods(*names: str) -> list[str]:
@@ -99,39 +98,25 @@ def between_events(patches: Patches, trainer: Trainer, install: Callable[[Patche
     install(installed)
 
 
-def on_failure(patches: Patches, trainer: Trainer, failed: Callable[[], None]) -> None:
-    """Call `failed` while an error leaves `fit()`. Composer has no event for that, and `fit()` is already running."""
-    latest_event = None
+def on_failure(state: State, failed: Callable[[BaseException], None]) -> None:
+    """Call `failed` with any error that leaves a `fit()` of the running Trainer. Composer has no event for that.
 
-    def run_or_fail(run: Callable[..., Any], event: Event, is_fatal: bool = True) -> Any:
+    Call it at INIT, before the first training loop begins. The wrapper stays for the life of the Trainer.
+    """
+    trainer = running_trainer(state)
+    # A Trainer that referred to itself would outlive `del trainer`, and with it its open callbacks.
+    own_loop = weakref.WeakMethod(MethodType(type(trainer)._train_loop, trainer))
+    earlier_wrapper = vars(trainer).get("_train_loop")
+
+    def train_loop() -> None:
+        run: Any = earlier_wrapper or own_loop()
         try:
-            return run(event)
-        except BaseException:
-            if is_fatal:
-                failed()
-            raise
-
-    def run_event(run: Callable[..., Any], event: Event) -> Any:
-        nonlocal latest_event
-        latest_event = event
-        return run_or_fail(run, event, event in _FATAL_EVENTS)
-
-    def training_batches(batches: Iterator[Any]) -> Iterator[Any]:
-        try:
-            yield from batches
+            run()
         except BaseException as error:
-            # The loop drops its iterator on any error in it, and also when it ends early after a checkpoint event.
-            if not (isinstance(error, GeneratorExit) and latest_event and latest_event.value.endswith("checkpoint")):
-                failed()
+            failed(error)
             raise
 
-    patches.wrap(trainer.engine, "run_event", run_event)
-    patches.wrap(trainer, "_run_evaluators", run_or_fail)
-    patches.wrap(
-        trainer,
-        "_iter_dataloader",
-        lambda run, mode: training_batches(run(mode)) if mode.value == "train" else run(mode),
-    )
+    vars(trainer)["_train_loop"] = train_loop
 
 
 def out_of_memory_handshake(state: State) -> None:

@@ -19,7 +19,7 @@ def _refuse(missing: list[str]) -> None:
 
 
 def require_sanitizer_host() -> None:
-    _refuse(composer_host.missing_methods("_train_microbatches", "_iter_dataloader", "_run_evaluators"))
+    _refuse(composer_host.missing_methods("_train_microbatches", "_train_loop"))
 
 
 def require_guard_host(callback: str) -> None:

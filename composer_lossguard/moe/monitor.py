@@ -10,7 +10,7 @@ from composer import Callback, Logger, State
 from torch import Tensor
 
 from composer_lossguard.hosts.algorithms import MoEMonitorAlgorithm, has_balancer
-from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.hosts.composer import composer_model, on_failure
 from composer_lossguard.hosts.ranks import ranks_of
 from composer_lossguard.hosts.stores import open_reporter
 from composer_lossguard.hosts.torch import is_compiled, outside_dispatch_modes
@@ -95,6 +95,7 @@ class RouterMonitor(Callback):
         self._hooks, self.streaks, self._records = Patches(), Streaks(), IncidentCounts()
         stored = StoredState("moe_monitor", {"routers": self.streaks, "records": self._records})
         MoEMonitorAlgorithm({}, stored).inject(state)
+        on_failure(state, self._fit_failed)
 
     def fit_start(self, state: State, logger: Logger) -> None:
         if (reporter := self._shared_reporter()) is None:
@@ -127,6 +128,11 @@ class RouterMonitor(Callback):
     def fit_end(self, state: State, logger: Logger) -> None:
         if self._own_reporter:
             self._own_reporter.end("finished")
+
+    def _fit_failed(self, error: BaseException) -> None:
+        self._hooks.close()
+        if self._own_reporter:
+            self._own_reporter.fail(error)
 
     def close(self, state: State, logger: Logger) -> None:
         self._hooks.close()

@@ -13,7 +13,7 @@ from torch import nn
 from composer_lossguard import FaultInjector, LossGuard, LossSanitizer, MoEMonitor, SetupError
 from tests.support.models import Net, Recomputing, regression_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import At, assert_same, build, fault, fingerprint, train
+from tests.support.training import At, assert_same, build, fault, fingerprint, train, wrapped_methods
 
 BAD = [fault("nan_loss", 0, 1), fault("nan_grad", 4, 0)]
 
@@ -191,12 +191,11 @@ def test_two_calls_of_fit():
     assert len(guarded.incidents) == 2
 
 
-def test_nothing_stays_patched_after_fit():
+def test_only_the_training_loop_stays_wrapped_after_fit():
     trainer = build(guard={}, faults=[fault("nan_loss", 7)], algorithms=[EMA(), GradientClipping("norm", 1.0)])
     targets = [trainer, trainer.state.model, trainer.state.scaler, *trainer.state.algorithms[:2]]
     trainer.fit()
-    assert not [name for target in targets for name, value in vars(target).items() if name in dir(type(target))
-                and callable(value)]  # fmt: skip
+    assert [name for target in targets for name in wrapped_methods(target)] == ["_train_loop"]
     assert pickle.loads(pickle.dumps(trainer.state.model)).head.bias == trainer.state.model.head.bias
     trainer.close()
 

@@ -292,3 +292,8 @@ def stopping_at(batch):
         return guard_state(trainer) if any("Guard" in type(x).__name__ for x in trainer.state.algorithms) else None
 
     return drive
+
+
+def wrapped_methods(target):
+    """Return the names of the methods that this instance has its own version of."""
+    return [name for name, value in vars(target).items() if hasattr(type(target), name) and callable(value)]
