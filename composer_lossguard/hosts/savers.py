@@ -9,6 +9,7 @@ from composer import Logger, State
 from composer.algorithms import EMA
 from composer.callbacks import CheckpointSaver
 from composer.utils import checkpoint, format_name_with_dist, format_name_with_dist_and_time, parse_uri
+from torch.distributed.checkpoint import CheckpointException
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import foundry
@@ -137,7 +138,8 @@ class CheckpointReader:
         own = [saver for saver in savers if isinstance(saver, ComposerSaver)]
         self._remote = [saver for saver in own if saver.store is not None]
         self.can_load_in_mid_run = not state.load_monolith_rank0_only  # such a load wraps the model anew
-        self.has_full_checkpoints = bool(own or state.load_path) and not state.fsdp_sharded_state_dict_enabled
+        self.has_checkpoints = bool(own or state.load_path)
+        self.has_full_checkpoints = self.has_checkpoints and not state.fsdp_sharded_state_dict_enabled
 
     def _locate(self, path: str) -> tuple[Any | None, str]:
         saver = next((saver for saver in self._remote if path.startswith(saver.uri(""))), None)
@@ -171,9 +173,16 @@ class CheckpointReader:
             for algorithm in state.algorithms:
                 if not isinstance(algorithm, EMA | MoEBalancerAlgorithm):
                     patches.set(algorithm, "load_state_dict", lambda stored: None)
-            checkpoint.load_checkpoint(
-                name, state, self._logger, store, progress_bar=False, ignore_keys=keep_only_what_goes_back
-            )
+            # Given a hybrid mesh, Composer downloads on one replica and has only some ranks broadcast whole files,
+            # through the GPU. Without one, each node downloads its own shards and all ranks make the same collectives.
+            patches.set(state, "device_mesh", None)
+            try:
+                checkpoint.load_checkpoint(
+                    name, state, self._logger, store, progress_bar=False, ignore_keys=keep_only_what_goes_back
+                )
+            except CheckpointException as error:  # torch derives it from BaseException
+                cause, _ = next(iter(error.failures.values()))
+                raise OSError(f"{type(cause).__name__}: {cause}") from error
         if besides_the_model and "optimizers" not in loaded:  # what damaged weights taught it must go
             for optimizer in state.optimizers:
                 optimizer.state.clear()

@@ -1,4 +1,4 @@
-"""Host memory for snapshots: how much is free, and blocks that are allocated once and pinned on CUDA."""
+"""Host memory for snapshots: how much is free, and blocks that are allocated once and pinned where CUDA allows."""
 
 import mmap
 import weakref
@@ -51,16 +51,34 @@ def aligned_size(tensors: Sequence[Tensor]) -> int:
     return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
 
 
-def _allocate(size: int, is_pinned: bool) -> mmap.mmap:
+def _allocate(size: int) -> mmap.mmap:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     # Workers fork after this and persist. Each would keep the pages as they were then, beside the rewritten ones.
     with suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_DONTFORK)
-    if is_pinned:  # torch's own pinned allocator would round the size up to a power of two
-        cudart, address = torch.cuda.cudart(), torch.frombuffer(block, dtype=torch.uint8).data_ptr()
-        torch.cuda.check_error(cudart.cudaHostRegister(address, size, 0))
-        weakref.finalize(block, cudart.cudaHostUnregister, address).atexit = False
     return block
+
+
+def _address(block: mmap.mmap) -> int:
+    return torch.frombuffer(block, dtype=torch.uint8).data_ptr()
+
+
+def _pin(block: mmap.mmap, device: torch.device) -> bool:
+    """Ask the driver to pin a block, and return whether it did. Some refuse 2 GiB or more.
+
+    torch's own pinned allocator would round the size up to a power of two, and never give the memory back.
+    """
+    if int(torch.cuda.cudart().cudaHostRegister(_address(block), len(block), 0)) == 0:
+        return True
+    # The error stays pending until a kernel's launch is checked, and it must not be one of the model's.
+    with suppress(RuntimeError):
+        torch.ones(1, device=device)
+    return False
+
+
+def _unpin(block: mmap.mmap, device: torch.device) -> None:
+    torch.accelerator.synchronize(device)  # a restore may still be reading it
+    torch.cuda.cudart().cudaHostUnregister(_address(block))
 
 
 class HostStorage:
@@ -68,7 +86,17 @@ class HostStorage:
 
     def __init__(self, device: torch.device, size: int = 0) -> None:
         self._device = device
-        self._used = {_allocate(size, device.type == "cuda"): 0} if size else {}
+        self._used: dict[mmap.mmap, int] = {}
+        if size:
+            self._add_block(size)
+
+    def _add_block(self, size: int) -> mmap.mmap:
+        block = _allocate(size)
+        if self._device.type == "cuda" and _pin(block, self._device):
+            # The finalizer holds the block, so it stays mapped until the driver has let go of it.
+            weakref.finalize(self, _unpin, block, self._device).atexit = False
+        self._used[block] = 0
+        return block
 
     def reset(self) -> None:
         self._used = dict.fromkeys(self._used, 0)
@@ -90,7 +118,9 @@ class HostStorage:
         size = aligned_size([like])
         block = next((block for block, used in self._used.items() if len(block) - used >= size), None)
         if block is None:
-            block = _allocate(next_block_size, self._device.type == "cuda")
-        offset = self._used.get(block, 0)
+            block = self._add_block(next_block_size)
+        offset = self._used[block]
         self._used[block] = offset + size
-        return torch.frombuffer(block, dtype=like.dtype, count=like.numel(), offset=offset).view(like.shape)
+        values = torch.frombuffer(block, dtype=like.dtype, count=like.numel(), offset=offset)
+        # A fused optimizer walks a weight and its moments side by side, so a copy keeps the memory format.
+        return values.as_strided(like.shape, torch.empty_like(like, device="meta").stride())

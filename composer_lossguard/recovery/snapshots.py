@@ -37,7 +37,6 @@ from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 _SECONDS_FOR_UPLOADS = 3600
 _SECONDS_BEFORE_EACH_TRY = (0, 1, 4)
 _SCALER_AND_EMA = ("scaler", "algorithms")
-_SHARD_CHECKPOINTS = "set fsdp_config.state_dict_type: sharded, since every rank loads a full checkpoint whole"
 
 
 class CheckpointLoader:
@@ -47,6 +46,18 @@ class CheckpointLoader:
         self._reader, self._ranks, self._notices = reader, ranks, notices
         self._lockstep = Lockstep(ranks)
         self.is_usable = reader.can_load_in_mid_run
+
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether the run saves or began from checkpoints that can be loaded."""
+        return self.is_usable and self._reader.has_checkpoints
+
+    @property
+    def remedy(self) -> str:
+        """What to do if a load does not fit in host memory."""
+        if self._reader.has_full_checkpoints:
+            return "set fsdp_config.state_dict_type: sharded, since every rank loads a full checkpoint whole"
+        return "free host memory, since each rank keeps a copy of its state there during a load"
 
     def bytes_to_load(self, model: nn.Module, state_per_weight: float) -> float:
         """On one rank. Of a full checkpoint, each holds the whole file."""
@@ -88,8 +99,8 @@ class Snapshots:
         self._train_state, self._ranks, self._loader = train_state, ranks, loader
         self._weights, self._buffers = Weights(train_state), Buffers(train_state)
         self._optimizers = [OptimizerState(optimizer) for optimizer in train_state.state_holders]
-        self._parts: list[Part] = [self._weights, self._buffers, *self._optimizers]
-        self._parts += [Averages(train_state), LossScale(train_state)]
+        self._besides_weights: list[Part] = [self._buffers, *self._optimizers]
+        self._besides_weights += [Averages(train_state), LossScale(train_state)]
         self._taken: dict[RestorePoint, StateCopy] = {}
         self._spare: list[StateCopy] = []
         self._stash = StateCopy(train_state, HostStorage(ranks.device))
@@ -105,13 +116,16 @@ class Snapshots:
         # During a comparison the current weights wait in host memory too.
         in_use = count * size + weights_size
         to_load = self._loader.bytes_to_load(train_state.model, size / max(weights_size, 1))
+        if self._loader.has_checkpoints:  # during a load the rest waits there as well, with the frozen weights
+            all_weights = _local([*Weights(train_state, with_frozen=True).read().values()])
+            to_load += sum(x.nbytes for x in all_weights + moments + others) - weights_size
         if problem := self._shortage(in_use + (0 if count else to_load)):
-            remedy = "set rollback.snapshots: 0 to roll back from checkpoints" if count else _SHARD_CHECKPOINTS
+            remedy = "set rollback.snapshots: 0 to roll back from checkpoints" if count else self._loader.remedy
             raise SetupError(f"rollback needs {problem}. Shard the model over more hosts, or {remedy}")
         description = f"{count} snapshots of about {host_memory.readable(size)} a rank" if count else "checkpoints"
         if problem := self._shortage(in_use + to_load):
             self._loader.is_usable = False
-            description += f", and not from checkpoints, which would need {problem}: {_SHARD_CHECKPOINTS}"
+            description += f", and not from checkpoints, which would need {problem}: {self._loader.remedy}"
         block = aligned_size(weights + moments + others)
         self._spare = [StateCopy(train_state, HostStorage(self._ranks.device, block)) for _ in range(count)]
         return description
@@ -138,7 +152,7 @@ class Snapshots:
         """Into the memory of a snapshot that is no longer needed."""
         self._spare += [self._taken.pop(old) for old in list(self._taken) if old not in still_needed]
         self._taken[point] = self._spare.pop()
-        self._taken[point].capture(self._parts)
+        self._taken[point].capture([self._weights, *self._besides_weights])
 
     def cover_thawed_weights(self) -> None:
         """Before their first update, when they still are as they were at every snapshot."""
@@ -150,27 +164,44 @@ class Snapshots:
         now = {name: local_values(x) for name, x in self._buffers.read().items()}
         written = {name for name in now if name not in before_step or before_step[name].shape != now[name].shape}
         if alike := [name for name in now if name not in written]:
-            differ = [(now[name] != local_values(before_step[name])).any().to(self._ranks.device) for name in alike]
+            differ = []
+            for name in alike:
+                before = local_values(before_step[name]).to(now[name].dtype)  # FSDP1's first pass casts it
+                differ.append((now[name] != before).any().to(self._ranks.device))
             written.update(compress(alike, torch.stack(differ).tolist()))
         self._written_by_steps = written | (self._written_by_steps or set())
 
     def restore(self, point: RestorePoint) -> bool:
-        """False if its checkpoint cannot be loaded. Like the schedule, what user code has set does not rewind."""
+        """Go back to a point, or change nothing and return False if its checkpoint cannot be loaded.
+
+        Like the schedule, what user code has set does not rewind.
+        """
+        self._train_state.notice_changes()
         buffers = self._buffers.read()
         trained = set(buffers) if self._written_by_steps is None else self._written_by_steps
         left_out = trained | {name for name, _ in nonfinite([*buffers.items()])}
         self._stash.capture([Buffers(self._train_state, left_out)])
         if point.path is None:
             self._taken[point].restore()
-        else:
-            scheduled = [{key: x[key] for key in SCHEDULED if key in x} for x in self._train_state.groups]
-            # The optimizer's part no longer fits if a group has been added since.
-            if not any(self._load(point.path, (*_SCALER_AND_EMA, *more)) for more in (["optimizers"], [])):
-                return False
-            for group, values in zip(self._train_state.groups, scheduled, strict=True):
-                group.update(values)
+        elif not self._load_whole(point.path):
+            return False
         self._stash.restore()
         return True
+
+    def _load_whole(self, path: str) -> bool:
+        """Load a checkpoint, or else put back what the attempt has overwritten, from a copy in host memory."""
+        train_state = self._train_state
+        scheduled = [{key: group[key] for key in SCHEDULED if key in group} for group in train_state.groups]
+        before = StateCopy(train_state, HostStorage(self._ranks.device))
+        before.capture([Weights(train_state, with_frozen=True), *self._besides_weights])
+        is_loaded = self._load(path, (*_SCALER_AND_EMA, "optimizers"))
+        if not is_loaded:  # the optimizer's part no longer fits if a group has been added since
+            is_loaded = self._load(path, _SCALER_AND_EMA)
+        if not is_loaded:
+            before.restore()
+        for group, values in zip(train_state.groups, scheduled, strict=True):
+            group.update(values)
+        return is_loaded
 
     @contextmanager
     def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:

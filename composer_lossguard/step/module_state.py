@@ -48,6 +48,14 @@ def _address(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
+def _rebind(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor its earlier storage again. A buffer keeps its type: FSDP1 casts it in the first pass only."""
+    if isinstance(tensor, nn.Parameter):
+        tensor.data = values
+    else:
+        tensor.data = values.to(tensor.device, tensor.dtype)
+
+
 class ModuleState:
     """The modules' attributes, and what is in the containers, helper objects and generators that they hold.
 
@@ -104,7 +112,7 @@ class ModuleState:
         is_ordinary = type(tensor) is nn.Parameter or (type(tensor) is Tensor and not tensor.requires_grad)
         if is_ordinary and not fsdp.is_sharded(tensor) and (address := _address(tensor)):
             values = tensor.data
-            self._undo.append(partial(setattr, tensor, "data", values))  # a forward pass may rebind or resize it
+            self._undo.append(partial(_rebind, tensor, values))  # a forward pass may rebind or resize it
             self._unwritten.setdefault(address, []).append(values)
 
     def before_write(self, tensor: Tensor) -> None:
