@@ -89,7 +89,8 @@ class Fit:
         self._trainer, self._state, self._ranks, self._guard_state = trainer, trainer.state, ranks, guard_state
         self._policy, self._options, self._machine = guard_state.policy, guard_state.policy.options, guard_state.machine
         self._samples, self._reporter, self._notices, self._patches = samples, reporter, notices, patches
-        self.train_state, self._feed = TrainState(trainer.state, patches), host.BatchFeed(trainer)
+        self.train_state = TrainState(trainer.state)
+        self._feed = host.BatchFeed(trainer)
         self._is_compiled, self._clock = is_compiled(trainer.state.model), clock(trainer.state)
         samples.record(patches)
         self._quarantined = _read_quarantine(self._options.rows.quarantine, samples, ranks, patches)

@@ -1,8 +1,8 @@
 """torch's private names, outside FSDP."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -12,14 +12,15 @@ from torch.distributed import ProcessGroup, get_world_size
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from composer_lossguard.utils.patching import absent
+from composer_lossguard.utils.patching import Patches, absent
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 _MODULE_MACHINERY = {name for name in vars(nn.Module()) if "hook" in name} | {"_compiled_call_impl"}
-_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd"}
+_COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"}
 _EQUAL_SIZES = ("allreduce", "allgather", "reduce_scatter", "alltoall_base", "broadcast")
 _NOT_COLLECTIVE = {"wait_tensor", "send", "recv_", "recv_any_source_"}
 
@@ -28,8 +29,10 @@ def missing_names() -> list[str]:
     return absent(
         (torch, "_foreach_norm"),
         (torch, "_foreach_copy_"),
+        (torch, "_foreach_mul_"),
         (torch._C, "_current_graph_task_id"),
-        (torch.nn.utils, "clip_grads_with_norm_"),
+        (torch.nn.utils, "get_total_norm"),
+        (torch.overrides, "_get_current_function_mode"),
         (torch.distributed.Reducer, "_reset_state"),
     )
 
@@ -45,11 +48,21 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
 
 
+def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """Multiply tensors of one device and type in place, in a few fused kernels."""
+    if tensors:
+        torch._foreach_mul_(tensors, factor.to(tensors[0].device, tensors[0].dtype))
+
+
 def is_compiled(model: nn.Module) -> bool:
-    return any(
-        hasattr(module.forward, "_torchdynamo_orig_callable") or module._compiled_call_impl is not None
-        for module in model.modules()
-    )
+    """Tell whether the model or one of its modules is compiled. A compiled function that it calls does not count."""
+    for module in model.modules():
+        # `torch.compiler.disable` leaves the same mark as `torch.compile`, and a second one.
+        is_marked = hasattr(module.forward, "_torchdynamo_orig_callable")
+        is_disabled = getattr(module.forward, "_torchdynamo_disable", False)
+        if (is_marked and not is_disabled) or module._compiled_call_impl is not None:
+            return True
+    return False
 
 
 def report_overflow(scaler: GradScaler, optimizer: Optimizer, device: torch.device) -> None:
@@ -103,9 +116,19 @@ def saved_buffers(owners: Mapping[nn.Module, str]) -> dict[str, Tensor]:
     }
 
 
-def tables_of(module: nn.Module) -> tuple[Sized, ...]:
-    """Where it keeps its children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
+def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Return the module's live table of children."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return the module's live table of its own parameters."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Return the module's live table of its own buffers."""
+    return module._buffers
 
 
 def is_module_machinery(attribute: str) -> bool:
@@ -173,7 +196,18 @@ class OperatorHooks(TorchDispatchMode):
 
     def __init__(self, before_collective: Callable[[str], None], before_write: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._before_collective, self._before_write = before_collective, before_write
+        self._before_collective = before_collective
+        self._before_write = before_write
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Switch the hooks on, and run compiled functions eagerly meanwhile.
+
+        Dynamo gives up for good on a function that it meets under a dispatch mode. It would also spend minutes on
+        compiling for other shapes, or for a pass without gradients.
+        """
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
@@ -187,3 +221,38 @@ class OperatorHooks(TorchDispatchMode):
                     for _, tensor in tensors_in(args[index] if index < len(args) else kwargs.get(parameter.name)):
                         self._before_write(tensor)
         return func(*args, **kwargs)
+
+
+CallWatcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
+"""Gets a torch function with its arguments and keywords, and returns the arguments to call it with."""
+
+
+class _CallWatch(TorchFunctionMode):
+    """Shows each call of a torch function to the watchers, except in code that is being compiled."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.watchers: list[CallWatcher] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Dynamo traces this method. Watchers would change its graph, and their state would make it compile again.
+        if not torch.compiler.is_compiling():
+            for watcher in self.watchers:
+                args = watcher(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def watching_calls(watcher: CallWatcher) -> Iterator[None]:
+    """Show each call of a torch function to `watcher`.
+
+    Dynamo compiles a function once for each stack of modes that it is called under, so all watchers share one mode.
+    """
+    with Patches() as patches:
+        mode = torch.overrides._get_current_function_mode()
+        if not isinstance(mode, _CallWatch):
+            mode = patches.enter_context(_CallWatch())
+        mode.watchers.append(watcher)
+        patches.callback(mode.watchers.remove, watcher)
+        yield

@@ -1,8 +1,9 @@
 """What is being trained, taken out of Composer's State for the parts that need no more than that."""
 
-from collections.abc import Iterator, Sized
+import operator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from composer import State
@@ -10,12 +11,11 @@ from composer.algorithms import EMA, SWA
 from composer.algorithms.sam.sam import SAMOptimizer
 from composer.core import get_precision_context
 from torch import Tensor, nn
-from torch.nn.modules import module as module_hooks
 from torch.optim import LBFGS, Optimizer
 
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.composer import composer_model
-from composer_lossguard.hosts.torch import saved_buffer_names, tables_of
+from composer_lossguard.hosts.torch import buffers_of, children_of, parameters_of, saved_buffer_names
 from composer_lossguard.utils.patching import Patches, absent
 
 
@@ -72,10 +72,42 @@ class Averaging:
                 patches.set(swa.swa_model, "update_parameters", lambda model: None)
 
 
+class _Layout:
+    """What one walk over the model has found. A walk costs more than all the checks of a step."""
+
+    def __init__(self, model: nn.Module, groups: list[dict[str, Any]]) -> None:
+        self.modules = {module: name for name, module in model.named_modules()}
+        self.buffer_owners = {module: name for module, name in self.modules.items() if saved_buffer_names(module)}
+        own = dict.fromkeys(model.parameters())
+        optimized = dict.fromkeys(parameter for group in groups for parameter in group["params"])
+        self.outside_parameters = [parameter for parameter in optimized if parameter not in own]
+        self.parameters: list[Tensor] = [*own, *self.outside_parameters]
+
+        tables = [table_of(module) for module in self.modules for table_of in (children_of, parameters_of)]
+        self._filled = [table.values() for table in tables if table]
+        self._empty = [table for table in tables if not table]
+        self._members = list(chain.from_iterable(self._filled))
+        # A forward pass may rebind a buffer in every step, so only their number counts.
+        self._buffer_tables = [buffers_of(module) for module in self.modules]
+        self._buffer_counts = list(map(len, self._buffer_tables))
+        self._group_sizes = [len(group["params"]) for group in groups]
+
+    def is_current(self, groups: list[dict[str, Any]]) -> bool:
+        """Compare the modules' live tables with what they held. No line of Python runs for each module."""
+        members = list(chain.from_iterable(self._filled))
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and not any(self._empty)
+            and list(map(len, self._buffer_tables)) == self._buffer_counts
+            and [len(group["params"]) for group in groups] == self._group_sizes
+        )
+
+
 class TrainState:
     """The model, the optimizers, the loss scaler and the weight averages of one `fit()`."""
 
-    def __init__(self, state: State, patches: Patches) -> None:
+    def __init__(self, state: State) -> None:
         self._state = state
         self.model: Any = composer_model(state)
         self.wrapper: nn.Module = state.model
@@ -89,57 +121,35 @@ class TrainState:
         self.tensor_parallel_degree = state.tp_config.tensor_parallel_degree if state.tp_config else 1
         mesh = state.device_mesh if self.tensor_parallel_degree > 1 else None
         self.tensor_parallel_rank = mesh.get_local_rank("tensor_parallel") if mesh else 0
-        fsdp.drop_gathered_weights(self.model)  # after an evaluation, FSDP2's root shows other parameters than its own
-        self._size = 0
-        # Walking the modules costs more than a step's checks do, so it is done again only when one gains something.
-        patches.hook(module_hooks.register_module_module_registration_hook(self._forget_layout))
-        patches.hook(module_hooks.register_module_parameter_registration_hook(self._forget_layout))
-        patches.hook(module_hooks.register_module_buffer_registration_hook(self._note_buffer))
+        self._layout = self._walk()
 
-    def _forget_layout(self, parent: nn.Module, *_: Any) -> None:
-        # Slicing a ModuleList, as a forward pass may, fills a module that is not the model's.
-        if parent in vars(self).get("modules", ()):
-            for name in ("modules", "buffer_owners", "outside_parameters", "_parameters", "_tables"):
-                vars(self).pop(name, None)
+    def _walk(self) -> _Layout:
+        fsdp.drop_gathered_weights(self.model)  # after an evaluation, FSDP2's root shows other parameters than its own
+        return _Layout(self.model, self.groups)
 
     def notice_changes(self) -> None:
-        """Once a step. No hook tells of a `del`, of `Sequential.insert` or of `add_param_group`."""
-        size = sum(map(len, self._tables)) + len(self.optimizers[0].param_groups)
-        if size != self._size:
-            self._forget_layout(self.model)
-            self._size = sum(map(len, self._tables)) + len(self.optimizers[0].param_groups)
+        """Walk the model again if it has gained, lost or replaced a part. Call it outside the passes."""
+        if not self._layout.is_current(self.groups):
+            self._layout = self._walk()
 
-    @cached_property
-    def _tables(self) -> list[Sized]:
-        return [table for module in self.modules for table in tables_of(module)]
-
-    def _note_buffer(self, owner: nn.Module, name: str, _: Any) -> None:
-        if not hasattr(owner, name):  # this is also called when a buffer is merely assigned to
-            self._forget_layout(owner)
-
-    @cached_property
+    @property
     def modules(self) -> dict[nn.Module, str]:
-        return {module: name for name, module in self.model.named_modules()}
+        """Every module of the model, and its name."""
+        return self._layout.modules
 
-    @cached_property
+    @property
     def buffer_owners(self) -> dict[nn.Module, str]:
         """The modules with buffers that a checkpoint holds, and their names."""
-        return {module: name for module, name in self.modules.items() if saved_buffer_names(module)}
+        return self._layout.buffer_owners
 
-    @cached_property
+    @property
     def outside_parameters(self) -> list[Tensor]:
-        """Those that only an optimizer knows."""
-        own = set(self.model.parameters())
-        return list(dict.fromkeys(p for group in self.groups for p in group["params"] if p not in own))
-
-    @cached_property
-    def _parameters(self) -> list[Tensor]:
-        own = dict.fromkeys(p for module in self.modules for p in module.parameters(recurse=False))
-        return [*own, *self.outside_parameters]
+        """The parameters that only an optimizer knows."""
+        return self._layout.outside_parameters
 
     def parameters(self) -> list[Tensor]:
-        """The model's, and then those outside it. It is the same list until one is added."""
-        return self._parameters
+        """Return the model's parameters, and then those outside it. It is the same list until the model changes."""
+        return self._layout.parameters
 
     @property
     def groups(self) -> list[dict[str, Any]]:

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from composer_lossguard.hosts import foundry
-from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs, outside_dispatch_modes
+from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs, outside_dispatch_modes, watching_calls
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
 
@@ -53,11 +52,10 @@ def _heads(values: Tensor, count: int) -> Tensor:
     return values[:_ROWS].unflatten(-1, (count, -1)).transpose(1, 2)
 
 
-class AttentionWatch(TorchFunctionMode):
+class AttentionWatch:
     """Sees torch's and flash-attn's fused attention, a softmax in an attention module, and each kind of MPT's."""
 
     def __init__(self, model: nn.Module) -> None:
-        super().__init__()
         self._modules = {
             clean_name(name): module
             for name, module in model.named_modules()
@@ -72,7 +70,13 @@ class AttentionWatch(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with Patches() as patches, self:
+        """Measure the forward pass that runs meanwhile.
+
+        Watching slows every call down, so a model with attention modules is watched only inside those.
+        """
+        with Patches() as patches:
+            if not self.has_attention:
+                patches.enter_context(watching_calls(self._look_at_call))
             for name, module in self._modules.items():
                 patches.wrap(module, "forward", partial(self._enter, name))
                 if foundry.is_foundry(module, "GroupedQueryAttention"):
@@ -80,14 +84,21 @@ class AttentionWatch(TorchFunctionMode):
             yield
 
     def _enter(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._inside.append(name)
-        try:
+        if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        finally:
-            self._inside.pop()
+        with Patches() as inside:
+            if not self._inside:
+                inside.enter_context(watching_calls(self._look_at_call))
+            self._inside.append(name)
+            inside.callback(self._inside.pop)
+            return forward(*args, **kwargs)
 
     def _mpt_attention(self, attend: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        heads, key_heads, scale = kwargs["n_heads"], kwargs["kv_n_heads"], kwargs.get("softmax_scale")
+        if torch.compiler.is_compiling():
+            return attend(query, key, *args, **kwargs)
+        heads = kwargs["n_heads"]
+        key_heads = kwargs["kv_n_heads"]
+        scale = kwargs.get("softmax_scale")
         self._note(lambda: _of_vectors(_heads(query, heads), _heads(key, key_heads), scale), query)
         self._is_in_mpt = True
         try:
@@ -106,8 +117,9 @@ class AttentionWatch(TorchFunctionMode):
         except (IndexError, ValueError, RuntimeError):
             pass  # a layout that it does not know must not stop one rank
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+    def _look_at_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Measure the call if it is one of attention, and return its arguments as they are."""
+        name = getattr(function, "__name__", "")
         if function is functional.scaled_dot_product_attention:
             given = (*args, *(kwargs[x] for x in ("query", "key")[len(args) :]))
             query, key = (x[:, None] if is_plain(x) and x.ndim == 3 else x for x in given[:2])
@@ -119,7 +131,7 @@ class AttentionWatch(TorchFunctionMode):
             self._note(partial(_of_torch_layer, *args[:7]), args[0])
         elif inputs := flash_attention_inputs(name, args):
             self._note(lambda: _of_vectors(inputs[0].transpose(1, 2), inputs[1].transpose(1, 2), None), inputs[0])
-        return function(*args, **kwargs)
+        return args
 
 
 def _of_torch_layer(query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, weight: Tensor, bias: Any) -> Tensor:

@@ -6,7 +6,6 @@ it, and an error on any rank costs their result and nothing else.
 
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from composer_lossguard.hosts import fsdp, megablocks
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import OperatorHooks, forget_forward, is_compiled
+from composer_lossguard.hosts.torch import OperatorHooks, forget_forward
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.step.module_state import ModuleState
@@ -49,7 +48,7 @@ class Lockstep:
         self._ranks.meet()
         self._has_stopped, result, error = False, None, None
         try:
-            with OperatorHooks(self._before_collective, before_write):
+            with OperatorHooks(self._before_collective, before_write).applied():
                 result = work()
         except Exception as caught:  # its traceback holds the activations, and is let go of here
             error = None if self._has_stopped else f"{type(caught).__name__} on rank {self._ranks.rank}: {caught}"
@@ -90,20 +89,18 @@ class ExtraPasses:
         """
         train_state, model = self._train_state, self._train_state.model
         fsdp.drop_gathered_weights(model)
+        train_state.notice_changes()
         modules = [x for x in train_state.modules if not (replaces_attempt and x in train_state.buffer_owners)]
         before, randomness = ModuleState(modules), RandomState()
 
-        def run_eagerly() -> T:
+        def run_and_keep_buffers() -> T:
             for module in modules:
                 if module in train_state.buffer_owners:  # BatchNorm's kernel does not declare its writes
                     for buffer in module.buffers(recurse=False):
                         before.before_write(buffer)
-            with ExitStack() as stack:
-                if is_compiled(train_state.wrapper):  # other shapes, or no gradients, would compile for minutes
-                    stack.enter_context(torch.compiler.set_stance("force_eager"))
-                return work()
+            return work()
 
-        result = self._lockstep.run(run_eagerly, before.before_write)
+        result = self._lockstep.run(run_and_keep_buffers, before.before_write)
         if errors := self._lockstep.errors:
             fsdp.forget_failed_pass(model)
             if has_backward:

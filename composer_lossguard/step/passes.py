@@ -76,6 +76,7 @@ class Passes:
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
         self._repair.end_attempt(attempt.logged_losses)
+        self._train_state.notice_changes()  # the passes, or a callback among them, may have added a weight
         supervised = [flag for at, flag in enumerate(self._repair.supervised) if plan.copies_in(at)]
         findings = self._judge.judge(step, attempt, supervised)
         if lookups and self._is_watched and not (findings.evidence.faults or step.dropped or attempt.is_search):

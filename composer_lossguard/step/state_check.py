@@ -64,6 +64,7 @@ class StateCheck:
 
     def _details(self, buffers: Mapping[str, Tensor] | None) -> list[Detail]:
         train_state = self._train_state
+        train_state.notice_changes()
         buffers = saved_buffers(train_state.buffer_owners) if buffers is None else buffers
         self._accept_rebuilt(buffers)
         averaged = train_state.averaging.tables()

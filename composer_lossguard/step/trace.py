@@ -16,7 +16,9 @@ from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
 LOSS = "loss"
 _MARK = "lossguard"
-_COLLECTIVE = re.compile("all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor", re.IGNORECASE)
+_COLLECTIVE = re.compile(
+    "all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor|redistribute", re.IGNORECASE
+)
 
 
 def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:

@@ -15,6 +15,8 @@ from torch import nn
 from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.hosts import composer, fsdp, savers, train_state
 from composer_lossguard.hosts import torch as torch_host
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.step.extra_pass import Lockstep
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -119,3 +121,24 @@ def test_patches_come_off_in_order():
         patches.wrap(target, "forward", lambda original, x: original(x) * 2)
         assert target(1) == 4
     assert target(1) == 1 and "forward" not in vars(target)
+
+
+def test_every_operator_that_takes_a_process_group_counts_as_a_collective():
+    schemas = torch._C._jit_get_all_schemas()
+    with_group = [x for x in schemas if any(a.name in ("group_name", "process_group") for a in x.arguments)]
+    namespaces = {schema.name.partition("::")[0] for schema in with_group}
+    assert "_dtensor" in namespaces and namespaces <= torch_host._COLLECTIVE_NAMESPACES
+
+
+def test_a_rank_leaves_an_extra_pass_before_an_all_to_all_of_dtensor_that_another_will_not_join():
+    def exchange():
+        if torch.distributed.get_rank() == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        torch.ops._dtensor.shard_dim_alltoall(torch.ones(2, 2), 0, 1, torch.distributed.group.WORLD.group_name)
+
+    def work():
+        lockstep = Lockstep(Ranks(torch.device("cpu")))
+        lockstep.run(exchange)
+        return lockstep.errors
+
+    assert on_ranks(2, work) == [["OutOfMemoryError on rank 1: CUDA out of memory"]] * 2

@@ -13,7 +13,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.gradients import GradientCheck
-from composer_lossguard.utils.patching import Patches
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, evaluator, fault, train
@@ -112,9 +111,8 @@ def test_the_norm_of_dtensors_on_several_meshes():
             parameter.grad = gradient
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
         ranks = Ranks(torch.device("cpu"))
-        with Patches() as patches:
-            check = GradientCheck(TrainState(trainer.state, patches), ranks.count, torch.zeros((), dtype=ranks.wide))
-            return ranks.total(check.measure().square)
+        check = GradientCheck(TrainState(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide))
+        return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4
 

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from composer_lossguard.hosts.torch import is_in_backward
+from composer_lossguard.hosts.torch import is_in_backward, watching_calls
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.step.rank_report import Violations
 from composer_lossguard.step.tokens.details import describe_bad_ids
@@ -89,13 +88,15 @@ class Lookups:
                 found.add(int(bad.sum()) if indices.is_cpu else mask.sum(), describe)
             return indices.masked_fill(mask, self._vocabulary.stand_in % limit if ignored is None else ignored)
 
+        replace_indices = partial(_replace_indices, recover)
+
         def recompute(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not is_in_backward():
+            if torch.compiler.is_compiling() or not is_in_backward():
                 return forward(*args, **kwargs)
-            with _IndexReplacer(recover):  # a mode does not reach into the backward pass
+            with watching_calls(replace_indices):  # a mode does not reach into the backward pass
                 return forward(*args, **kwargs)
 
-        with Patches() as patches, _IndexReplacer(recover):
+        with Patches() as patches, watching_calls(replace_indices):
             for table in self._tables:
                 patches.wrap(table, "forward", recompute)
             yield
@@ -125,18 +126,13 @@ class Lookups:
         return [{**x, "row": rows[x["row"]]} if len(rows) == len(ids) else x for x in details]
 
 
-class _IndexReplacer(TorchFunctionMode):
-    """Replaces bad indices as they reach an embedding or a loss."""
-
-    def __init__(self, recover: Callable[[Any, int, int | None], Any]) -> None:
-        super().__init__()
-        self._recover = recover
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function is functional.embedding:
-            args = (self._recover(args[0], args[1].shape[0], None), *args[1:])
-        elif function is functional.cross_entropy or function is functional.nll_loss:
-            classes = args[0].shape[min(1, args[0].ndim - 1)]
-            args = (args[0], self._recover(args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
-        return function(*args, **kwargs)
+def _replace_indices(
+    recover: Callable[[Any, int, int | None], Any], function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Return the arguments of a call, with bad indices replaced if it is one of an embedding or a loss."""
+    if function is functional.embedding:
+        return (recover(args[0], args[1].shape[0], None), *args[1:])
+    if function is functional.cross_entropy or function is functional.nll_loss:
+        classes = args[0].shape[min(1, args[0].ndim - 1)]
+        return (args[0], recover(args[1], classes, kwargs.get("ignore_index", -100)), *args[2:])
+    return args
