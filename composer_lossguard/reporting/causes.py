@@ -1,11 +1,11 @@
-"""What can go wrong, what can be done about it, and the one table of each cause's traits and advice."""
+"""The causes of incidents, the actions that the guard can take, and the general advice for each cause."""
 
 from dataclasses import dataclass
 from enum import Enum
 
 
 class StoredEnum(str, Enum):
-    """Its value is what the files hold, so values never change."""
+    """An enum whose values are written to files, and so must never change."""
 
     def __str__(self) -> str:
         return str(self.value)
@@ -26,6 +26,7 @@ class Action(StoredEnum):
 
     @property
     def abandons_step(self) -> bool:
+        """Whether the optimizer step is left out."""
         return self in (Action.SKIP, Action.ROLLBACK, Action.HALT)
 
 
@@ -66,7 +67,7 @@ class Tip:
 
     text: str
     setting: str = ""
-    """The YAML line that the text leads up to, with a dotted option. The tip is left out where it is already set."""
+    """The setting that ends the sentence, as `dotted.option: value`. A run that has it does not get the tip."""
 
 
 @dataclass(frozen=True)
@@ -75,24 +76,26 @@ class Traits:
 
     tips: list[Tip]
     is_nonfinite: bool = False
-    """It follows `action`, can be replayed, and may be the weights' doing."""
+    """Whether it is a NaN or inf in a step. The option `action` applies to those, and they can be replayed."""
     is_health: bool = False
-    """It follows `health`, and is said once."""
+    """Whether it is a fault that makes no NaN. The options under `health` apply to those, and each is reported once."""
     alerts: bool = False
-    """A person hears of it even when the guard only warns."""
+    """Whether an alert is sent even when the guard only warns."""
 
 
-_TRACE = Tip("To find the module where it begins, set", "replay: diagnose")
-_DROP = Tip("To lose only the bad rows, set", "rows.action: drop")
-_RECOVER = Tip("To have the run roll back by itself, set", "preset: unattended")
+_FIND_MODULE = Tip("To find the module where it begins, set", "replay: diagnose")
+_DROP_ROWS = Tip("To lose only the bad rows, set", "rows.action: drop")
+_ROLL_BACK = Tip("To have the run roll back by itself, set", "preset: unattended")
 LOWER_LR = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
-# Each of a monitor's incidents carries its own advice. This is for records that were written without.
-_HEALTH = Traits([Tip("If it is intended, list it under health.ignore.")], is_health=True, alerts=True)
+# A health check gives each incident its own advice. This tip is for older records, which have none.
+_HEALTH_TRAITS = Traits([Tip("If it is intended, list it under health.ignore.")], is_health=True, alerts=True)
 
 TRAITS: dict[Cause, Traits] = {
-    Cause.NONFINITE_LOSS: Traits([_TRACE, Tip("Look at the data of these batches."), _DROP], is_nonfinite=True),
+    Cause.NONFINITE_LOSS: Traits(
+        [_FIND_MODULE, Tip("Look at the data of these batches."), _DROP_ROWS], is_nonfinite=True
+    ),
     Cause.NONFINITE_GRAD: Traits(
-        [_TRACE, Tip("Look for a sqrt, log, norm or division at 0, and for torch.where over a NaN branch.")],
+        [_FIND_MODULE, Tip("Look for a sqrt, log, norm or division at 0, and for torch.where over a NaN branch.")],
         is_nonfinite=True,
     ),
     Cause.TRANSIENT: Traits(
@@ -103,23 +106,25 @@ TRAITS: dict[Cause, Traits] = {
     Cause.BAD_TOKEN: Traits(
         [
             Tip("Run `lossguard check`, and make sure that the data was made with this model's tokenizer."),
-            _DROP,
+            _DROP_ROWS,
             Tip("To train on the rows with the unknown token in place of bad ids, set", "tokens.action: replace"),
             Tip("If the model maps these values itself, set", "tokens.action: ignore"),
         ]
     ),
-    Cause.BAD_ROW: Traits([Tip("To list the bad samples, run `lossguard report RUN --quarantine bad.txt`."), _DROP]),
+    Cause.BAD_ROW: Traits(
+        [Tip("To list the bad samples, run `lossguard report RUN --quarantine bad.txt`."), _DROP_ROWS]
+    ),
     Cause.SPIKE: Traits(
         [
             Tip("A spike that the loss comes back from needs no action."),
             Tip("To take such steps with a gradient of the usual size, set", "spikes.action: clip"),
         ]
     ),
-    Cause.DIVERGENCE: Traits([_RECOVER], alerts=True),
-    Cause.INSTABILITY: Traits([_RECOVER], alerts=True),
+    Cause.DIVERGENCE: Traits([_ROLL_BACK], alerts=True),
+    Cause.INSTABILITY: Traits([_ROLL_BACK], alerts=True),
     Cause.SCALE_COLLAPSE: Traits([Tip("Values overflow float16, so set precision: amp_bf16 if the GPUs allow it.")]),
     Cause.NONFINITE_STATE: Traits(
-        [Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _RECOVER]
+        [Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _ROLL_BACK]
     ),
     Cause.NONFINITE_EVAL: Traits([Tip("Check this evaluator's data and its metric.")]),
     Cause.ROUTER_COLLAPSE: Traits(
@@ -128,12 +133,12 @@ TRAITS: dict[Cause, Traits] = {
     Cause.INVALID_LOSS: Traits(
         [Tip("Make the model's loss() return the same terms on every rank, with a total that has a gradient.")]
     ),
-    Cause.NOT_TRAINING: _HEALTH,
-    Cause.FLAT_LOSS: _HEALTH,
-    Cause.LABEL_LEAK: _HEALTH,
-    Cause.REPLICA_DRIFT: _HEALTH,
-    Cause.DUPLICATE_DATA: _HEALTH,
-    Cause.BROKEN_RESUME: _HEALTH,
-    Cause.BAD_LABELS: _HEALTH,
-    Cause.BAD_MODEL: _HEALTH,
+    Cause.NOT_TRAINING: _HEALTH_TRAITS,
+    Cause.FLAT_LOSS: _HEALTH_TRAITS,
+    Cause.LABEL_LEAK: _HEALTH_TRAITS,
+    Cause.REPLICA_DRIFT: _HEALTH_TRAITS,
+    Cause.DUPLICATE_DATA: _HEALTH_TRAITS,
+    Cause.BROKEN_RESUME: _HEALTH_TRAITS,
+    Cause.BAD_LABELS: _HEALTH_TRAITS,
+    Cause.BAD_MODEL: _HEALTH_TRAITS,
 }

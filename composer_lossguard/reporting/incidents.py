@@ -1,4 +1,4 @@
-"""An incident, and its line in the log."""
+"""An incident, and its record in incidents.jsonl."""
 
 import json
 import math
@@ -10,13 +10,15 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.utils.text import printable
 
 SCHEMA = 1
+# These limits keep a record small however many ranks there are.
 MAX_DETAILS = 16
 MAX_RANKS = 64
 MAX_TEXT = 300
 
 Detail = dict[str, Any]
+"""One piece of evidence, such as a rank and a row. docs/reference.md lists the keys for each cause."""
 
-_COSTS = {
+_ACTION_SENTENCES = {
     Action.WARN: "Training goes on",
     Action.REPLACE: "The bad values were replaced",
     Action.DROP: "The step was taken without its bad rows",
@@ -30,93 +32,128 @@ _COSTS = {
 
 @dataclass(frozen=True)
 class Incident:
-    """What happened and where. `decided` adds what was done about it."""
+    """Something that the guard has noticed, and what it did about it.
+
+    A check creates it with the cause, the text and the evidence. `decided` or `answered` then adds the action.
+    """
 
     cause: Cause
     text: str
     ranks: list[int] = field(default_factory=list)
+    """The ranks on which the fault began, if they are known."""
     details: list[Detail] = field(default_factory=list)
     batch: int = 0
     action: Action = Action.WARN
     extent: str = ""
-    """Completes the sentence about the action, as "to the initial weights" does."""
+    """Words that complete the sentence about the action, such as "to the initial weights"."""
     reason: str = ""
     """Why the action was taken, as a clause that can follow "because"."""
     is_urgent: bool = False
+    """Whether to send an alert, whatever the cause and the action are."""
     would: Action | None = None
     """In a dry run, the action that the guard would have taken."""
     advice: str = ""
-    """What follows from this incident's own evidence, in place of the cause's general advice."""
+    """Advice that follows from this incident's own evidence. It replaces the cause's general advice."""
 
     @property
     def is_alerted(self) -> bool:
-        """Whether a person should hear of it."""
-        return (
-            self.is_urgent or (self.would or self.action) in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts
-        )
+        """Whether the incident is serious enough to be printed, uploaded and alerted at once."""
+        action = self.would or self.action
+        return self.is_urgent or action in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts
 
     def decided(self, batch: int, action: Action, *reasons: str) -> "Incident":
-        return replace(self, batch=batch, action=action, reason=", and ".join(filter(None, [self.reason, *reasons])))
+        """Return a copy with the batch, the action that was taken, and any further reasons for it."""
+        all_reasons = [reason for reason in (self.reason, *reasons) if reason]
+        return replace(self, batch=batch, action=action, reason=", and ".join(all_reasons))
 
     def answered(self, batch: int, chosen: str, is_dry_run: bool, otherwise: Action = Action.WARN) -> "Incident":
-        """For a finding outside the steps, given the action that its section of the options has chosen."""
-        if chosen == "raise" and not is_dry_run:
-            return self.decided(batch, Action.HALT)
-        return replace(self.decided(batch, otherwise), would=Action.HALT if chosen == "raise" else None)
+        """Return a copy that halts if the user has chosen `raise`, and has the action `otherwise` if not.
+
+        Use it for checks that cannot skip a step. `chosen` is the `action` option of the check's section.
+        """
+        if chosen != "raise":
+            return replace(self.decided(batch, otherwise), would=None)
+        if is_dry_run:
+            return replace(self.decided(batch, otherwise), would=Action.HALT)
+        return self.decided(batch, Action.HALT)
 
     @property
     def message(self) -> str:
-        """What happened, what it cost, and what to do."""
-        cost = _COSTS[self.would or self.action]
+        """One line that says what happened, what the guard did, and what the user should do."""
         if self.would:
-            cost = cost.replace(" was ", " would be ")
-        cost += (f" {self.extent}" if self.extent else "") + (f", because {self.reason}" if self.reason else "")
-        return f"batch {self.batch}: {printable(self.text, 2 * MAX_TEXT)}. {cost}. {self.advice}".rstrip()
+            outcome = _ACTION_SENTENCES[self.would].replace(" was ", " would be ")
+        else:
+            outcome = _ACTION_SENTENCES[self.action]
+        if self.extent:
+            outcome += f" {self.extent}"
+        if self.reason:
+            outcome += f", because {self.reason}"
+        text = printable(self.text, 2 * MAX_TEXT)
+        return f"batch {self.batch}: {text}. {outcome}. {self.advice}".rstrip()
 
-    def as_record(self, **more: Any) -> dict[str, Any]:
-        return {
+    def as_record(self, **extra_fields: Any) -> dict[str, Any]:
+        """Return the incident as a dict that strict JSON can hold."""
+        record: dict[str, Any] = {
             "schema": SCHEMA,
             "batch": self.batch,
             "cause": self.cause.value,
             "action": self.action.value,
-            **({"would": self.would.value} if self.would else {}),
-            "ranks": self.ranks[:MAX_RANKS],
-            **({"rank_count": len(self.ranks)} if len(self.ranks) > MAX_RANKS else {}),
-            "message": self.message,
-            "details": [{key: _storable(x) for key, x in detail.items()} for detail in self.details[:MAX_DETAILS]],
-            **({"advice": self.advice} if self.advice else {}),
-            **more,
         }
+        if self.would:
+            record["would"] = self.would.value
+        record["ranks"] = self.ranks[:MAX_RANKS]
+        if len(self.ranks) > MAX_RANKS:
+            record["rank_count"] = len(self.ranks)
+        record["message"] = self.message
+        record["details"] = [_storable(detail) for detail in self.details[:MAX_DETAILS]]
+        if self.advice:
+            record["advice"] = self.advice
+        record.update(extra_fields)
+        return record
 
 
-def _storable(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)  # strict JSON has no NaN
-    return value[:MAX_TEXT] if isinstance(value, str) else value
+def _storable(detail: Detail) -> Detail:
+    """Return a copy with long strings cut, and with NaN and inf as strings, since strict JSON has neither."""
+    stored = dict(detail)
+    for key, value in detail.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            stored[key] = str(value)
+        elif isinstance(value, str):
+            stored[key] = value[:MAX_TEXT]
+    return stored
 
 
 def shard_names(details: Iterable[Detail]) -> list[str]:
-    """Return each shard that the details name, once and in order. Every stream numbers its own shards from 0."""
-    names = []
+    """Return the distinct shards that the details name, sorted."""
+    names = set()
     for detail in details:
-        if "shard_file" in detail:
-            stream = f" of stream {detail['stream']}" if detail.get("stream") else ""
-            names.append(f"{detail['shard_file']}{stream}")
-    return sorted(set(names))
+        if "shard_file" not in detail:
+            continue
+        name = str(detail["shard_file"])
+        # Every stream has a shard.00000.mds, so the file's name alone is ambiguous.
+        if detail.get("stream"):
+            name += f" of stream {detail['stream']}"
+        names.add(name)
+    return sorted(names)
 
 
 def parse_line(line: str) -> dict[str, Any] | None:
-    """The record on a line, or None if the line is damaged."""
+    """Return the record on a line of incidents.jsonl, or None if the line is damaged."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return record if isinstance(record, dict) and "cause" in record else None
+    if isinstance(record, dict) and "cause" in record:
+        return record
+    return None
 
 
 def identity(record: dict[str, Any]) -> str:
-    """What stays the same when a resumed run meets an incident again. The machine, for one, may change."""
+    """Return a key that is the same when a resumed run meets this incident again, even on another host."""
     details = record.get("details")
-    first = details[0] if isinstance(details, list) and details and isinstance(details[0], dict) else {}
-    subjects = [first.get(key) for key in ("evaluator", "layer", "sign", "term", "parameter", "id")]
-    return repr([record.get(key) for key in ("run", "batch", "cause", "action", "ranks")] + subjects)
+    first_detail = {}
+    if isinstance(details, list) and details and isinstance(details[0], dict):
+        first_detail = details[0]
+    event = [record.get(key) for key in ("run", "batch", "cause", "action", "ranks")]
+    subject = [first_detail.get(key) for key in ("evaluator", "layer", "sign", "term", "parameter", "id")]
+    return repr(event + subject)

@@ -1,4 +1,7 @@
-"""Tells the user: the console, the files, their copies, and alerts. Every rank calls it alike, and rank 0 writes."""
+"""Sends incidents and metrics to the console, the run's folder, its copies and alerts.
+
+Every rank makes the same calls, so that the counts agree. Only rank 0 prints and writes.
+"""
 
 import time
 import traceback
@@ -7,39 +10,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from composer_lossguard.reporting.advice import Facts, advise
-from composer_lossguard.reporting.alerts import Alerts
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.console import Console
+from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.reporting.uploads import Store, Uploader
 from composer_lossguard.utils.text import printable, say
 
+if TYPE_CHECKING:
+    from composer_lossguard.reporting.alerts import Alerts
+
 T = TypeVar("T")
 
-_RECENT_INCIDENTS, _RECENT_ROLLBACKS = 5, 8
-_ROWS_PER_WRITE, _SECONDS_PER_WRITE = 100, 30
+# A halt's message lists this many of the latest incidents, itself included, and of the latest rollbacks.
+_RECENT_INCIDENTS = 6
+_RECENT_ROLLBACKS = 8
+_ROWS_PER_WRITE = 100
+_SECONDS_PER_WRITE = 30
 _SECONDS_PER_UPLOAD = 300
-# How long the end of a run waits for a store, and for an alert.
-_PATIENCE = 10
+# The end of a run waits this long for the uploads, and as long again for the alerts.
+_SECONDS_TO_WAIT = 10
+# Of a long error message, this many characters are kept from its start and from its end.
 _ERROR_HEAD = 600
 _ERROR_TAIL = 1200
 
 
-def _describe_error(error: BaseException) -> str:
-    """Return the type and the message. A long one keeps both ends: a loader's worker puts the cause last."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    if len(text) <= _ERROR_HEAD + _ERROR_TAIL:
-        return text
-    return f"{text[:_ERROR_HEAD]} ... {text[-_ERROR_TAIL:]}"
-
-
 class Peers(Protocol):
-    """What the reporter needs of the ranks."""
+    """The part of `Ranks` that the reporter uses. Naming it here keeps torch out of this package."""
 
     rank: int
     count: int
@@ -53,7 +54,7 @@ class IncidentCounts(Stored):
     """The reporter's part of a checkpoint."""
 
     run: str | None = None
-    """Names the run through all its restarts."""
+    """The run's id, which stays the same through all its restarts."""
     incidents: int = 0
     recent_incidents: list[str] = field(default_factory=list)
     recent_rollbacks: list[str] = field(default_factory=list)
@@ -64,7 +65,7 @@ class IncidentCounts(Stored):
 
 @dataclass
 class RunSummary:
-    """Where the run stands, for run.json and for a halt."""
+    """The run's current totals, for run.json and for the message of a halt."""
 
     facts: Facts = field(default_factory=Facts)
     last_good_checkpoint: str | None = None
@@ -74,219 +75,301 @@ class RunSummary:
     """Steps that were taken, and then rolled back."""
     is_diverged: bool = False
     dataset: str | None = None
+    """Describes the dataset, for the head of a quarantine file."""
     lost: list[float] = field(default_factory=list)
-    """In the units of `LostWork`, as `clock` is."""
+    """The steps, samples, tokens and seconds that were lost."""
     clock: list[float] = field(default_factory=list)
+    """The steps, samples, tokens and seconds that Composer has counted."""
 
 
 @dataclass
 class Outlets:
-    """Where incidents go, besides the console and the folder."""
+    """Where metrics and incidents go, besides the console and the folder."""
 
     log_metrics: Callable[[dict[str, float]], None]
     log_layer_metrics: Callable[[dict[str, float]], None]
     """Logs to every logger but the console."""
     stores: Sequence[Store] = ()
     sends_batches: bool = False
-    alerts: Alerts | None = None
+    """Whether saved microbatches, which hold training data, are copied to the stores too."""
+    alerts: "Alerts | None" = None
     on_incident: Callable[[dict[str, Any]], object] | None = None
 
 
 class IncidentReporter:
-    """It is made after any load, when `first_batch` and `counts` say what came before."""
+    """Reports one start of a run. Create it on all ranks, after any checkpoint has been loaded into `counts`."""
 
     def __init__(
         self, path: Path, name: str, first_batch: int, ranks: Peers, counts: IncidentCounts, outlets: Outlets
     ) -> None:
-        self.path, self.counts, self._ranks, self._outlets = path, counts, ranks, outlets
+        self.path = path
+        self.counts = counts
+        self._ranks = ranks
+        self._outlets = outlets
+
+        # The owner may replace these hooks.
         self.summarize: Callable[[], RunSummary] = RunSummary
         self.list_checkpoints: Callable[[], dict[int, str]] = dict
         self.before_halt: Callable[[], None] = lambda: None
         self.after_halt: Callable[[], None] = lambda: None
+
         is_resumed = counts.run is not None or counts.is_from_first_release
-        self._start = ranks.broadcast(uuid.uuid4().hex[:12])
-        counts.run = counts.run or self._start
-        self._folder = Folder(path, counts.run, self._start, first_batch, counts.is_from_first_release)
+        self._start_id = ranks.broadcast(uuid.uuid4().hex[:12])
+        if not counts.run:
+            counts.run = self._start_id
+        self._folder = Folder(path, counts.run, self._start_id, first_batch, counts.is_from_first_release)
         self._uploaders = [Uploader(store, self._folder, outlets.sends_batches) for store in outlets.stores]
         self._console = Console()
-        self._run: dict[str, Any] = {"name": name, "ranks": ranks.count, "nodes": ranks.nodes, "batch": first_batch}
-        self._rows: dict[str, list[Sequence[Any]]] = {HISTORY_NAME: [], MEASUREMENTS_NAME: []}
-        self._written_at = self._uploaded_at = time.monotonic()
-        self._failures: set[str] = set()
-        self._is_unsent = False
+
+        # What the reporter itself knows for run.json. `summarize` gives the rest.
+        self._run_info: dict[str, Any] = {
+            "name": name,
+            "ranks": ranks.count,
+            "nodes": ranks.nodes,
+            "batch": first_batch,
+        }
+        self._pending_rows: dict[str, list[Sequence[Any]]] = {HISTORY_NAME: [], MEASUREMENTS_NAME: []}
+        self._last_write_time = time.monotonic()
+        self._last_upload_time = time.monotonic()
+        self._failed_tasks: set[str] = set()
+        self._has_unsent_records = False
+
         if ranks.rank == 0:
             with self.only_warning(f"read {path}"):
                 self._folder.open(is_resumed)
 
     @property
     def places(self) -> list[str]:
-        return [str(self.path), *(store.place for store in self._outlets.stores)]
+        """The local folder, followed by each place that it is copied to."""
+        copies = [store.place for store in self._outlets.stores]
+        return [str(self.path), *copies]
+
+    @property
+    def _status(self) -> str | None:
+        """`running`, `finished`, `halted` or `failed`, or None before the first fit."""
+        return self._run_info.get("status")
 
     @contextmanager
-    def only_warning(self, what: str) -> Iterator[None]:
-        """An error here would stop one rank alone, and over a log at that."""
+    def only_warning(self, task: str) -> Iterator[None]:
+        """Turn an exception into a warning, once for each task. Raising it on one rank would hang the others."""
         try:
             yield
         except Exception as error:
-            if what not in self._failures:
-                self._failures.add(what)
-                say(f"could not {what}: {error}. Training goes on")
+            if task not in self._failed_tasks:
+                self._failed_tasks.add(task)
+                say(f"could not {task}: {error}. Training goes on")
 
     def note(self, text: str) -> None:
+        """Print a line on rank 0."""
         if self._ranks.rank == 0:
             say(text)
 
     def metrics(self, values: Mapping[str, float]) -> None:
-        """Log the metrics. Those of single layers, which are named SECTION/LAYER/FIGURE, stay off the console."""
-        of_model: dict[str, float] = {}
-        of_layers: dict[str, float] = {}
+        """Log the metrics under `lossguard/`. Those of single layers, SECTION/LAYER/NAME, stay off the console."""
+        model_metrics = {}
+        layer_metrics = {}
         for name, value in values.items():
-            group = of_layers if name.count("/") > 1 else of_model
-            group[f"lossguard/{name}"] = value
-        self._outlets.log_metrics(of_model)
-        if of_layers:
-            self._outlets.log_layer_metrics(of_layers)
+            if name.count("/") > 1:
+                layer_metrics[f"lossguard/{name}"] = value
+            else:
+                model_metrics[f"lossguard/{name}"] = value
+        self._outlets.log_metrics(model_metrics)
+        if layer_metrics:
+            self._outlets.log_layer_metrics(layer_metrics)
 
     def begin_fit(self) -> None:
-        if self._ranks.rank == 0 and self._run.get("status") == "failed":
+        """Mark the run as running, even if an earlier fit of the same Trainer has failed."""
+        if self._ranks.rank == 0 and self._status == "failed":
             with self.only_warning(f"write in {self.path}"):
                 self._folder.forget_error()
-        self._run["status"] = "running"
+        self._run_info["status"] = "running"
         self.flush()
 
     def step(self, batch: int, loss: float, grad_norm: float, rate: float) -> None:
+        """Add a step to history.csv, and write or upload the files if it is time."""
         if self._ranks.rank != 0:
             return
-        self._run["batch"], now = batch + 1, time.monotonic()
-        self._rows[HISTORY_NAME].append((batch, f"{loss:.6g}", f"{grad_norm:.5g}", f"{rate:.5g}"))
+        self._run_info["batch"] = batch + 1
+        history = self._pending_rows[HISTORY_NAME]
+        history.append((batch, f"{loss:.6g}", f"{grad_norm:.5g}", f"{rate:.5g}"))
         self._console.after_batch(batch)
-        if now > self._uploaded_at + _SECONDS_PER_UPLOAD:
+
+        now = time.monotonic()
+        if now > self._last_upload_time + _SECONDS_PER_UPLOAD:
             self.flush()
-        elif len(self._rows[HISTORY_NAME]) >= _ROWS_PER_WRITE or now > self._written_at + _SECONDS_PER_WRITE:
-            self._write()
+        elif len(history) >= _ROWS_PER_WRITE or now > self._last_write_time + _SECONDS_PER_WRITE:
+            self._write_files()
 
     def measure(self, batch: int, name: str, by_part: Mapping[str, float]) -> None:
-        if self._ranks.rank == 0:
-            self._is_unsent = True
-            self._rows[MEASUREMENTS_NAME] += [(batch, name, printable(x), f"{y:.5g}") for x, y in by_part.items()]
-            if self._run.get("status") == "finished":  # Composer runs the last evaluation after the end of the fit.
-                self.flush()
+        """Add a measurement to measurements.csv, with one value for each layer or evaluation metric."""
+        if self._ranks.rank != 0:
+            return
+        self._has_unsent_records = True
+        for part, value in by_part.items():
+            self._pending_rows[MEASUREMENTS_NAME].append((batch, name, printable(part), f"{value:.5g}"))
+        # Composer runs the last evaluation after the end of the fit, when no step follows to write it.
+        if self._status == "finished":
+            self.flush()
 
     def incident(self, incident: Incident) -> None:
-        counts = self.counts
-        counts.incidents += 1
-        counts.recent_incidents = [*counts.recent_incidents[-_RECENT_INCIDENTS:], incident.message]
-        if incident.action is Action.ROLLBACK:
-            counts.recent_rollbacks = [*counts.recent_rollbacks[1 - _RECENT_ROLLBACKS :], incident.message]
-        if incident.cause is Cause.TRANSIENT:
-            for host in {detail["host"] for detail in incident.details if detail.get("rank") in incident.ranks}:
-                counts.transients_by_host[host] = counts.transients_by_host.get(host, 0) + 1
-        self.metrics({"incidents": counts.incidents})
+        """Count an incident on every rank, and publish it on rank 0."""
+        self._count(incident)
+        self.metrics({"incidents": self.counts.incidents})
         if incident.action is Action.HALT:
             self.before_halt()
         if self._ranks.rank == 0:
-            self._write_incident(incident)
+            self._publish(incident)
 
-    def _write_incident(self, incident: Incident) -> None:
-        outlets, is_alerted = self._outlets, incident.is_alerted
-        record = incident.as_record(run=self.counts.run, start=self._start)
-        self._console.send(incident, lambda: self._advice(incident, self.summarize()))
-        self._is_unsent = True
+    def _count(self, incident: Incident) -> None:
+        counts = self.counts
+        counts.incidents += 1
+        counts.recent_incidents = [*counts.recent_incidents, incident.message][-_RECENT_INCIDENTS:]
+        if incident.action is Action.ROLLBACK:
+            counts.recent_rollbacks = [*counts.recent_rollbacks, incident.message][-_RECENT_ROLLBACKS:]
+        if incident.cause is Cause.TRANSIENT:
+            faulty_hosts = {detail["host"] for detail in incident.details if detail.get("rank") in incident.ranks}
+            for host in faulty_hosts:
+                counts.transients_by_host[host] = counts.transients_by_host.get(host, 0) + 1
+
+    def _publish(self, incident: Incident) -> None:
+        """Send an incident to the console, the log, the user's function, the alerts and the stores."""
+        record = incident.as_record(run=self.counts.run, start=self._start_id)
+        self._console.send(incident, lambda: _advice_for(incident, self.summarize()))
+        self._has_unsent_records = True
         with self.only_warning(f"write {self.path / LOG_NAME}"):
             self._folder.add_record(record)
-        if outlets.on_incident:
+        if self._outlets.on_incident:
             with self.only_warning("call on_incident"):
-                outlets.on_incident(record)
-        if is_alerted and outlets.alerts:
+                self._outlets.on_incident(record)
+
+        if not incident.is_alerted:
+            self._request_uploads(is_urgent=False)
+            return
+        if self._outlets.alerts:
             summary = self.summarize()
-            outlets.alerts.send(incident, self._advice(incident, summary), self._footer(summary))
-        if is_alerted:
-            self.flush()
-        else:
-            self._upload(is_urgent=False)
-
-    def _upload(self, is_urgent: bool) -> None:
-        for uploader in self._uploaders:
-            uploader.request(is_urgent)
-
-    def _footer(self, summary: RunSummary) -> list[str]:
-        return [
-            f"Last good checkpoint: {summary.last_good_checkpoint or 'none has been saved and then trained from'}",
-            f"For the full report, run: lossguard report {self.path}",
-        ]
+            footer = [_checkpoint_line(summary), self._report_line()]
+            self._outlets.alerts.send(incident, _advice_for(incident, summary), footer)
+        self.flush()
 
     def end_with_halt(self, incident: Incident) -> str:
-        """The message to raise, once the log and the alert are out and the checkpoints have been uploaded."""
-        lines = [f"lossguard stopped the run with {incident.cause}: {replace(incident, advice='').message}"]
+        """End the run as halted, and return the message for the exception. Call it on all ranks."""
+        lines = []
         if self._ranks.rank == 0:
-            summary, counts = self.summarize(), self.counts
-            others = [x for x in counts.recent_incidents[:-1] if x not in counts.recent_rollbacks]
-            for title, items in (("Recent incidents", others), ("Rollbacks tried", counts.recent_rollbacks)):
-                lines += [f"{title}:", *(f"  {item}" for item in items)] if items else []
-            checkpoint, report = self._footer(summary)
-            lines += [checkpoint, "What to try: " + " ".join(self._advice(incident, summary)), report]
+            lines = self._describe_halt(incident)
         self.end("halted")
-        # This also holds the other ranks until the log is safe: the launcher ends all when one exits.
+        # The broadcast also makes the other ranks wait for rank 0's uploads. The launcher kills all when one exits.
         message = self._ranks.broadcast("\n".join(map(printable, lines)))
         self.after_halt()
         return message
 
-    def _advice(self, incident: Incident, summary: RunSummary) -> list[str]:
-        return [incident.advice] if incident.advice else advise(incident.cause, summary.facts, incident.details)
+    def _describe_halt(self, incident: Incident) -> list[str]:
+        without_advice = replace(incident, advice="")
+        lines = [f"lossguard stopped the run with {incident.cause}: {without_advice.message}"]
 
-    def flush(self) -> None:
-        if self._ranks.rank == 0:
-            self._write()
-            self._upload(is_urgent=True)
-            self._uploaded_at = time.monotonic()
+        rollbacks = self.counts.recent_rollbacks
+        before_the_halt = self.counts.recent_incidents[:-1]
+        other_incidents = [message for message in before_the_halt if message not in rollbacks]
+        if other_incidents:
+            lines.append("Recent incidents:")
+            lines += [f"  {message}" for message in other_incidents]
+        if rollbacks:
+            lines.append("Rollbacks tried:")
+            lines += [f"  {message}" for message in rollbacks]
 
-    def end(self, status: str | None = None) -> None:
-        """With a `status`, the fit is over. A halt also leaves the fit with an error, and stays a halt."""
-        if status == "failed" and self._run.get("status") != "running":
-            return
-        if status:
-            self._run["status"] = status
-        if self._ranks.rank == 0:
-            self._is_unsent = False
-            self._console.sum_up()
-            self.flush()
-            deadline = time.monotonic() + _PATIENCE
-            for uploader in self._uploaders:
-                uploader.wait(deadline)
-            if self._outlets.alerts:
-                self._outlets.alerts.wait(_PATIENCE)
+        summary = self.summarize()
+        lines.append(_checkpoint_line(summary))
+        lines.append("What to try: " + " ".join(_advice_for(incident, summary)))
+        lines.append(self._report_line())
+        return lines
+
+    def _report_line(self) -> str:
+        return f"For the full report, run: lossguard report {self.path}"
 
     def fail(self, error: BaseException) -> None:
-        """Record the exception that has ended the fit. Any rank may call it alone: it makes no collective."""
-        if self._run.get("status") == "halted":
-            return
+        """Record the exception that has ended the fit. Any rank may call it alone, as it makes no collective."""
+        if self._status == "halted":
+            return  # The exception is the guard's own.
         text = _describe_error(error)
         if self._ranks.rank != 0:
             text += f" (on rank {self._ranks.rank})"
         with self.only_warning(f"write the error in {self.path}"):
             self._folder.add_error(text)
-        self._run["status"] = "failed"
+        self._run_info["status"] = "failed"
         self.end()
 
+    def end(self, status: str | None = None) -> None:
+        """Write everything, and wait for the uploads and alerts. Pass a `status` if the fit is over."""
+        # A halt leaves the fit with an exception too, and must stay a halt.
+        if status == "failed" and self._status != "running":
+            return
+        if status:
+            self._run_info["status"] = status
+        if self._ranks.rank != 0:
+            return
+        self._has_unsent_records = False
+        self._console.print_summary()
+        self.flush()
+        deadline = time.monotonic() + _SECONDS_TO_WAIT
+        for uploader in self._uploaders:
+            uploader.wait(deadline)
+        if self._outlets.alerts:
+            self._outlets.alerts.wait(_SECONDS_TO_WAIT)
+
     def close(self) -> None:
-        """An evaluation outside a fit, or after it, may have left something to send."""
-        if self._is_unsent:
+        """Send what has been recorded since the last fit ended, as by `Trainer.eval()`."""
+        if self._has_unsent_records:
             self.end()
 
-    def _whole_checkpoints(self) -> dict[int, str]:
-        """Return the checkpoints by batch, without one whose save may be what ended the run."""
+    def flush(self) -> None:
+        """Write the files and start to upload them, without waiting for the uploads."""
+        if self._ranks.rank != 0:
+            return
+        self._write_files()
+        self._request_uploads(is_urgent=True)
+        self._last_upload_time = time.monotonic()
+
+    def _request_uploads(self, is_urgent: bool) -> None:
+        for uploader in self._uploaders:
+            uploader.request(is_urgent)
+
+    def _write_files(self) -> None:
+        """Write run.json and the pending rows. If that fails the rows are dropped, so that they cannot pile up."""
+        self._last_write_time = time.monotonic()
+        pending_rows = self._pending_rows
+        self._pending_rows = {HISTORY_NAME: [], MEASUREMENTS_NAME: []}
+        with self.only_warning("list the checkpoints"):
+            self._run_info["checkpoints"] = self._complete_checkpoints()
+        with self.only_warning(f"write the history in {self.path}"):
+            self._folder.update_run_file(self._run_info | asdict(self.summarize()))
+            for name, rows in pending_rows.items():
+                if rows:
+                    self._folder.add_rows(name, rows)
+
+    def _complete_checkpoints(self) -> dict[int, str]:
+        """Return the checkpoints by batch. Leave out that of the batch which failed: its save may be the failure."""
         checkpoints = self.list_checkpoints()
-        if self._run.get("status") == "failed":
-            checkpoints.pop(self._run["batch"], None)
+        if self._status == "failed":
+            checkpoints.pop(self._run_info["batch"], None)
         return checkpoints
 
-    def _write(self) -> None:
-        self._written_at = time.monotonic()
-        rows, self._rows = self._rows, {name: [] for name in self._rows}
-        with self.only_warning("list the checkpoints"):
-            self._run["checkpoints"] = self._whole_checkpoints()
-        with self.only_warning(f"write the history in {self.path}"):
-            self._folder.describe_run({**self._run, **asdict(self.summarize())})
-            for name in rows:
-                if rows[name]:
-                    self._folder.add_rows(name, rows[name])
+
+def _advice_for(incident: Incident, summary: RunSummary) -> list[str]:
+    if incident.advice:
+        return [incident.advice]
+    # A run without incidents never needs this module.
+    from composer_lossguard.reporting.advice import advise
+
+    return advise(incident.cause, summary.facts, incident.details)
+
+
+def _checkpoint_line(summary: RunSummary) -> str:
+    checkpoint = summary.last_good_checkpoint or "none has been saved and then trained from"
+    return f"Last good checkpoint: {checkpoint}"
+
+
+def _describe_error(error: BaseException) -> str:
+    """Return the exception's type and message. Keep both ends of a long one: a DataLoader puts the cause last."""
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if len(text) <= _ERROR_HEAD + _ERROR_TAIL:
+        return text
+    return f"{text[:_ERROR_HEAD]} ... {text[-_ERROR_TAIL:]}"

@@ -4,8 +4,9 @@ from functools import partial
 
 import torch
 
-from composer_lossguard.reporting.advice import Facts, advise
+from composer_lossguard.reporting.advice import advise
 from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.facts import Facts
 from tests.recovery.test_divergence import text_run
 from tests.support.models import wrapped
 from tests.support.training import fault, tells, train

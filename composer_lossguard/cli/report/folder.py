@@ -13,8 +13,8 @@ from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.report.entries import Entry, Episode, as_list, grouped, whole
 from composer_lossguard.cli.report.evaluation import EvalLoss, eval_losses
 from composer_lossguard.errors import InputError
-from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.console import EPISODE_GAP
+from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.folder import HISTORY_NAME, MEASUREMENTS_NAME, RUN_NAME, parse_run_file
 from composer_lossguard.reporting.incidents import parse_line
 from composer_lossguard.utils.text import decode
