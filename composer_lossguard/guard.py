@@ -25,8 +25,8 @@ from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.reporting import alerts
-from composer_lossguard.reporting.advice import Facts
 from composer_lossguard.reporting.console import Notices, describe_options
+from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import Stateful, StoredState

@@ -25,7 +25,7 @@ from composer_lossguard.hosts.saved_checkpoints import saved_checkpoints
 from composer_lossguard.hosts.savers import ComposerSaver, Saver, find_savers
 from composer_lossguard.reporting.folder import LOG_NAME
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, Outlets
-from composer_lossguard.reporting.uploads import Store
+from composer_lossguard.reporting.store import Store
 from composer_lossguard.utils.text import say
 
 _SUBFOLDER = "lossguard"

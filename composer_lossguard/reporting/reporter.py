@@ -17,12 +17,13 @@ from composer_lossguard.reporting.console import Console
 from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.folder import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, Folder
 from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.store import Store
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.reporting.uploads import Store, Uploader
 from composer_lossguard.utils.text import printable, say
 
 if TYPE_CHECKING:
     from composer_lossguard.reporting.alerts import Alerts
+    from composer_lossguard.reporting.uploads import Uploader
 
 T = TypeVar("T")
 
@@ -118,7 +119,7 @@ class IncidentReporter:
         if not counts.run:
             counts.run = self._start_id
         self._folder = Folder(path, counts.run, self._start_id, first_batch, counts.is_from_first_release)
-        self._uploaders = [Uploader(store, self._folder, outlets.sends_batches) for store in outlets.stores]
+        self._uploaders = _create_uploaders(self._folder, outlets)
         self._console = Console()
 
         # What the reporter itself knows for run.json. `summarize` gives the rest.
@@ -294,14 +295,10 @@ class IncidentReporter:
             text += f" (on rank {self._ranks.rank})"
         with self.only_warning(f"write the error in {self.path}"):
             self._folder.add_error(text)
-        self._run_info["status"] = "failed"
-        self.end()
+        self.end("failed")
 
     def end(self, status: str | None = None) -> None:
         """Write everything, and wait for the uploads and alerts. Pass a `status` if the fit is over."""
-        # A halt leaves the fit with an exception too, and must stay a halt.
-        if status == "failed" and self._status != "running":
-            return
         if status:
             self._run_info["status"] = status
         if self._ranks.rank != 0:
@@ -351,6 +348,15 @@ class IncidentReporter:
         if self._status == "failed":
             checkpoints.pop(self._run_info["batch"], None)
         return checkpoints
+
+
+def _create_uploaders(folder: Folder, outlets: Outlets) -> list["Uploader"]:
+    if not outlets.stores:
+        return []
+    # A run whose log stays on its node never needs this module.
+    from composer_lossguard.reporting.uploads import Uploader
+
+    return [Uploader(store, folder, outlets.sends_batches) for store in outlets.stores]
 
 
 def _advice_for(incident: Incident, summary: RunSummary) -> list[str]:

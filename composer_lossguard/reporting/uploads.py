@@ -4,27 +4,14 @@ import math
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from composer_lossguard.reporting.folder import NAMES, Folder
+from composer_lossguard.reporting.store import Store
 from composer_lossguard.utils.text import say
 
 # Each upload sends whole files, so incidents that follow each other closely share one.
 _SECONDS_BETWEEN_UPLOADS = 10
-
-
-@dataclass(frozen=True)
-class Store:
-    """A place that the files are copied to."""
-
-    place: str
-    """Its name in messages."""
-    put: Callable[[str, Path], object]
-    """Stores a local file under a name."""
-    fetch: Callable[[str], bytes | None] | None = None
-    """Returns a stored file's content, or None if it is missing. A store that cannot be read back has no `fetch`."""
 
 
 class Uploader:

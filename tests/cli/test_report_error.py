@@ -9,7 +9,6 @@ import pytest
 import torch
 from composer.utils import dist
 
-from composer_lossguard import LossGuard
 from tests.cli.test_report import HOSTILE, report, summary
 from tests.support.models import regression_batch
 from tests.support.ranks import RanksFailed, on_ranks
@@ -18,19 +17,9 @@ from tests.support.training import FOLDER, At, build, fault, train
 RESUMING = {"save_folder": "saved", "save_interval": "2ba", "autoresume": True}
 
 
-def fit_and_record(trainer):
-    """Fit, and hand whatever leaves the fit to the reporter."""
-    try:
-        trainer.fit()
-    except BaseException as error:
-        guard = next(callback for callback in trainer.state.callbacks if isinstance(callback, LossGuard))
-        guard.worker.reporter.fail(error)
-        raise
-
-
 def survive(trainer):
     with suppress(Exception, KeyboardInterrupt):
-        fit_and_record(trainer)
+        trainer.fit()
 
 
 def raising(error, rank=None):
@@ -99,7 +88,7 @@ def test_the_first_error_on_any_rank_is_kept(is_rank_0_killed):
         waiting = At("batch_start", wait_for_rank_1, [3], rank=0)
         trainer = build(guard={}, callbacks=[waiting, *raising(OSError("cut short"), rank=1)])
         if is_rank_0_killed:
-            fit_and_record(trainer)
+            trainer.fit()
         survive(trainer)
         return dist.get_global_rank()
 
@@ -134,4 +123,4 @@ def test_a_halt_stays_a_halt():
 def test_a_folder_that_cannot_be_written_does_not_hide_the_error():
     Path("taken").write_text("a file where the folder should be")
     with pytest.raises(OSError, match="cut short"):
-        train(guard={"folder": "taken/lossguard"}, callbacks=raising(OSError("cut short")), drive=fit_and_record)
+        train(guard={"folder": "taken/lossguard"}, callbacks=raising(OSError("cut short")))
