@@ -9,24 +9,27 @@ from composer_lossguard.hosts.savers import ComposerSaver
 
 
 def saved_checkpoints(state: State, logger: Logger) -> dict[int, str]:
-    """Return the checkpoints that rotation has left, by batch, as `load_path` takes them. Call it on rank 0."""
-    found = {}
+    """Return the checkpoints that still exist, by batch, as `load_path` takes them. Call it on rank 0."""
+    checkpoints = {}
     for callback in state.callbacks:
         if not isinstance(callback, CheckpointSaver):
             continue
         saver = ComposerSaver(callback, state, logger)
-        for file, timestamp in callback.all_saved_checkpoints_to_timestamp.items():
-            path = os.path.dirname(file) if state.fsdp_sharded_state_dict_enabled else file
-            if saver.store is None and os.path.exists(path):
-                found[int(timestamp.batch)] = path
-            elif saver.store is not None and (name := _remote_name(path, saver.folder)):
-                found[int(timestamp.batch)] = saver.uri(name)
-    return found
+        for path, timestamp in callback.all_saved_checkpoints_to_timestamp.items():
+            if state.fsdp_sharded_state_dict_enabled:
+                path = os.path.dirname(path)  # A sharded checkpoint is a folder.
+            load_path = _load_path(path, saver)
+            if load_path is not None:
+                checkpoints[int(timestamp.batch)] = load_path
+    return checkpoints
 
 
-def _remote_name(staged: str, prefix: str) -> str | None:
-    """Return a checkpoint's name in the store. The saver stages it under that name, in a temporary folder."""
-    start = staged.rfind(f"/{prefix}/")
+def _load_path(local_path: str, saver: ComposerSaver) -> str | None:
+    """Return the path or URI of the checkpoint that was written to `local_path`, or None if it is not there."""
+    if saver.store is None:
+        return local_path if os.path.exists(local_path) else None
+    # The saver stages a remote checkpoint in a temporary folder, under the name that it will have in the store.
+    start = local_path.rfind(f"/{saver.folder}/")
     if start < 0:
         return None  # It belongs to the run that this one was loaded from.
-    return staged[start + 1 :]
+    return saver.uri(local_path[start + 1 :])
