@@ -9,9 +9,9 @@ from composer_lossguard.errors import OptionError
 from composer_lossguard.hosts.algorithms import run_last
 from composer_lossguard.hosts.versions import require_guard_host
 from composer_lossguard.options import sections
+from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.values import parse_options
 from composer_lossguard.sanitizer import Sanitizer
-from composer_lossguard.step.refusals import Setup, require_allowed
 
 
 class _PublicCallback(Callback):

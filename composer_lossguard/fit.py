@@ -12,8 +12,14 @@ from composer import Trainer
 from composer.callbacks import LRMonitor
 from torch import Tensor
 
+from composer_lossguard.core.gradients import GradientCheck, share_gradient_pass
+from composer_lossguard.core.loss_repair import MicrobatchRepair
+from composer_lossguard.core.state_check import StateCheck
+from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, LossError, SetupError
+from composer_lossguard.extra_passes.probe import Probe
+from composer_lossguard.extra_passes.runner import ExtraPasses
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.ranks import Ranks
@@ -43,18 +49,13 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.checkpoints import CheckpointKeeper
-from composer_lossguard.step.extra_pass import ExtraPasses, Probe
-from composer_lossguard.step.gradients import GradientCheck, share_gradient_pass
-from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.rows import name_rows, unwanted_rows
 from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
-from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import GuardedStep, StepExtension, report_or_halt
-from composer_lossguard.step.tokens import TokenCheck
-from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.step.verdict import Judge
+from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from composer import Callback, Event, Logger, State
 
+from composer_lossguard.core.state_check import bad_unsaved_buffers
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
 from composer_lossguard.fit import Fit, GuardState
@@ -33,7 +34,6 @@ from composer_lossguard.reporting.stored_state import Stateful, StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
-from composer_lossguard.step.state_check import bad_unsaved_buffers
 from composer_lossguard.step.step import report_or_halt
 from composer_lossguard.utils.patching import Patches
 

@@ -7,6 +7,7 @@ from composer import Callback, Event, Logger, State
 from composer.utils import dist
 from torch import Tensor
 
+from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
@@ -15,7 +16,6 @@ from composer_lossguard.hosts.versions import require_sanitizer_host
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.reporting.console import Notices
-from composer_lossguard.step.loss_repair import MicrobatchRepair
 from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.utils.patching import Patches
 

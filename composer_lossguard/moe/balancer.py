@@ -28,9 +28,9 @@ from composer_lossguard.moe.legacy_bias import LegacyBias
 from composer_lossguard.moe.padding import real_tokens
 from composer_lossguard.moe.routers import Router, Routing, find_routers
 from composer_lossguard.moe.statistics import RoutingStatistics
+from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import BalancerOptions
 from composer_lossguard.reporting.stored_state import StoredState
-from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.text import counted, say
 

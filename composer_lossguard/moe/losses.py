@@ -7,6 +7,7 @@ from typing import Any
 from composer import State
 from torch import Tensor
 
+from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.hosts import megablocks
 from composer_lossguard.hosts.algorithms import has_balancer
 from composer_lossguard.hosts.composer import composer_model
@@ -14,9 +15,8 @@ from composer_lossguard.moe.aux_loss import AuxLoss, find_aux_weight
 from composer_lossguard.moe.padding import real_tokens
 from composer_lossguard.moe.routers import Router, find_routers
 from composer_lossguard.moe.zloss import RouterZLoss
+from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.step.loss_terms import Loss
-from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 

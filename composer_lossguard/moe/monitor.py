@@ -16,12 +16,12 @@ from composer_lossguard.hosts.stores import open_reporter
 from composer_lossguard.hosts.torch import is_compiled, outside_dispatch_modes
 from composer_lossguard.moe.padding import mask_for, real_tokens
 from composer_lossguard.moe.routers import Router, Routing, find_routers
+from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter
 from composer_lossguard.reporting.stored_state import Stored, StoredState
-from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 _PREFIX = "moe"

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from composer_lossguard.core.loss_terms import TOTAL, Loss
 from composer_lossguard.errors import LossError
 from composer_lossguard.moe.padding import mask_for
 from composer_lossguard.moe.routers import Router, Routing
-from composer_lossguard.step.loss_terms import TOTAL, Loss
 from composer_lossguard.utils.patching import Patches
 
 ZLOSS = "router_zloss"

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.hosts import foundry, megablocks
 from composer_lossguard.hosts.transformers import is_model_output
 from composer_lossguard.moe.aux_loss import AUX_LOSS, aux_loss_of, find_aux_weight
@@ -15,7 +16,6 @@ from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.setup_rules import Mistake
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step.loss_terms import Loss
 from composer_lossguard.utils.graph import Edge, edges_of, find_uses
 from composer_lossguard.utils.tensors import tensors_in
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
+from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.data.vocabulary import Vocabulary
+from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.hosts.composer import BatchFeed
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
@@ -14,9 +17,6 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.curves import Trend
-from composer_lossguard.step.extra_pass import Probe
-from composer_lossguard.step.loss_terms import Loss
-from composer_lossguard.step.tokens.vocabulary import Vocabulary
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
 

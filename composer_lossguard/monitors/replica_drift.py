@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from composer_lossguard.core.state_check import local_weights
 from composer_lossguard.hosts import foundry, fsdp
 from composer_lossguard.hosts.torch import clean_name, unsynchronised_parameters
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step.state_check import local_weights
 from composer_lossguard.utils.text import listed, named_ranks
 
 Place = tuple[int, ...]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.hosts.composer import TOTAL_KEY
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.transformers import logits_of
@@ -19,7 +20,6 @@ from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident
 from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.curves import Curves
-from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.spikes import Spike
 from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.batches import token_ids

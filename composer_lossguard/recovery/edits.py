@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from composer_lossguard.core.state_copy import Weights
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.step.state_copy import Weights
 from composer_lossguard.utils.tensors import local_values
 
 _VALUES, _TENSORS = 8, 256

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
+from composer_lossguard.core.state_check import StateCheck
+from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.monitors.signs import Signs
@@ -23,9 +25,7 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.restore_points import RestorePoint
-from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import StepExtension
-from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, tensors_in

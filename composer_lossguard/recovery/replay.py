@@ -8,16 +8,16 @@ import torch
 from composer import State
 from safetensors.torch import save
 
+from composer_lossguard.core.undo import StepUndo
+from composer_lossguard.extra_passes.runner import ExtraPasses
+from composer_lossguard.extra_passes.trace import Tracer
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step
-from composer_lossguard.step.extra_pass import ExtraPasses
 from composer_lossguard.step.passes import Passes
-from composer_lossguard.step.trace import Tracer
-from composer_lossguard.step.undo import StepUndo
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, tensors_in
 

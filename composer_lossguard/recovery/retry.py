@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from composer_lossguard.core.rank_report import RankReport, Violations, collect
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.recovery.replay import Replayer, save_bad_microbatch
 from composer_lossguard.recovery.row_independence import RowIndependence
@@ -12,7 +13,6 @@ from composer_lossguard.step import messages
 from composer_lossguard.step.attempt import Attempt, Findings, Step, row_by_row
 from composer_lossguard.step.passes import Passes
 from composer_lossguard.step.policy import NONFINITE, StepPolicy
-from composer_lossguard.step.rank_report import RankReport, Violations, collect
 from composer_lossguard.step.rows import leave_out_known_rows
 from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.batches import copy_to_host, deep_copy, has_rows, row_count, take_rows

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from composer_lossguard.data.vocabulary import Vocabulary
+from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.step.extra_pass import Probe
-from composer_lossguard.step.tokens.vocabulary import Vocabulary
 from composer_lossguard.utils.batches import take_rows, token_ids
 
 _ROWS_TRIED = 4

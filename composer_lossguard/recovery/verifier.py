@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.recovery.machine import RecoveryMachine
@@ -14,7 +15,6 @@ from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.policy import StepPolicy
 from composer_lossguard.step.restore_points import RestorePoint
-from composer_lossguard.step.state_check import StateCheck
 from composer_lossguard.step.step import report_or_halt
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from composer_lossguard.data.next_token import label_offset, random_text
+from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.monitors.signs import thinned
 from composer_lossguard.recovery.comparison import Comparison
@@ -18,7 +19,6 @@ from composer_lossguard.recovery.states import Blame
 from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.step.attempt import MicrobatchPlan, Step
 from composer_lossguard.step.curves import Trend
-from composer_lossguard.step.extra_pass import Probe
 from composer_lossguard.step.policy import NONFINITE
 from composer_lossguard.step.restore_points import RestorePoint
 

@@ -9,6 +9,10 @@ import torch
 from composer import Event, Trainer
 from torch import Tensor
 
+from composer_lossguard.core.loss_repair import MicrobatchRepair
+from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.core.state_copy import Buffers, DeviceStorage, StateCopy
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import composer as host
 from composer_lossguard.hosts import fsdp
@@ -16,12 +20,8 @@ from composer_lossguard.hosts.ranks import Ranks, all_equal
 from composer_lossguard.hosts.torch import forget_forward, has_batch_norm
 from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
-from composer_lossguard.step.loss_repair import MicrobatchRepair
-from composer_lossguard.step.loss_terms import Loss
-from composer_lossguard.step.rank_report import Violations
-from composer_lossguard.step.state_copy import Buffers, DeviceStorage, StateCopy
-from composer_lossguard.step.tokens import TokenCheck
 from composer_lossguard.step.verdict import Judge
+from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from composer_lossguard.hosts import composer as composer_host
 from composer_lossguard.hosts import foundry
+from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.step.refusals import Setup, require_allowed
 from composer_lossguard.utils.patching import Patches
 
 

@@ -13,10 +13,10 @@ from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSa
 from torch import nn
 
 from composer_lossguard import LossSanitizer, SetupError
+from composer_lossguard.extra_passes.lockstep import Lockstep
 from composer_lossguard.hosts import composer, fsdp, savers, train_state
 from composer_lossguard.hosts import torch as torch_host
 from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.step.extra_pass import Lockstep
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT

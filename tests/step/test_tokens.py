@@ -10,7 +10,7 @@ from composer.models import HuggingFaceModel
 from torch import nn
 
 from composer_lossguard.options.sections import TokenOptions
-from composer_lossguard.step.tokens import TokenCheck
+from composer_lossguard.tokens.check import TokenCheck
 from tests.support.models import SMALL, VOCABULARY, edited, llama, mpt, token_batch, tokenizer, wrapped
 from tests.support.ranks import on_ranks
 from tests.support.training import assert_same, fault, tells, train

@@ -12,7 +12,7 @@ from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.data.samples import example_fingerprint, fingerprint
 from composer_lossguard.errors import InputError
 from composer_lossguard.hosts import foundry_data
-from composer_lossguard.step.tokens.details import likely_cause
+from composer_lossguard.tokens.details import likely_cause
 from composer_lossguard.utils.text import one_line
 
 _BLOCK_TOKENS = 1 << 15

@@ -11,10 +11,10 @@ from composer_lossguard.data.quarantine import read_quarantine_for
 from composer_lossguard.errors import InputError, OptionError
 from composer_lossguard.hosts import foundry_data
 from composer_lossguard.moe.families import FAMILIES
+from composer_lossguard.options.refusals import Setup, refusals
 from composer_lossguard.options.sections import CALLBACK_OPTIONS, GuardOptions, LossOptions
 from composer_lossguard.options.values import parse_options
 from composer_lossguard.reporting import alerts
-from composer_lossguard.step.refusals import Setup, refusals
 
 _MEGABLOCKS = ("mb_moe", "mb_dmoe")
 _DENSE = (None, "mptmlp", "mptglu", "te_ln_mlp")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.options.sections import TokenOptions
-from composer_lossguard.step.rank_report import Violations
-from composer_lossguard.step.tokens.details import describe_bad_ids
-from composer_lossguard.step.tokens.vocabulary import Vocabulary
+from composer_lossguard.tokens.details import describe_bad_ids
 from composer_lossguard.utils.batches import with_values
 from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.reporting.incidents import MAX_DETAILS
-from composer_lossguard.step.tokens.vocabulary import Vocabulary
 
 _CONTEXT = 8
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.vocabulary import is_known, read_vocabulary
 from composer_lossguard.options.sections import TokenOptions
-from composer_lossguard.step.rank_report import Violations
-from composer_lossguard.step.tokens.known import KnownInputs
-from composer_lossguard.step.tokens.lookups import Lookups
-from composer_lossguard.step.tokens.vocabulary import is_known, read_vocabulary
+from composer_lossguard.tokens.known import KnownInputs
+from composer_lossguard.tokens.lookups import Lookups
 
 
 class TokenCheck:

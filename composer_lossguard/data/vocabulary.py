@@ -13,8 +13,8 @@ from composer_lossguard.errors import SetupError
 from composer_lossguard.hosts import fsdp
 from composer_lossguard.hosts.torch import clean_name, input_hooks
 from composer_lossguard.hosts.transformers import shifts_labels
+from composer_lossguard.options.refusals import unknown_token_problem
 from composer_lossguard.options.sections import TokenOptions
-from composer_lossguard.step.refusals import unknown_token_problem
 
 _TOKEN_TABLE = re.compile(r"wte|shared|embed_in|embed_tokens|(word|tok|token)_emb\w*")
 _POSITION_TABLE = re.compile(r"wpe|position_embeddings|embed_positions|pos_emb\w*")

@@ -10,11 +10,11 @@ from composer.utils import dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from composer_lossguard.core.loss_terms import TOTAL, Loss, RepairContext, TermRepair
 from composer_lossguard.errors import LossError
 from composer_lossguard.hosts import foundry, megablocks, transformers
 from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_of
 from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.step.loss_terms import TOTAL, Loss, RepairContext, TermRepair
 from composer_lossguard.utils.graph import attach
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu, tensors_in

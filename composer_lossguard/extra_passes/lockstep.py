@@ -1,0 +1,73 @@
+"""Runs work that makes collectives in such a way that one rank can fail without leaving the others waiting."""
+
+import zlib
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.hosts.torch import OperatorHooks
+
+T = TypeVar("T")
+
+
+class _AnotherRankFailed(Exception):
+    """Takes a rank out of its work, just before a collective that another rank would never join."""
+
+
+class Lockstep:
+    """Makes the ranks agree before each collective, such as FSDP's or one in a user's loss, that all have reached it.
+
+    A rank that has failed says so in the same all-reduce, wherever the others are, and they all stop there.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        # Allocated now, because a GPU that has just run out of memory could not allocate it.
+        self._message = torch.zeros(3, dtype=torch.int64, device=ranks.device)
+        self._has_stopped = False
+        self.errors: list[str] = []
+        """Why the latest work failed. It is the same on every rank."""
+
+    def run(self, work: Callable[[], T], before_write: Callable[[Tensor], None] = lambda tensor: None) -> T | None:
+        """Return the result of `work`, or None on every rank if it failed on any.
+
+        `before_write` is called with each tensor that the work is about to write to.
+        """
+        self._ranks.meet()
+        self._has_stopped = False
+        self.errors = []
+        result = None
+        own_error = None
+        try:
+            with OperatorHooks(self._before_collective, before_write).applied():
+                result = work()
+        except Exception as error:
+            # Only the text is kept, because the traceback holds the activations.
+            if not self._has_stopped:
+                own_error = f"{type(error).__name__} on rank {self._ranks.rank}: {error}"
+
+        if not self._has_stopped:
+            self._agree_on("the end", has_failed=own_error is not None)
+        if not self._has_stopped:
+            return result
+
+        errors = [error for error in self._ranks.gather(own_error) if error is not None]
+        self.errors = errors or ["the ranks made different collectives"]
+        return None
+
+    def _before_collective(self, name: str) -> None:
+        if not self._has_stopped:
+            self._agree_on(name, has_failed=False)
+        if self._has_stopped:
+            raise _AnotherRankFailed
+
+    def _agree_on(self, next_operation: str, has_failed: bool) -> None:
+        """Stop on every rank if one has failed, or if they are not all about to do the same."""
+        code = zlib.crc32(next_operation.encode())
+        # One all-reduce with MAX gives both the highest code and the lowest.
+        self._message.copy_(torch.tensor([has_failed, code, -code]), non_blocking=True)
+        any_failed, highest_code, negated_lowest_code = self._ranks.highest(self._message)
+        self._has_stopped = bool(any_failed) or highest_code != -negated_lowest_code

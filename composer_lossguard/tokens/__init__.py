@@ -1,0 +1,1 @@
+"""The `tokens` feature: finds the ids and labels that the model cannot index."""
