@@ -1,4 +1,4 @@
-"""`not_training`, by the optimizer's settings: a schedule that has run out, or a decay that erases the weights."""
+"""Reports `not_training` from the optimizer's settings: a schedule that has run out, or too strong a weight decay."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,38 +8,55 @@ from composer_lossguard.monitors.setup_rules import Mistake, erasing_decay
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 
-# A warm restart touches 0 for a step, and a schedule may end a little before its run.
-_STEPS_AT_ZERO, _SHARE_LEFT = 20, 0.05
+# A warm restart touches 0 for a step, so the learning rate must stay there for this many.
+_STEPS_AT_ZERO = 20
+# A schedule may end a little before its run does: by up to this share of the steps so far.
+_TOLERATED_SHARE = 0.05
 
 
 class Schedule(Monitor):
-    """It reads only numbers that every rank has alike."""
+    """Watches the learning rate and the weight decay. They are the same on every rank, so it needs no collective."""
 
     cause = Cause.NOT_TRAINING
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
-        self._has_had_lr, self._steps_at_zero = run.is_resumed, 0
+        # A warm-up begins at 0, which is not the end of the schedule.
+        self._lr_was_positive = run.is_resumed
+        self._steps_at_zero = 0
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if step.count == 1:
-            yield from map(self.incident, self._decays(step.steps_left))
-        self._has_had_lr |= step.lr > 0
-        self._steps_at_zero = self._steps_at_zero + 1 if self._has_had_lr and step.lr <= 0 else 0
-        if self._steps_at_zero == _STEPS_AT_ZERO and step.steps_left > _SHARE_LEFT * step.number:
-            yield self.incident(
-                Mistake(
-                    "schedule has run out",
-                    f"the learning rate has been 0 since batch {step.number + 1 - _STEPS_AT_ZERO}, so the remaining "
-                    f"{step.steps_left:.0f} steps will train nothing",
-                    "Set scheduler.t_max to the length of the run, or shorten max_duration.",
-                )
-            )
+            for mistake in self._check_weight_decay(step.steps_left):
+                yield self.incident(mistake)
 
-    def _decays(self, steps: float) -> Iterator[Mistake]:
+        if step.lr > 0:
+            self._lr_was_positive = True
+            self._steps_at_zero = 0
+        elif self._lr_was_positive:
+            self._steps_at_zero += 1
+
+        has_many_steps_left = step.steps_left > _TOLERATED_SHARE * step.number
+        if self._steps_at_zero == _STEPS_AT_ZERO and has_many_steps_left:
+            yield self.incident(_schedule_has_run_out(step))
+
+    def _check_weight_decay(self, steps_left: float) -> Iterator[Mistake]:
         for optimizer in self.run.train_state.optimizers:
-            if any(kind.__name__.startswith("Decoupled") for kind in type(optimizer).__mro__):
-                for group in optimizer.param_groups:
-                    lr = float(group.get("initial_lr", group["lr"]))
-                    if mistake := erasing_decay(lr, group.get("weight_decay", 0), steps):
-                        yield mistake
+            is_decoupled = any(base.__name__.startswith("Decoupled") for base in type(optimizer).__mro__)
+            if not is_decoupled:
+                continue
+            for group in optimizer.param_groups:
+                peak_lr = float(group.get("initial_lr", group["lr"]))
+                mistake = erasing_decay(peak_lr, group.get("weight_decay", 0), steps_left)
+                if mistake is not None:
+                    yield mistake
+
+
+def _schedule_has_run_out(step: TakenStep) -> Mistake:
+    first_batch_at_zero = step.number + 1 - _STEPS_AT_ZERO
+    return Mistake(
+        "schedule has run out",
+        f"the learning rate has been 0 since batch {first_batch_at_zero}, so the remaining "
+        f"{step.steps_left:.0f} steps will train nothing",
+        "Set scheduler.t_max to the length of the run, or shorten max_duration.",
+    )
