@@ -1,1 +1,1 @@
-"""Samples of the dataset: knowing one by its content or its position, and keeping it out of training."""
+"""Identifies the samples of a dataset, by position or by content, and keeps bad ones out of training."""

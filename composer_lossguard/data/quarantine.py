@@ -1,4 +1,4 @@
-"""The quarantine file: samples that are never trained on, as text that a person can edit."""
+"""Reads and writes the quarantine file, which lists samples that are never trained on. A person may edit it."""
 
 import re
 from collections.abc import Iterable
@@ -8,31 +8,34 @@ from pathlib import Path
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import decode, printable
 
-_HEAD = """\
+_HEADER = """\
 # Samples that are never trained on, for `rows.quarantine`. A line holds a sample's index in the dataset, the
 # fingerprint of its tokens, or both. Add a line with just an index, or delete one, as you see fit.
 """
-_SPOT_CHECKS = 4
 _ENTRY = re.compile(r"(?P<sample>\d+)?\s*(?:fp:(?P<fingerprint>[0-9a-f]{16}))?", re.ASCII)
+_SPOT_CHECKS = 4
 
 
 @dataclass(frozen=True)
 class QuarantineEntry:
-    """One line of a quarantine file: a sample, by its index or its fingerprint."""
+    """One line of a quarantine file: a sample, by its position in the dataset, its fingerprint, or both."""
 
     sample: int | None
     fingerprint: str | None
     remark: str = ""
 
     def as_line(self) -> str:
-        sample = "" if self.sample is None else f"{self.sample} "
-        fingerprint = f"fp:{self.fingerprint} " if self.fingerprint else ""
-        return f"{sample}{fingerprint} # {printable(self.remark, 200)}\n"
+        line = ""
+        if self.sample is not None:
+            line += f"{self.sample} "
+        if self.fingerprint:
+            line += f"fp:{self.fingerprint} "
+        return f"{line} # {printable(self.remark, 200)}\n"
 
 
 @dataclass(frozen=True)
 class Quarantine:
-    """What a quarantine file holds."""
+    """The content of a quarantine file."""
 
     dataset: str | None
     """Describes the dataset that the file was made for."""
@@ -40,75 +43,104 @@ class Quarantine:
 
     @property
     def samples_to_read(self) -> list[tuple[int, str | None]]:
-        """Each sample that lacks a fingerprint, and a few with theirs. Reading one may download its shard."""
-        bare: list[tuple[int, str | None]] = []
-        spot_checks: list[tuple[int, str | None]] = []
+        """The samples that a run reads from the dataset at its start, each with the fingerprint that the file states.
+
+        A sample without a fingerprint must be read to get one. Only a few of the others are read, to check that the
+        file fits the dataset, because reading a sample may download its shard.
+        """
+        without_fingerprint: list[tuple[int, str | None]] = []
+        with_fingerprint: list[tuple[int, str | None]] = []
         for entry in self.entries:
             if entry.sample is None:
                 continue
             if entry.fingerprint:
-                spot_checks.append((entry.sample, entry.fingerprint))
+                with_fingerprint.append((entry.sample, entry.fingerprint))
             else:
-                bare.append((entry.sample, None))
-        return bare + spot_checks[:_SPOT_CHECKS]
+                without_fingerprint.append((entry.sample, None))
+        return without_fingerprint + with_fingerprint[:_SPOT_CHECKS]
 
 
 def describe_dataset(size: int) -> str:
+    """Return the words by which a quarantine file names the dataset that it was made for."""
     return f"{size} samples"
 
 
 def read_quarantine(path: Path) -> Quarantine:
+    """Parse a quarantine file. Raise InputError if it cannot be read, or has a line that is not an entry."""
     try:
         lines = decode(path.read_bytes()).splitlines()
     except OSError as error:
         raise InputError(f"the quarantine file {path} cannot be read: {error.strerror}") from None
-    dataset, entries = None, []
-    for number, line in enumerate(lines, 1):
+
+    dataset = None
+    entries = []
+    for number, line in enumerate(lines, start=1):
         content, _, remark = line.partition("#")
         content = " ".join(content.lower().split())
+        if not content:
+            continue
         if content.startswith("dataset:"):
             dataset = content.removeprefix("dataset:").strip()
-        elif not (entry := _ENTRY.fullmatch(content)):
+            continue
+        match = _ENTRY.fullmatch(content)
+        if match is None:
             raise InputError(
                 f"line {number} of the quarantine file {path} holds {printable(repr(content), 60)}. It should hold "
                 "one sample's index, such as 37, or fp: and a fingerprint of 16 digits"
             )
-        elif content:
-            sample = int(entry["sample"]) if entry["sample"] else None
-            entries.append(QuarantineEntry(sample, entry["fingerprint"], remark.strip()))
+        sample = int(match["sample"]) if match["sample"] else None
+        entries.append(QuarantineEntry(sample, match["fingerprint"], remark.strip()))
     return Quarantine(dataset, entries)
 
 
 def read_quarantine_for(path: Path, size: int | None) -> Quarantine:
-    """Read the file, and raise InputError if it does not fit a dataset of this size, which is None if unknown."""
+    """Parse a quarantine file, and raise InputError if it does not fit a dataset of this size, if that is known."""
     quarantine = read_quarantine(path)
     if size is None:
         return quarantine
-    here = describe_dataset(size)
-    if quarantine.dataset and quarantine.dataset != here:
-        raise InputError(f"{path} was made for another dataset: it has {quarantine.dataset}, and this one {here}")
+    dataset = describe_dataset(size)
+    if quarantine.dataset and quarantine.dataset != dataset:
+        raise InputError(f"{path} was made for another dataset: it has {quarantine.dataset}, and this one {dataset}")
     for sample, _ in quarantine.samples_to_read:
         if sample >= size:
-            raise InputError(f"{path} names sample {sample}, and the dataset has only {here}")
+            raise InputError(f"{path} names sample {sample}, and the dataset has only {dataset}")
     return quarantine
 
 
 def write_quarantine(path: Path, dataset: str | None, entries: Iterable[QuarantineEntry]) -> int:
-    """Adds to a file that is there, so that what a person wrote stays. Returns how many are new."""
-    old = read_quarantine(path) if path.exists() else Quarantine(dataset, [])
-    if dataset and old.dataset and dataset != old.dataset:
-        raise InputError(
-            f"{path} was made for a dataset of {old.dataset}, and this one has {dataset}. Name another file"
-        )
-    known = {name for entry in old.entries for name in (entry.sample, entry.fingerprint)} - {None}
-    lines = []
-    for entry in entries:
-        if (entry.fingerprint if entry.sample is None else entry.sample) not in known:
-            known |= {entry.sample, entry.fingerprint} - {None}
-            lines.append(entry.as_line())
-    head = _HEAD + (f"dataset: {dataset}\n" if dataset else "")
+    """Append the entries that the file lacks, and return their number. What a person wrote in it is kept."""
     if path.exists():
-        head = decode(path.read_bytes()).rstrip("\r\n") + "\n"
+        existing = read_quarantine(path)
+        if dataset and existing.dataset and dataset != existing.dataset:
+            raise InputError(
+                f"{path} was made for a dataset of {existing.dataset}, and this one has {dataset}. Name another file"
+            )
+        text = decode(path.read_bytes()).rstrip("\r\n") + "\n"
+    else:
+        existing = Quarantine(dataset, [])
+        text = _HEADER
+        if dataset:
+            text += f"dataset: {dataset}\n"
+
+    new_entries = _not_yet_listed(entries, existing.entries)
+    text += "".join(entry.as_line() for entry in new_entries)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(head + "".join(lines), encoding="utf-8")
-    return len(lines)
+    path.write_text(text, encoding="utf-8")
+    return len(new_entries)
+
+
+def _not_yet_listed(entries: Iterable[QuarantineEntry], listed: list[QuarantineEntry]) -> list[QuarantineEntry]:
+    """Return the entries that are new, each once. An entry is known by its sample, or else by its fingerprint."""
+    samples = {entry.sample for entry in listed}
+    fingerprints = {entry.fingerprint for entry in listed}
+    new_entries = []
+    for entry in entries:
+        if entry.sample is not None:
+            is_listed = entry.sample in samples
+        else:
+            is_listed = entry.fingerprint in fingerprints
+        if not is_listed:
+            new_entries.append(entry)
+            samples.add(entry.sample)
+            fingerprints.add(entry.fingerprint)
+    return new_entries

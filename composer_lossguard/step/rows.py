@@ -5,8 +5,9 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.repetition import longest_repeat
-from composer_lossguard.data.samples import Samples, real_tokens, row_fingerprints
+from composer_lossguard.data.samples import Samples
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
