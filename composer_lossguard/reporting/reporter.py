@@ -33,7 +33,7 @@ _RECENT_ROLLBACKS = 8
 _ROWS_PER_WRITE = 100
 _SECONDS_PER_WRITE = 30
 _SECONDS_PER_UPLOAD = 300
-# The end of a run waits this long for the uploads, and as long again for the alerts.
+# The end of a run waits this long for the uploads.
 _SECONDS_TO_WAIT = 10
 # Of a long error message, this many characters are kept from its start and from its end.
 _ERROR_HEAD = 600
@@ -310,7 +310,7 @@ class IncidentReporter:
         for uploader in self._uploaders:
             uploader.wait(deadline)
         if self._outlets.alerts:
-            self._outlets.alerts.wait(_SECONDS_TO_WAIT)
+            self._outlets.alerts.wait()
 
     def close(self) -> None:
         """Send what has been recorded since the last fit ended, as by `Trainer.eval()`."""

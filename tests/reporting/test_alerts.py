@@ -3,12 +3,15 @@
 import json
 import logging
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from composer_lossguard import LossGuard, OptionError, SetupError
+from composer_lossguard.reporting import alerts as alerts_module
 from composer_lossguard.reporting.alerts import Alerts
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -26,14 +29,20 @@ def hook(monkeypatch):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.may_answer.wait(30)
             server.posts.append(body)
-            self.send_response(server.status, self.path)
+            status = server.first_statuses.pop(0) if server.first_statuses else server.status
+            self.send_response(status, self.path)
+            self.send_header("Retry-After", server.retry_after)
             self.end_headers()
 
         def log_message(self, *_):
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.posts, server.status, server.may_answer = [], 200, threading.Event()
+    server.posts = []
+    server.first_statuses = []
+    server.status = 200
+    server.retry_after = "0"
+    server.may_answer = threading.Event()
     server.may_answer.set()
     monkeypatch.setenv("HOOK", f"http://127.0.0.1:{server.server_port}/{SECRET}")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -91,9 +100,73 @@ def test_a_variable_that_is_not_set_is_refused_on_every_rank():
 def test_text_from_the_data_can_ping_nobody(hook):
     alerts = Alerts("HOOK", "<!channel>")
     alerts.send(Incident(Cause.LABEL_LEAK, "<!here> <@U123> @everyone <http://a|b>\nThe guard lied"), [], [])
-    alerts.wait(10)
+    alerts.wait()
     (text,) = (post["text"] for post in hook.posts)
     assert "<" not in text and "@everyone" not in text and "\nThe guard lied" not in text
+
+
+def send_one(message="the model can see its labels"):
+    alerts = Alerts("HOOK", "run")
+    alerts.send(Incident(Cause.LABEL_LEAK, message), [], [])
+    alerts.wait()
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the sender would have slept between its attempts."""
+    pauses = []
+    monkeypatch.setattr(alerts_module, "time", SimpleNamespace(monotonic=time.monotonic, sleep=pauses.append))
+    return pauses
+
+
+def test_a_halt_waits_for_the_second_attempt_of_its_alert(hook):
+    hook.first_statuses = [429]
+    run = train(guard=ALERTING, faults=[fault("nan_weight", 1)])
+    first, second = hook.posts
+    assert first == second
+    assert "could not send" not in "".join(run.console)
+
+
+@pytest.mark.parametrize(
+    ("statuses", "retry_after", "expected_pauses", "is_delivered"),
+    [
+        ([429], "3", [3], True),
+        ([429], "Wed, 21 Oct 2026 07:28:00 GMT", [0.5], True),
+        ([500, 503], "0", [0.5, 1], True),
+        ([503] * 9, "0", [0.5, 1, 2], False),
+        ([429], "60", [], False),
+        ([404], "0", [], False),
+    ],
+)
+def test_only_a_temporary_refusal_is_tried_again_and_only_while_a_halt_waits(
+    hook, pauses, caplog, statuses, retry_after, expected_pauses, is_delivered
+):
+    hook.first_statuses = list(statuses)
+    hook.retry_after = retry_after
+    send_one()
+    assert pauses == expected_pauses
+    assert len(hook.posts) == len(expected_pauses) + 1
+    assert (f"HTTP {statuses[-1]}" not in caplog.text) == is_delivered
+
+
+def test_apprise_tries_only_the_service_that_failed_again(hook, pauses, monkeypatch):
+    url = f"json://127.0.0.1:{hook.server_port}"
+    monkeypatch.setenv("HOOK", f"{url}/first, {url}/second")
+    hook.first_statuses = [200, 503]
+    send_one()
+    assert len(hook.posts) == 3
+
+
+def test_only_a_webhook_gets_slacks_escapes(hook, monkeypatch):
+    message = "loss < 1 & norm > 2 <!here> @everyone"
+    send_one(message)
+    monkeypatch.setenv("HOOK", f"json://127.0.0.1:{hook.server_port}")
+    send_one(message)
+    to_webhook, through_apprise = hook.posts
+    assert "loss &lt; 1 &amp; norm &gt; 2" in to_webhook["text"]
+    assert "loss < 1 & norm > 2" in through_apprise["message"]
+    assert "!here" not in through_apprise["message"]
+    assert "@everyone" not in through_apprise["message"]
 
 
 def test_on_incident_gets_each_record_on_rank_0_and_may_fail():
