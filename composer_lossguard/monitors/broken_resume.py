@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
@@ -10,14 +11,18 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.tensors import bounds, tensors_in
 
+# The median loss of so many steps after the load is compared with the level before it.
 _STEPS_COMPARED = 5
-_HIGHER_BY, _SIGMAS = 0.25, 4
+# The loss is too high if it has risen by this share, and by this many times its noise.
+_LOSS_RISE = 0.25
+_LOSS_RISE_SIGMAS = 4
 # The learning rate has jumped if it changes by this share, and by this many times its last change before the save.
-_LR_JUMP, _LR_STEPS = 0.25, 5
+_LR_JUMP = 0.25
+_LR_JUMP_STEPS = 5
 
 
 @dataclass
-class LeftOff(Stored):
+class StateAtSave(Stored):
     """How the run stood at its last save."""
 
     optimized: int | None = None
@@ -29,64 +34,102 @@ class LeftOff(Stored):
 class BrokenResume(Monitor):
     """Compares the first steps after a resume with the last ones before it."""
 
-    cause, Memory = Cause.BROKEN_RESUME, LeftOff
+    cause = Cause.BROKEN_RESUME
+    Memory = StateAtSave
 
-    def __init__(self, run: MonitoredRun, memory: LeftOff) -> None:
+    def __init__(self, run: MonitoredRun, memory: StateAtSave) -> None:
         super().__init__(run, memory)
-        self._level, self._noise = run.trend.level, run.trend.noise
+        self._loss_at_save = run.trend.level
+        self._noise_at_save = run.trend.noise
         self._losses: list[float] = []
 
     def before_save(self) -> None:
-        self.memory.optimized = self._count_optimized()
+        self.memory.optimized = self._count_parameters_with_state()
 
     def at_start(self) -> Iterator[Incident]:
-        if not self.run.is_resumed:
-            return
-        now, saved = self._count_optimized(), self.memory.optimized
-        keeps_state = any("betas" in group or group.get("momentum") for group in self.run.train_state.groups)
-        if now < saved if saved is not None else keeps_state and not now:
-            before = "though the run has taken steps" if saved is None else f"and at the save it had state for {saved}"
+        if self.run.is_resumed:
+            yield from self._check_optimizer_state()
+
+    def after_step(self, step: TakenStep) -> Iterator[Incident]:
+        rates = [float(group.get("lr") or 0) for group in self.run.train_state.groups]
+        next_lr = max(rates, default=0.0)
+        # A schedule may rightly have a milestone at the start of an epoch.
+        if self.run.is_resumed and step.count == 1 and step.batch_in_epoch > 0:
+            yield from self._check_learning_rate(next_lr)
+        self.memory.lrs = [*self.memory.lrs[-1:], next_lr]
+
+        if self.run.is_resumed and step.count <= _STEPS_COMPARED:
+            self._losses.append(step.terms["total"])
+            if step.count == _STEPS_COMPARED:
+                yield from self._check_loss()
+
+    def _check_optimizer_state(self) -> Iterator[Incident]:
+        count = self._count_parameters_with_state()
+        saved_count = self.memory.optimized
+        if saved_count is None:  # The checkpoint was saved without the guard.
+            has_momentum = any(_has_momentum(group) for group in self.run.train_state.groups)
+            is_lost = count == 0 and self.run.ranks.total(has_momentum) > 0
+            evidence = "though the run has taken steps"
+        else:
+            is_lost = count < saved_count
+            evidence = f"and at the save it had state for {saved_count}"
+        if is_lost:
             yield Incident(
                 self.cause,
-                f"after the load, the optimizer has state for {now} parameters, {before}",
-                details=[{"part": "optimizer state", "now": now, "before": saved}],
+                f"after the load, the optimizer has state for {count} parameters, {evidence}",
+                details=[{"part": "optimizer state", "now": count, "before": saved_count}],
                 advice="Check load_ignore_keys, and that the optimizer is that of the saved run.",
             )
 
-    def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        lr = max((float(group.get("lr") or 0) for group in self.run.train_state.groups), default=0.0)
-        # Schedules may rightly have a milestone at the start of an epoch.
-        if self.run.is_resumed and step.count == 1 and step.batch_in_epoch and len(self.memory.lrs) == 2:
-            yield from self._jump_to(lr)
-        self.memory.lrs = [*self.memory.lrs[-1:], lr]
-        if not self.run.is_resumed or step.count > _STEPS_COMPARED:
+    def _check_learning_rate(self, own_lr: float) -> Iterator[Incident]:
+        """Compare rank 0's rate with those that it saved. Ranks may have different rates, and must halt alike."""
+        lr, saved_lrs = self.run.ranks.broadcast((own_lr, self.memory.lrs))
+        if len(saved_lrs) < 2:
             return
-        self._losses.append(step.terms["total"])
-        now = median(self._losses)
-        allowed = max(_HIGHER_BY * self.run.trend.loss_unit(self._level), _SIGMAS * self._noise)
-        if step.count == _STEPS_COMPARED and now - self._level > allowed:
+        earlier_lr, saved_lr = saved_lrs
+        jump = abs(lr - saved_lr)
+        usual_change = abs(saved_lr - earlier_lr)
+        if jump > _LR_JUMP * max(lr, saved_lr) and jump > _LR_JUMP_STEPS * usual_change:
             yield Incident(
                 self.cause,
-                f"after the load, the loss is {now:.4g}, and the run left off at {self._level:.4g}",
-                details=[{"part": "loss", "now": now, "before": self._level}],
-                advice="Check load_ignore_keys, and that the model and the tokenizer are those of the saved run.",
-            )
-
-    def _jump_to(self, lr: float) -> Iterator[Incident]:
-        earlier, saved = self.memory.lrs
-        if abs(lr - saved) > max(_LR_JUMP * max(lr, saved), _LR_STEPS * abs(saved - earlier)):
-            yield Incident(
-                self.cause,
-                f"after the load, the learning rate jumped from {saved:.3g} to {lr:.3g}",
-                details=[{"part": "learning rate", "now": lr, "before": saved}],
+                f"after the load, the learning rate jumped from {saved_lr:.3g} to {lr:.3g}",
+                details=[{"part": "learning rate", "now": lr, "before": saved_lr}],
                 advice="A schedule is stretched to max_duration, so check that it and the scheduler are as they were.",
             )
 
-    def _count_optimized(self) -> int:
-        """Parameters whose optimizer state is not all zeros on some rank."""
-        optimizers = self.run.train_state.optimizers
-        states = [x.state.get(p, {}) for x in optimizers for group in x.param_groups for p in group["params"]]
-        found = [(at, tensor) for at, state in enumerate(states) for key, tensor in tensors_in(state) if key != "step"]
-        extremes = bounds([tensor for _, tensor in found])
-        own = {at for (at, _), pair in zip(found, extremes, strict=True) if any(pair)}
-        return len(set().union(*self.run.ranks.gather(own)))
+    def _check_loss(self) -> Iterator[Incident]:
+        loss = median(self._losses)
+        loss_unit = self.run.trend.loss_unit(self._loss_at_save)
+        allowed_rise = max(_LOSS_RISE * loss_unit, _LOSS_RISE_SIGMAS * self._noise_at_save)
+        if loss - self._loss_at_save > allowed_rise:
+            yield Incident(
+                self.cause,
+                f"after the load, the loss is {loss:.4g}, and the run left off at {self._loss_at_save:.4g}",
+                details=[{"part": "loss", "now": loss, "before": self._loss_at_save}],
+                advice="Check load_ignore_keys, and that the model and the tokenizer are those of the saved run.",
+            )
+
+    def _count_parameters_with_state(self) -> int:
+        """Count the parameters whose optimizer state is not all zeros on some rank."""
+        states = []
+        for optimizer in self.run.train_state.optimizers:
+            for group in optimizer.param_groups:
+                states += [optimizer.state.get(parameter, {}) for parameter in group["params"]]
+
+        tensors = []
+        parameter_indices = []
+        for index, state in enumerate(states):
+            for key, tensor in tensors_in(state):
+                if key != "step":
+                    tensors.append(tensor)
+                    parameter_indices.append(index)
+
+        with_state = set()
+        for index, (low, high) in zip(parameter_indices, bounds(tensors), strict=True):
+            if low != 0 or high != 0:
+                with_state.add(index)
+        return len(set().union(*self.run.ranks.gather(with_state)))
+
+
+def _has_momentum(group: dict[str, Any]) -> bool:
+    return "betas" in group or bool(group.get("momentum"))

@@ -172,6 +172,30 @@ class TestTheSchedule:
         resumed = same(steps, load_path="saved/ep0-ba16-rank0.pt", drive=stopping_at(19))
         assert reasons(resumed, "broken_resume") == found
 
+    @pytest.mark.parametrize(("odd_rank", "halts"), [(0, True), (1, False)])
+    def test_ranks_with_different_rates_after_a_resume_halt_alike(self, odd_rank, halts):
+        def schedule(state):
+            is_odd = dist.get_global_rank() == odd_rank and state.timestamp.batch.value > 4
+            return 0.1 if is_odd else 1.0
+
+        def resume():
+            guard = {"health": {"action": "raise", "ignore": ["replica_drift"]}}
+            train(8, guard=guard, schedulers=schedule, save_folder="saved", save_interval="4ba", drive=stopping_at(5))
+            return train(8, guard=guard, schedulers=schedule, load_path="saved/ep0-ba4-rank{rank}.pt")
+
+        first, second = on_ranks(2, resume)
+        assert str(first.error) == str(second.error)
+        assert ("learning rate jumped" in str(first.error)) == halts
+
+    def test_a_decay_that_only_one_rank_has_halts_all_alike(self):
+        def optimizer(parameters):
+            return DecoupledAdamW(parameters, lr=1e-3, weight_decay=0.1 * dist.get_global_rank())
+
+        guard = {"health": {"action": "raise", "ignore": ["replica_drift"]}}
+        first, second = on_ranks(2, lambda: train(guard=guard, optimizer=optimizer))
+        assert str(first.error) == str(second.error)
+        assert "weight_decay is 0.1" in str(first.error)
+
     @pytest.mark.parametrize(
         ("optimizer", "found"),
         [
