@@ -33,11 +33,10 @@ from composer_lossguard.monitors.runner import Monitors
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.monitors.spike_rows import SpikeRows
 from composer_lossguard.monitors.stability import Stability
-from composer_lossguard.recovery.edits import EditDetector
-from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.manager import RecoveryManager
 from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.retry import StepRetry
+from composer_lossguard.recovery.rollback import RecoveryState
 from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.recovery.snapshots import CheckpointLoader, Snapshots
 from composer_lossguard.recovery.verifier import StateVerifier
@@ -66,7 +65,7 @@ class GuardState:
 
     policy: StepPolicy
     signs: Signs
-    machine: RecoveryMachine
+    recovery: RecoveryState
     monitors: dict[str, Stored]
     work: LostWork
 
@@ -88,7 +87,7 @@ class Fit:
         is_resumed: bool,
     ) -> None:
         self._trainer, self._state, self._ranks, self._guard_state = trainer, trainer.state, ranks, guard_state
-        self._policy, self._options, self._machine = guard_state.policy, guard_state.policy.options, guard_state.machine
+        self._policy, self._options = guard_state.policy, guard_state.policy.options
         self._samples, self._reporter, self._notices, self._patches = samples, reporter, notices, patches
         self.train_state = TrainState(trainer.state)
         self._feed = host.BatchFeed(trainer)
@@ -123,11 +122,10 @@ class Fit:
         self.repair = MicrobatchRepair(self._state, options.loss, moe_terms, patches, announce, fail, ignore_index)
         self.tokens = TokenCheck(train_state.model, options.tokens, self._feed.is_transformed, self._is_compiled)
         self._name_rows = partial(name_rows, self._samples, self.tokens.vocabulary, self._reporter)
-        self._edits = EditDetector(train_state)
         self._gradients = GradientCheck(
             train_state, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device)
         )
-        judge = Judge(train_state, ranks, self._gradients, self._notices, self._name_rows, self._edits.was_edited)
+        judge = Judge(train_state, ranks, self._gradients, self._notices, self._name_rows)
         skips_backward = options.skip_backward and not options.dry_run
         self.passes = Passes(self._trainer, train_state, ranks, self.repair, self.tokens, judge, skips_backward)
         self._undo, self._state_check = StepUndo(train_state, patches), StateCheck(train_state, ranks)
@@ -136,34 +134,22 @@ class Fit:
 
     def _build_recovery(self) -> StepRetry:
         state, train_state, ranks = self._state, self.train_state, self._ranks
-        policy, machine = self._policy, self._machine
+        policy, stored = self._policy, self._guard_state.recovery
         savers, ignore_index = find_savers(state, self._trainer.logger), self._options.tokens.ignore_index
-        self.checkpoints = CheckpointKeeper(savers, machine.points)
+        self.checkpoints = CheckpointKeeper(savers, stored.points)
         loader = CheckpointLoader(CheckpointReader(state, self._trainer.logger, savers), ranks, self._notices)
         self.snapshots = Snapshots(train_state, ranks, loader)
         self._patches.callback(self.snapshots.release)
         replayer = Replayer(state, train_state, ranks, self.passes, self._extra_passes, self._undo)
-        trend, split = policy.curves.trend, self._feed.split
-        probes = WeightProbes(ranks, self._probe, replayer, self.snapshots, trend, split, ignore_index)
+        probes = WeightProbes(ranks, self._probe, self.snapshots, self._feed, ignore_index)
         self._recovery = RecoveryManager(
-            train_state,
-            ranks,
-            policy,
-            machine,
-            self._guard_state.signs,
-            probes,
-            self.snapshots,
-            self._edits,
-            self._state_check,
-            self._undo,
-            self._reporter,
-            self._guard_state.work,
+            train_state, policy, stored, probes, self.snapshots, replayer, self._state_check, self._undo, self._reporter
         )
         self.verifier = StateVerifier(
             train_state,
             ranks,
             policy,
-            machine,
+            stored.points,
             self._recovery,
             self._state_check,
             self.checkpoints,
@@ -256,7 +242,7 @@ class Fit:
             work, self._recovery.is_step_kept, evidence.dropped_rows / max(evidence.rows, 1)
         )
         self.verifier.end_batch()
-        steps_left, lr = self._policy.run_length - self.train_state.batch, self._machine.lr.current
+        steps_left, lr = self._policy.run_length - self.train_state.batch, self._guard_state.recovery.lr.current
         found = self._monitors.after_step(self._step.current, self._state, self.repair, lr, steps_left)
         report_or_halt(self._reporter, found)
 

@@ -24,7 +24,9 @@ from composer_lossguard.moe.legacy_bias import LegacyBiasUse
 from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.recovery.machine import RecoveryMachine
+from composer_lossguard.recovery.lr_backoff import LRBackoff
+from composer_lossguard.recovery.memory import RecoveryMemory
+from composer_lossguard.recovery.rollback import RecoveryState
 from composer_lossguard.reporting import alerts
 from composer_lossguard.reporting.console import Notices, describe_options
 from composer_lossguard.reporting.facts import Facts
@@ -33,6 +35,7 @@ from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReport
 from composer_lossguard.reporting.stored_state import Stateful, StoredState
 from composer_lossguard.step.evaluation import GuardedEvaluation
 from composer_lossguard.step.policy import StepPolicy
+from composer_lossguard.step.restore_points import RestorePoints
 from composer_lossguard.step.setup import require_guardable, require_routing_counts
 from composer_lossguard.step.step import report_or_halt
 from composer_lossguard.utils.patching import Patches
@@ -60,8 +63,8 @@ class Guard(Callback):
         self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
         self._ranks = ranks_of(state)
         self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), Signs()
-        self._machine = machine = RecoveryMachine(self._policy, signs)
-        self._guard_state = GuardState(self._policy, signs, machine, new_memories(), LostWork())
+        self._recovery = recovery = RecoveryState(RecoveryMemory(), RestorePoints(), LRBackoff(), signs, LostWork())
+        self._guard_state = GuardState(self._policy, signs, recovery, new_memories(), recovery.work)
         self._notices = Notices(self._ranks.rank)
         self._patches, self._until_next_event = Patches(), Patches()
         self._asked_rates: list[float] = []
@@ -80,9 +83,9 @@ class Guard(Callback):
             "budgets": self._policy.budgets,
             "curves": self._policy.curves,
             "signs": signs,
-            "recovery": machine.memory,
-            "lr": machine.lr,
-            "restore_points": machine.points,
+            "recovery": recovery.memory,
+            "lr": recovery.lr,
+            "restore_points": recovery.points,
             "records": self._counts,
             "work": self._guard_state.work,
             "moe": self._bias_use,
@@ -114,11 +117,11 @@ class Guard(Callback):
         return reporter
 
     def _summary(self) -> RunSummary:
-        budgets, memory, lr = self._policy.budgets, self._machine.memory, self._machine.lr
+        budgets, memory, lr = self._policy.budgets, self._recovery.memory, self._recovery.lr
         self._facts.good_steps, self._facts.tried = budgets.steps_taken, self._counts.recent_rollbacks
         self._facts.lowered_rate = lr.cap if lr.cap < math.inf else None
         self._facts.is_lr_cleared = memory.is_lr_cleared
-        checkpoint = self._machine.points.last_good_checkpoint(settled=memory.is_diverged)
+        checkpoint = self._recovery.points.last_good_checkpoint(settled=memory.is_diverged)
         lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
         dataset = self._samples.description if self._samples else None
         path, now = checkpoint.path if checkpoint else None, clock(self._state)
@@ -145,7 +148,8 @@ class Guard(Callback):
             )
         self._bias_use.is_in_use = False
         if not self._options.rollback.keep_cut:
-            self._machine.remedies.lift_cuts()
+            self._recovery.lr.set_cut()
+            self._recovery.memory.cut_before = [1.0, math.inf]
         for asked, loaded in zip(self._asked_rates, _rates(state), strict=False):
             if not loaded or asked == loaded:
                 continue
@@ -172,7 +176,7 @@ class Guard(Callback):
         )
         self._note_facts(loaded)
         rolls_back_from = None
-        if self._machine.can_roll_back:
+        if self._options.rollback.max_rollbacks:
             rolls_back_from = self.fit.snapshots.allocate(self._options.rollback.snapshots)
         reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
         self._mention_tokens()
@@ -202,7 +206,7 @@ class Guard(Callback):
         self.fit.verifier.end_fit()
         self._release()
         self.reporter.end("finished")
-        if self._machine.memory.is_diverged:
+        if self._recovery.memory.is_diverged:
             checkpoint = self._summary().last_good_checkpoint
             self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
 

@@ -99,6 +99,8 @@ class Signs(Stored):
 
     history: dict[str, list[list[float]]] = field(default_factory=dict)
     """For each sign, pairs of the weights' age and the value."""
+    loss_levels: list[list[float]] = field(default_factory=list)
+    """Pairs of the weights' age and the level of the loss, at the same times."""
     layers: dict[str, str] = field(default_factory=dict)
     weight_unit: float = math.inf
     """The size of a weight at which a layer keeps the size of its input: 1 over the root of the model's width."""
@@ -138,6 +140,19 @@ class Signs(Stored):
         gap = min(interval, max(_LEAST_GAP, age // 4))
         self.look_at = age + (min(gap, max(_LEAST_GAP, interval // 5)) if self.are_rising else gap)
         return alarms
+
+    def observe_loss(self, age: int, level: float) -> None:
+        """Remember the level of the loss at the time of a reading."""
+        if math.isfinite(level):
+            self.loss_levels = thinned([*self.loss_levels, [age, level]], lambda pair: int(pair[0]))
+
+    def has_loss_stalled(self, share: float, noise: float) -> bool:
+        """Return whether the loss has fallen by less than `noise` over this latest share of the weights' age."""
+        if not self.loss_levels:
+            return False
+        age, level = self.loss_levels[-1]
+        earlier = [earlier_level for then, earlier_level in self.loss_levels if then <= (1 - share) * age]
+        return bool(earlier) and earlier[-1] - level <= noise
 
     def runaway_alarm(self) -> Alarm:
         return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Sign.UPDATE_RATIO))

@@ -197,6 +197,7 @@ class Stability(StepExtension):
         # A small net without attention may rightly grow its weights from 0 to any size.
         has_attention = self._metrics.attention.has_attention
         self._signs.weight_unit = self._metrics.sample.width**-0.5 if has_attention else math.inf
+        self._signs.observe_loss(self._curves.age, self._curves.trend.level)
         alarms = self._signs.observe(self._curves.age, readings, self._interval)
         found = partial(Incident, Cause.INSTABILITY, batch=step.number)
         return [*(found(str(alarm), details=[alarm.detail()], advice=alarm.remedy) for alarm in alarms), *incidents]

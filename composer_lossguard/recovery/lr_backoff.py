@@ -3,59 +3,90 @@
 import math
 from dataclasses import dataclass
 
-from composer_lossguard.recovery.tuning import TUNING
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.step.restore_points import RestorePoint
+
+# Weights that have come through so many steps show that their learning rate is safe.
+_PROVEN_AGE = 40
+# The warm-up after a cut, in steps. Younger weights get a longer one, and none is over a quarter of the run.
+_SHORTEST_WARM_UP = 50
+_LONGEST_WARM_UP = 500
 
 
 @dataclass
 class LRBackoff(Stored):
-    """A cut scales the schedule and may cap it, so a decay keeps its shape.
-
-    A schedule that climbs on past the cap has no shape left to keep. While it does, the rate decays towards the
-    run's end instead, which in a warm-up costs next to nothing.
-    """
+    """A cut of the learning rate. It scales the schedule and may cap it, so a decay keeps its shape."""
 
     scale: float = 1.0
     cap: float = math.inf
     warm_up: int = 1
     warm_up_left: int = 0
     decay: float = 1.0
+    """While the schedule climbs on past the cap it has no shape to keep, and this decays towards the run's end."""
     scheduled: float = 0.0
+    """The schedule's rate in the latest step."""
     current: float = 0.0
+    """The rate that was used in that step."""
     peak: float = 0.0
-    """The highest that the current weights have been trained at."""
+    """The highest rate that the current weights have been trained at."""
 
     @property
     def is_cut(self) -> bool:
+        """Whether the rate is lower than the schedule's."""
         return self.scale < 1 or self.cap < math.inf
 
-    def factor(self, scheduled: float) -> float:
-        return self._scale_for(scheduled) * self.decay * (1 - self.warm_up_left / self.warm_up)
+    @property
+    def after_warm_up(self) -> float:
+        """The rate at this point of the schedule, without the cut's warm-up."""
+        return self.scheduled * self._capped_scale(self.scheduled) * self.decay
 
-    def _scale_for(self, scheduled: float) -> float:
-        return min(self.scale, self.cap / scheduled) if scheduled > 0 else self.scale
+    def factor(self, scheduled: float) -> float:
+        """Return what to multiply the schedule's rate by in the next step."""
+        warm_up_factor = 1 - self.warm_up_left / self.warm_up
+        return self._capped_scale(scheduled) * self.decay * warm_up_factor
+
+    def _capped_scale(self, scheduled: float) -> float:
+        """Return the scale, lowered as far as it takes to keep this rate under the cap."""
+        if scheduled <= 0:
+            return self.scale
+        return min(self.scale, self.cap / scheduled)
 
     def advance(self, scheduled: float, steps_left: float) -> None:
+        """Record a step at this scheduled rate."""
         self.current = scheduled * self.factor(scheduled)
         self.peak = max(self.peak, self.current)
-        if scheduled > self.scheduled and self._scale_for(scheduled) < self.scale:
+        capped_scale = self._capped_scale(scheduled)
+        climbs_past_cap = scheduled > self.scheduled and capped_scale < self.scale
+        if climbs_past_cap:
             self.decay *= 1 - 1 / (steps_left + 2)
-        self.scale, self.scheduled = self._scale_for(scheduled), scheduled
+        self.scale = capped_scale
+        self.scheduled = scheduled
         self.warm_up_left = max(0, self.warm_up_left - 1)
 
-    def cut(self, factor: float, too_high: float | None, restored: RestorePoint, run_length: float) -> None:
-        """`too_high` is a rate that has been shown to do damage. Without one, only the scale is cut."""
+    def cut(self, factor: float, restored: RestorePoint, steps_to_damage: int, run_length: float) -> None:
+        """Lower the rate for a run that has gone back to `restored`, and warm up to the new rate."""
+        has_safe_rate = restored.age >= _PROVEN_AGE and restored.peak_lr > 0
+        if not has_safe_rate:
+            # Damage builds up about in proportion to the rate, so this share of it would last the run.
+            lasting_share = steps_to_damage / run_length
+            factor = min(factor, max(factor**2, lasting_share))
         self.scale *= factor
-        if too_high:
-            # Against the peak, because the rate at a trough of the schedule says nothing about the rest of it.
-            self.cap = min(self.cap, factor * max(too_high, restored.peak_lr))
-            if restored.age >= TUNING.proven_age and restored.peak_lr:
-                self.cap = min(self.cap, restored.peak_lr)
-        longest = min(TUNING.longest_warm_up, run_length / 4)
-        self.warm_up = math.ceil(max(min(TUNING.shortest_warm_up, longest), longest - restored.age))
+
+        # The cap keeps a rising schedule from undoing the cut.
+        if self.peak > 0:
+            self.cap = min(self.cap, factor * self.peak)
+        if has_safe_rate:
+            self.cap = min(self.cap, restored.peak_lr)
+
+        longest = min(_LONGEST_WARM_UP, run_length / 4)
+        shortest = min(_SHORTEST_WARM_UP, longest)
+        self.warm_up = math.ceil(max(shortest, longest - restored.age))
         self.warm_up_left = self.warm_up - 1
 
     def set_cut(self, scale: float = 1.0, cap: float = math.inf) -> None:
-        """To take cuts back."""
-        self.scale, self.cap, self.decay, self.warm_up, self.warm_up_left = scale, cap, 1.0, 1, 0
+        """Replace the cut by an earlier one, or by none."""
+        self.scale = scale
+        self.cap = cap
+        self.decay = 1.0
+        self.warm_up = 1
+        self.warm_up_left = 0

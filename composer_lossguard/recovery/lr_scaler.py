@@ -1,48 +1,86 @@
 """Scales the learning rates while a step runs. Between steps, schedulers, callbacks and checkpoints see their own."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from composer_lossguard.hosts.train_state import TrainState
 
 
-class _Scaled(float):
-    """A rate with the guard's factor in it. So is a multiple of it, which a callback may set inside the step."""
+class _ScaledRate(float):
+    """A rate with the guard's factor in it.
+
+    A multiple of it has this type too. That tells a callback's `lr *= 0.99` inside the step from its `lr = 0.01`.
+    """
 
     def __mul__(self, other: Any) -> Any:
-        return _Scaled(product) if type(product := float(self) * other) is float else product
+        return _as_scaled(float(self) * other)
 
     def __truediv__(self, other: Any) -> Any:
-        return _Scaled(quotient) if type(quotient := float(self) / other) is float else quotient
+        return _as_scaled(float(self) / other)
 
     __rmul__ = __mul__
 
 
+def _as_scaled(value: Any) -> Any:
+    """Mark a Python float as scaled, and return anything else, such as a tensor, as it is."""
+    if isinstance(value, float):
+        return _ScaledRate(value)
+    return value
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    """One value in a parameter group that the guard has scaled."""
+
+    group: dict[str, Any]
+    key: str
+    original: Any
+    scaled: Any
+    factor: float
+
+    def undo(self) -> None:
+        """Take the factor out of the value, unless a callback has since set a rate of its own."""
+        value = self.group[self.key]
+        if value is self.scaled:
+            self.group[self.key] = self.original
+        elif isinstance(value, _ScaledRate):
+            self.group[self.key] = float(value) / self.factor
+
+
 class LRScaler:
-    """`lr_scale` acts as a new `lr`, and a cut as a schedule: decoupled weight decay follows `lr / initial_lr`."""
+    """Applies `lr_scale` as if it were a new `lr`, and a cut as if it were a schedule.
+
+    The two differ because decoupled weight decay follows `lr / initial_lr`.
+    """
 
     def __init__(self, train_state: TrainState, lr_scale: float) -> None:
-        self._train_state, self._lr_scale = train_state, lr_scale
-        self._written: list[tuple[dict[str, Any], str, Any, Any, float]] = []
+        self._train_state = train_state
+        self._lr_scale = lr_scale
+        self._replacements: list[_Replacement] = []
 
     def scheduled(self) -> float:
-        """The highest of the groups' own rates."""
+        """Release the rates, and return the highest of the parameter groups' own."""
         self.release()
-        return max((float(group.get("lr") or 0) for group in self._train_state.groups), default=0.0)
+        rates = [float(group.get("lr") or 0) for group in self._train_state.groups]
+        return max(rates, default=0.0)
 
     def apply(self, cut: float) -> None:
+        """Scale the rates until `release` is called."""
         self.release()
-        for key, factor in (("lr", self._lr_scale * cut), ("initial_lr", self._lr_scale)):
-            if factor == 1:
+        self._scale("lr", self._lr_scale * cut)
+        self._scale("initial_lr", self._lr_scale)
+
+    def _scale(self, key: str, factor: float) -> None:
+        if factor == 1:
+            return
+        for group in self._train_state.groups:
+            original = group.get(key)
+            if original is None:
                 continue
-            for group in self._train_state.groups:
-                if (own := group.get(key)) is not None:
-                    group[key] = _Scaled(own * factor) if isinstance(own, int | float) else own * factor
-                    self._written.append((group, key, own, group[key], factor))
+            group[key] = _as_scaled(original * factor)
+            self._replacements.append(_Replacement(group, key, original, group[key], factor))
 
     def release(self) -> None:
-        while self._written:
-            group, key, own, scaled, factor = self._written.pop()
-            if group[key] is scaled:
-                group[key] = own
-            elif isinstance(group[key], _Scaled):  # any other value is a rate that a callback has set outright
-                group[key] = float(group[key]) / factor
+        """Give the parameter groups their own rates back."""
+        while self._replacements:
+            self._replacements.pop().undo()

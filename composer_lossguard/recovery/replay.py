@@ -31,6 +31,10 @@ class Replayer:
         self._state, self._train_state, self._ranks = state, train_state, ranks
         self._passes, self._extra, self._undo = passes, extra, undo
 
+    def plan(self, step: Step) -> MicrobatchPlan:
+        """Return fresh microbatches for another attempt at the step."""
+        return self._passes.plan(step)
+
     def run_instead(self, step: Step, traces: bool) -> Findings | None:
         """In place of the last attempt, so that the step can be taken from this one."""
         attempt = self._new_attempt(step, traces)

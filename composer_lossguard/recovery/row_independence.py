@@ -44,12 +44,13 @@ class RowIndependence:
         # In eval mode, because dropout would hide the sum.
         losses = self._probe.losses("try rows on their own", [take_rows(batch, x) for x in tried], in_eval_mode=True)
         if losses is None:
+            self.answer = False  # Such a loss may not even accept a single row.
             return False
         has_a_say = len(rows) > 1
         does_not = has_a_say and not adds_up(losses[0], losses[1 : 1 + len(rows)], self._label_counts(batch, rows))
         votes = self._ranks.sum({"cast": has_a_say, "against": does_not})
-        if votes["cast"] and not votes["against"]:
-            self.answer = True
+        if votes["cast"]:
+            self.answer = not votes["against"]
         return bool(self.answer)
 
     def _label_counts(self, batch: Any, rows: list[int]) -> list[int]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.hosts.ranks import Ranks
 from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.recovery.machine import RecoveryMachine
 from composer_lossguard.recovery.manager import RecoveryManager
 from composer_lossguard.recovery.snapshots import CheckpointLoader
 from composer_lossguard.reporting.causes import Action
@@ -14,7 +13,7 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.step.checkpoints import CheckpointKeeper
 from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoint
+from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.step.step import report_or_halt
 
 
@@ -26,25 +25,25 @@ class StateVerifier:
         train_state: TrainState,
         ranks: Ranks,
         policy: StepPolicy,
-        machine: RecoveryMachine,
+        points: RestorePoints,
         recovery: RecoveryManager,
         state_check: StateCheck,
         checkpoints: CheckpointKeeper,
         loader: CheckpointLoader,
         reporter: IncidentReporter,
     ) -> None:
-        self._train_state, self._ranks, self._budgets, self._machine = train_state, ranks, policy.budgets, machine
+        self._train_state, self._ranks, self._budgets, self._points = train_state, ranks, policy.budgets, points
         self._recovery, self._state_check, self._checkpoints, self._loader = recovery, state_check, checkpoints, loader
         self._reporter = reporter
         self._buffers_bad_at: int | None = None
 
     def begin_fit(self, loaded: str | None) -> None:
-        batch, points = self._train_state.batch, self._machine.points
+        batch, points = self._train_state.batch, self._points
         # The run has rotated since it wrote this list, or has moved to another machine.
         if paths := [x.path for x in points.checkpoints if x.path and x.can_be_loaded]:
             points.forget_checkpoints(self._loader.missing(paths))
         if loaded and batch and not any(known.batch == batch for known in points.checkpoints):
-            points.add_checkpoint(replace(self._recovery.describe_state(), path=loaded))
+            points.add_checkpoint(replace(self._recovery.rollback.describe_state(), path=loaded))
         self._checkpoints.begin_fit()
         if damage := self._state_check.damage():
             where = f" in the checkpoint {loaded}" if loaded else " before the first step"
@@ -70,18 +69,18 @@ class StateVerifier:
             return None
         before_save()
         self._reporter.flush()
-        return self._recovery.describe_state()
+        return self._recovery.rollback.describe_state()
 
     def end_fit(self) -> None:
         """A run must not exit 0 with weights that the last step ruined, or having skipped most of its data."""
         self._verify(may_heal=False)
-        budgets, memory = self._budgets, self._machine.memory
+        budgets, memory = self._budgets, self._recovery.rollback.memory
         cause = self._recovery.last_skipped_for
         if cause and memory.excused_skips and budgets.steps_taken < budgets.skipped_total:
             text = f"{budgets.skipped_total} of the run's {budgets.steps} steps were skipped for bad data"
             report_or_halt(self._reporter, [Incident(cause, text).decided(self._train_state.batch - 1, Action.HALT)])
         if not (memory.is_diverged or budgets.consecutive_skips):
-            self._machine.points.prove()  # no step will be taken from the final checkpoint
+            self._points.prove()  # no step will be taken from the final checkpoint
             self._checkpoints.release_pins()
 
     def _verify(self, may_heal: bool = True) -> bool:
@@ -97,6 +96,6 @@ class StateVerifier:
         return damage is None or self._recover(damage, max(0, self._train_state.batch - 1))
 
     def _recover(self, damage: Incident, batch: int) -> bool:
-        incident = self._recovery.recover(damage, batch)
+        incident = self._recovery.failures.undo_nonfinite_state(damage, batch)
         report_or_halt(self._reporter, [incident])
         return incident.action is Action.ROLLBACK

@@ -61,6 +61,13 @@ class Incident:
         action = self.would or self.action
         return self.is_urgent or action in (Action.ROLLBACK, Action.HALT) or self.cause.traits.alerts
 
+    def with_detail(self, detail: Detail) -> "Incident":
+        """Return a copy with one more detail. To make room in a full record, one from the middle is left out."""
+        details = [*self.details, detail]
+        while len(details) > MAX_DETAILS:
+            del details[MAX_DETAILS // 2]
+        return replace(self, details=details)
+
     def decided(self, batch: int, action: Action, *reasons: str) -> "Incident":
         """Return a copy with the batch, the action that was taken, and any further reasons for it."""
         all_reasons = [reason for reason in (self.reason, *reasons) if reason]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from composer_lossguard.errors import SetupError
 
-FORMAT = 3
+FORMAT = 4
 Sections = dict[str, dict[str, Any]]
 
 
@@ -81,6 +81,16 @@ def _guard_format_2(sections: Sections) -> Sections:
     }
 
 
+def _guard_format_3(sections: Sections) -> Sections:
+    """Drop the recovery state machine's position. A run that was under suspicion gathers its evidence anew."""
+    obsolete = {"state", "pending", "next_test_at", "baseline_at", "calm_lr", "lr_jumped_at"}
+    obsolete |= {"edited_at", "harmless_edits", "restored_step", "futile_cuts"}
+    recovery = {key: value for key, value in sections["recovery"].items() if key not in obsolete}
+    if sections["recovery"].get("state") == "odd_data":
+        recovery["harder_since"] = sections["recovery"]["pending"]["began"]
+    return {**sections, "recovery": recovery}
+
+
 _RENAMED = {
     "tallied_rows": "recent_rows",
     "tallied_drops": "recent_drops",
@@ -90,6 +100,7 @@ _RENAMED = {
 }
 _FROM_FORMAT_1 = {"loss_guard": _guard_format_1, "moe_monitor": _monitor_format_1}
 _FROM_FORMAT_2 = {"loss_guard": _guard_format_2}
+_FROM_FORMAT_3 = {"loss_guard": _guard_format_3}
 
 
 class StoredState:
@@ -113,6 +124,8 @@ class StoredState:
         if version < 3:
             sections = {name: {k: x for k, x in part.items() if k != "version"} for name, part in sections.items()}
             sections = _FROM_FORMAT_2.get(self._callback, dict)(sections)
+        if version < 4:
+            sections = _FROM_FORMAT_3.get(self._callback, dict)(sections)
         for name, fields in sections.items():
             self._owners[name].load_state_dict(fields)
 

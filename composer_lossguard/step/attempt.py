@@ -111,8 +111,6 @@ class Attempt:
     tracer: Tracer | None = None
     is_search: bool = False
     """It only serves to find bad rows."""
-    kept_microbatch: Any = None
-    """A copy of the first, if the step asks for one."""
     is_backward_skipped: bool = False
     """Under `skip_backward`, once some rank has had a loss that is not finite."""
     losses: LossRecord = field(default_factory=LossRecord)
@@ -148,7 +146,6 @@ class Step:
     is_scaled: bool = False
     """Whether an fp16 loss scaler is at work."""
     scheduled_lr: float = 0.0
-    keeps_microbatch: bool = False
     microbatches: Sequence[Any] | None = None
     """As Composer split the batch."""
     closure: Callable[[Sequence[Any], dict[str, Tensor]], Tensor] = field(init=False)

@@ -1,4 +1,4 @@
-"""What is expected of the loss and the gradient norm, and the divergence rule.
+"""What is expected of the loss and of the gradient norm.
 
 It is plain Python, so that `lossguard scan` runs the very rules that training does.
 """
@@ -6,22 +6,36 @@ It is plain Python, so that `lossguard scan` runs the very rules that training d
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import Any
 
 from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.spikes import Spike, SpikeRule
+from composer_lossguard.step.spikes import SHIFT_STEPS, Spike, SpikeRule
 
 LEVEL_STEPS = 16
+"""The level of a curve is the median of so many values."""
 MIN_STEPS = 8
-# A rise must stand this far out of the noise.
+"""A curve with fewer values has no level."""
+
+# A rise must stand this many standard errors out of the noise.
 _SIGMAS = 4
+# The median difference between two values of normal noise, in standard deviations.
+_MEDIAN_DIFFERENCE = 0.954
+# The standard error of a median of n values is about this many standard deviations, over the root of n.
+_MEDIAN_ERROR = 1.6
+# A loss has fallen once its level is this share below its first value.
+_FALLEN_SHARE = 0.05
 # Near 0 any change is a large ratio, so `loss_unit` is never less than this share of the progress made.
 _SHARE_OF_PROGRESS = 0.4
-# Spikes that probes have put down to the data this often, at about one height, come from a source of their own.
-_TIMES_SEEN, _ALIKE = 3, 0.3
+
+# `spikes: skip` waits out a burst of so many spikes, and then takes them for the data's new level.
+_SKIPPED_SHIFT_STEPS = 8
+# After so many passing spikes whose heights are within this share of each other, they have a source in the data.
+_SOURCE_SPIKES = 3
+_SOURCE_SHARE = 0.3
+_PASSING_SPIKES_KEPT = 12
 
 
 @dataclass
@@ -29,114 +43,170 @@ class Trend(Stored):
     """The level of a loss curve, its noise, and the best level that it has held."""
 
     start: float | None = None
+    """The first value."""
     recent: list[float] = field(default_factory=list)
     level: float = math.nan
     """The median of the latest values, which a burst of spikes does not move."""
     noise: float = 0.0
-    """Of one value. It is taken from neighbours' differences, which a slope hardly inflates."""
+    """The standard deviation of one value. It comes from neighbours' differences, which a slope hardly inflates."""
     best: float = math.inf
     best_doubt: float = 0.0
+    """The standard error of `best`, in units of `noise`."""
     has_fallen: bool = False
     """Whether the level has ever been clearly below the first value."""
+    began_above_zero: bool = False
+    """Whether the first value was clearly positive."""
+
+    @property
+    def has_level(self) -> bool:
+        """Whether there are enough values for `level` and `best`."""
+        return len(self.recent) >= MIN_STEPS
 
     def observe(self, value: float) -> None:
+        """Add a value to the curve, unless it is not finite."""
         if not math.isfinite(value):
             return
         if self.start is None:
             self.start = value
-        self.recent = [*self.recent[1 - 2 * LEVEL_STEPS :], value]
-        if len(self.recent) < MIN_STEPS:
+        self.recent = [*self.recent, value][-2 * LEVEL_STEPS :]
+        if not self.has_level:
             return
+
         count = len(self.recent) // 2
         self.level = median(self.recent[-count:])
-        self.noise = median([abs(b - a) for a, b in pairwise(self.recent)]) / 0.954
-        if len(self.recent) == MIN_STEPS:  # the first value is all there is of the weights that the curve began with
-            self.best, self.best_doubt = self.recent[0], 1.0
-        self.has_fallen |= self.start - self.level > max(_SIGMAS / 2 * self.noise, 0.05 * abs(self.start))
-        doubt = 1.6 / math.sqrt(count)
-        if self.level + _SIGMAS * doubt * self.noise < self._bound(_SIGMAS):
-            self.best, self.best_doubt = self.level, doubt
+        differences = [abs(later - earlier) for earlier, later in pairwise(self.recent)]
+        self.noise = median(differences) / _MEDIAN_DIFFERENCE
+        if self.start - self.level > max(_SIGMAS / 2 * self.noise, _FALLEN_SHARE * abs(self.start)):
+            self.has_fallen = True
 
-    def _bound(self, sigmas: float) -> float:
+        if len(self.recent) == MIN_STEPS:
+            # The first value is all that is known of the weights that the curve began with.
+            self.best = self.recent[0]
+            self.best_doubt = 1.0
+            self.began_above_zero |= self.start > self.noise
+        doubt = _MEDIAN_ERROR / math.sqrt(count)
+        upper_bound = self.level + _SIGMAS * doubt * self.noise
+        if upper_bound < self._upper_bound_of_best(_SIGMAS):
+            self.best = self.level
+            self.best_doubt = doubt
+
+    def _upper_bound_of_best(self, sigmas: float) -> float:
         return self.best + sigmas * self.best_doubt * self.noise
 
     def loss_unit(self, base: float) -> float:
-        """What a rise from `base` is measured against."""
-        return max(abs(base), _SHARE_OF_PROGRESS * ((self.start or 0.0) - base))
+        """Return what a rise from `base` is a share of. That is `base` itself, unless it is near 0."""
+        progress = (self.start or 0.0) - base
+        return max(abs(base), _SHARE_OF_PROGRESS * progress)
 
     def has_risen(self, share: float, sigmas: float = _SIGMAS) -> bool:
-        return self.level > self._bound(sigmas) and self.level - self.best > share * self.loss_unit(self.best)
+        """Return whether the level is this share above its best, and clearly out of the noise."""
+        return self.level > self._upper_bound_of_best(sigmas) and self._is_above_best(self.level, share)
 
-    def steps_above(self, value: float) -> int:
-        """How many of the latest values in a row are. It dates a jump better than the level does."""
-        return sum(1 for _ in takewhile(lambda recent: recent > value, reversed(self.recent)))
+    def has_jumped(self, share: float) -> bool:
+        """Return whether the latest value is this share above the best level, and clearly out of the noise."""
+        if not self.has_level:
+            return False
+        latest = self.recent[-1]
+        return latest > self.best + _SIGMAS * self.noise and self._is_above_best(latest, share)
+
+    def _is_above_best(self, value: float, share: float) -> bool:
+        return value - self.best > share * self.loss_unit(self.best)
+
+    def steps_since_first_above(self, threshold: float) -> int:
+        """Return how many of the values in the level's window came at or after the first that is above this."""
+        window = self.recent[-LEVEL_STEPS:]
+        for index, value in enumerate(window):
+            if value > threshold:
+                return len(window) - index
+        return 0
 
     def begin_again(self) -> None:
-        """Forget the best level, for other data or other weights."""
-        self.load_state_dict({"start": self.start, "has_fallen": self.has_fallen})
+        """Forget the level and the best level, for other data or other weights."""
+        kept = {"start": self.start, "has_fallen": self.has_fallen, "began_above_zero": self.began_above_zero}
+        self.load_state_dict(kept)
 
 
 def has_fallen(losses: Sequence[float], noise: float) -> bool:
-    """Whether a whole curve ends below its start. A fine-tune may make all its progress in its first few rows."""
+    """Return whether a whole curve ends below its start. A curve with no finite value at one end counts as fallen."""
     quarter = max(1, min(len(losses) // 4, 1000))
-    head, tail = ([x for x in part if math.isfinite(x)] for part in (losses[:quarter], losses[-quarter:]))
+    head = [loss for loss in losses[:quarter] if math.isfinite(loss)]
+    tail = [loss for loss in losses[-quarter:] if math.isfinite(loss)]
     if not head or not tail:
         return True
-    falls = ((fmean(head[:count]) - median(tail), count) for count in (1, 3, len(head)))
-    return any(
-        fall > 2.5 * noise * math.sqrt(1 / count + 2 / len(tail)) + 1e-4 * abs(tail[-1]) for fall, count in falls
-    )
+    rounding = 1e-4 * abs(tail[-1])
+    # A fine-tune may make all its progress in its first few steps, so the start is read over three spans.
+    for count in (1, 3, len(head)):
+        fall = fmean(head[:count]) - median(tail)
+        standard_error = noise * math.sqrt(1 / count + 2 / len(tail))
+        if fall > 2.5 * standard_error + rounding:
+            return True
+    return False
 
 
 def ends_above_its_start(losses: Sequence[float]) -> bool:
+    """Return whether the last values of a whole curve are clearly above its first three."""
     finite = [loss for loss in losses if math.isfinite(loss)]
-    first, last = finite[:3], finite[3:][-LEVEL_STEPS:]
+    first = finite[:3]
+    last = finite[3:][-LEVEL_STEPS:]
     return len(last) > 1 and fmean(last) - fmean(first) > 2 * stdev(last)
 
 
 class Curves:
     """The spike rules of the loss and of the gradient norm, and the loss's trend."""
 
-    def __init__(self, options: SpikeOptions) -> None:
+    def __init__(self, options: SpikeOptions, learns_sources: bool) -> None:
+        """With `learns_sources`, spikes that keep coming and passing at one height are put down to the data."""
         self._options = options
+        self._learns_sources = learns_sources
         self.trend = Trend()
         self.age = 0
-        """Steps that these weights have been through."""
-        self._sources: list[float] = []
+        """The number of steps that these weights have been through."""
+        self._passing_spikes: list[float] = []
         self.begin_again()
 
     def begin_again(self) -> None:
-        """For weights whose curves were not kept."""
+        """Start the curves afresh, for weights whose curves were not kept."""
         options = self._options
-        self.loss = SpikeRule(options.window, options.threshold)
-        self.norm = SpikeRule(options.window, options.threshold, logarithmic=True)
+        shift_steps = SHIFT_STEPS
+        if options.action == "skip":
+            shift_steps = _SKIPPED_SHIFT_STEPS
+        self.loss = SpikeRule(options.window, options.threshold, shift_steps=shift_steps)
+        self.norm = SpikeRule(options.window, options.threshold, logarithmic=True, shift_steps=shift_steps)
         self.trend.begin_again()
 
     def observe(self, loss: float, grad_norm: float) -> None:
+        """Add one step to the curves."""
         self.loss.observe(loss)
         self.norm.observe(grad_norm)
         self.trend.observe(loss)
         self.age += 1
+        passed_spike = self.loss.passed_spike
+        if self._learns_sources and passed_spike is not None:
+            self._passing_spikes = [*self._passing_spikes[-_PASSING_SPIKES_KEPT:], passed_spike]
 
     def accept_new_level(self) -> None:
+        """Take the present losses for the ordinary ones."""
         self.loss.accept_episode()
         self.norm.accept_episode()
         self.trend.begin_again()
 
-    def note_source(self, loss: float) -> None:
-        self._sources = [*self._sources[-4 * _TIMES_SEEN :], loss]
-
     def is_known_source(self, spike: Spike) -> bool:
-        return sum(abs(spike.value - loss) <= _ALIKE * abs(loss) for loss in self._sources) >= _TIMES_SEEN
-
-    def _parts(self) -> dict[str, Any]:
-        return {"loss": self.loss, "grad_norm": self.norm, "trend": self.trend}
+        """Return whether spikes of about this height keep coming and passing, as those of a harder source do."""
+        alike = [loss for loss in self._passing_spikes if abs(spike.value - loss) <= _SOURCE_SHARE * abs(loss)]
+        return len(alike) >= _SOURCE_SPIKES
 
     def state_dict(self) -> dict[str, Any]:
-        parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return {**parts, "age": self.age, "sources": list(self._sources)}
+        return {
+            "loss": self.loss.state_dict(),
+            "grad_norm": self.norm.state_dict(),
+            "trend": self.trend.state_dict(),
+            "age": self.age,
+            "sources": list(self._passing_spikes),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._parts().items():
-            part.load_state_dict(state.get(name, {}))
-        self.age, self._sources = state.get("age", 0), list(state.get("sources", []))
+        self.loss.load_state_dict(state.get("loss", {}))
+        self.norm.load_state_dict(state.get("grad_norm", {}))
+        self.trend.load_state_dict(state.get("trend", {}))
+        self.age = state.get("age", 0)
+        self._passing_spikes = list(state.get("sources", []))

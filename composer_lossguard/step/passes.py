@@ -22,7 +22,6 @@ from composer_lossguard.hosts.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
 from composer_lossguard.step.verdict import Judge
 from composer_lossguard.tokens.check import TokenCheck
-from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.patching import Patches
 
 
@@ -61,8 +60,6 @@ class Passes:
         self.current, plan, lookups = attempt, attempt.plan, self._tokens.lookups
         self._is_watched = lookups is not None and lookups.is_new(step.batch)
         self._may_skip_backward = self._skips_backward and not attempt.is_search
-        if step.keeps_microbatch:
-            attempt.kept_microbatch = copy_to_host(plan.microbatches[0])
         with Patches() as during:
             during.callback(self._repair.release)
             during.enter_context(self._counting)

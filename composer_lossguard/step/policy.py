@@ -46,8 +46,6 @@ class Evidence:
     """Bad rows that the attempt still held, and that another could leave out."""
     strains_optimizer: bool = False
     """The gradient is so large that its square might not fit the optimizer's state."""
-    has_edited_weights: bool = False
-    """Something other than the optimizer has written to the weights since the last step."""
     clipped_norm: float | None = None
     """The gradient norm after the run's own clipping."""
 
@@ -151,7 +149,9 @@ class StepPolicy:
 
     def __init__(self, options: GuardOptions) -> None:
         self.options = options
-        self.budgets, self.curves = Budgets(), Curves(options.spikes)
+        self.budgets = Budgets()
+        acts_on_spikes = options.spikes.action in ("clip", "skip") or options.rollback.max_rollbacks > 0
+        self.curves = Curves(options.spikes, learns_sources=acts_on_spikes)
         self.run_length: float = math.inf
         self.droppable: set[Cause] = set()
         """The causes for which a bad row is left out of its step."""
@@ -197,6 +197,10 @@ class StepPolicy:
         if self.loses_too_many_rows(evidence):
             faults |= evidence.dropped_for
         return next((cause for cause in _BY_SEVERITY if cause in faults), None)
+
+    def is_nonfinite(self, evidence: Evidence) -> bool:
+        """Return whether the loss or the gradient is not finite, other than by an fp16 overflow."""
+        return bool(evidence.faults & NONFINITE) and not self._overflows(evidence)
 
     def loses_too_many_rows(self, evidence: Evidence, more: int = 0) -> bool:
         lost = evidence.dropped_rows + more

@@ -51,12 +51,6 @@ class RestorePoints:
         for point in (*self.snapshots, *self.checkpoints):
             point.is_proven = True
 
-    def unsettle_after(self, step: int) -> None:
-        """The oldest that is settled stays so, as the best there is."""
-        for kind in (self.snapshots, self.checkpoints):
-            for point in [point for point in kind if point.is_settled][1:]:
-                point.is_settled = point.step <= step
-
     def add_snapshot(self, new: RestorePoint, capacity: int, since_steps_taken: float) -> bool:
         """One from an unsettled time never displaces the last settled one, while that is within reach."""
         settled = [old for old in self.snapshots if old.is_settled and old.steps_taken >= since_steps_taken]

@@ -56,7 +56,9 @@ def run_length(state: State) -> int | None:
     if duration.unit == TimeUnit.BATCH:
         return int(duration.value)
     if duration.unit == TimeUnit.EPOCH and state.dataloader_len is not None:
-        return int(duration.value) * int(state.dataloader_len)
+        # Earlier epochs may have had another batch size, so count only what is left.
+        epochs_left = int(duration.value) - int(now.epoch)
+        return int(now.batch) + epochs_left * int(state.dataloader_len) - int(now.batch_in_epoch)
     # Tokens and samples: extrapolate from the batches so far. The clock is the same on every rank.
     done = now.get(duration.unit).value if duration.unit in (TimeUnit.TOKEN, TimeUnit.SAMPLE) else 0
     return math.ceil(duration.value * now.batch.value / done) if done else None

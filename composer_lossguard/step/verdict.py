@@ -34,7 +34,6 @@ class Counts(Generic[Number]):
     dropped_rows: Number
     rows: Number
     supervised: Number
-    edited_weights: Number
     messages: Number
     content: Number
     """A checksum of the rows."""
@@ -80,10 +79,7 @@ class Judge:
         gradients: GradientCheck,
         notices: Notices,
         name_rows: Callable[[Step, Sequence[Detail]], list[Detail]],
-        edited_weights: Callable[[], int | Tensor],
     ) -> None:
-        """`edited_weights` says whether something other than the optimizer has written to the weights."""
-        self._edited_weights = edited_weights
         self._scaler, self._ranks = train_state.scaler, ranks
         self._gradients, self._notices, self._name_rows = gradients, notices, name_rows
 
@@ -96,7 +92,6 @@ class Judge:
             dropped_rows=len(step.dropped),
             rows=row_count(step.batch),
             supervised=0 if attempt.has_no_tokens else _any(supervised),
-            edited_weights=self._edited_weights(),
             messages=len(attempt.errors) + len(self._notices.pending),
             content=step.content,
             loss=attempt.logged_losses[TOTAL_KEY].detach(),
@@ -163,7 +158,6 @@ class Judge:
             dropped_rows=int(sums.dropped_rows),
             dropped_for=frozenset(cause for report in reports for cause in report.dropped_for),
             found_rows=sum(report.found_rows for report in reports),
-            has_edited_weights=sums.edited_weights > 0,
             strains_optimizer=self._gradients.largest_safe <= math.sqrt(square) and not bad_gradients,
         )
         incidents = {cause: _MESSAGES[cause](reports) for cause in evidence.faults | evidence.dropped_for}

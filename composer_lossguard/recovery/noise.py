@@ -1,0 +1,80 @@
+"""The fourth reason to roll back: a stretch of noise has ended, and it did harm and taught nothing."""
+
+from composer_lossguard.recovery.rollback import LRCut, Rollback
+from composer_lossguard.recovery.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
+from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.policy import StepPolicy
+
+# Text is noise unless the loss on it is this share lower than on the same tokens in a random order.
+_LEARNT_SHARE = 0.05
+# Noise has done harm if the loss on the data that follows is this share above that of the weights from before it.
+_HARM_SHARE = 0.1
+
+
+class Noise:
+    """Watches much harder data for as long as the model predicts it no better than shuffled tokens.
+
+    The data is trained on meanwhile, because a new language looks like noise until the model begins to learn it.
+    """
+
+    def __init__(self, policy: StepPolicy, rollback: Rollback, probes: WeightProbes) -> None:
+        self._budgets = policy.budgets
+        self._trend = policy.curves.trend
+        self._rollback = rollback
+        self._memory = rollback.memory
+        self._probes = probes
+        self._since_noise: list[ProbedMicrobatch] = []
+        rollback.on_restore.append(self._stop_watching)
+
+    def _stop_watching(self) -> None:
+        self._memory.harder_since = None
+        self._memory.last_noise_step = None
+        self._since_noise = []
+
+    def before_step(self, step: Step) -> None:
+        """While watching, probe whether the step's first microbatch is noise."""
+        if self._memory.harder_since is None:
+            return
+        microbatch = self._probes.first_microbatch(step)
+        shuffled_loss = self._probes.measure_shuffled(microbatch)
+        measured = None
+        if shuffled_loss is not None:
+            measured = self._probes.measure(microbatch)
+        if shuffled_loss is None or measured is None:
+            self._stop_watching()
+        elif measured.loss < (1 - _LEARNT_SHARE) * shuffled_loss:
+            self._since_noise.append(measured)
+        else:
+            self._memory.last_noise_step = self._budgets.steps
+            self._since_noise = []
+
+    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
+        """Once the data is predictable again, roll back if the weights from before the noise do better on it."""
+        first_step = self._memory.harder_since
+        last_step = self._memory.last_noise_step
+        probed = self._since_noise
+        needs_more_probes = len(probed) < MICROBATCHES and self._rollback.steps_left > 0
+        if first_step is None or not probed or needs_more_probes:
+            return incidents
+        self._stop_watching()
+        points = self._rollback.points(first_step)
+        if last_step is None or not points:
+            return incidents
+        comparison = self._probes.compare(probed, points[0])
+        if comparison is None or not comparison.is_worse_by(_HARM_SHARE, self._trend):
+            return incidents
+
+        steps_to_batches = step.number + 1 - self._budgets.steps
+        first_batch = first_step + steps_to_batches
+        last_batch = last_step + steps_to_batches
+        text = (
+            f"batches {first_batch} to {last_batch} hold noise, which taught nothing and raised the loss on other data"
+        )
+        details = [{"signal": "loss", "first_batch": first_batch, "last_batch": last_batch}, comparison.detail("data")]
+        incident = Incident(Cause.SPIKE, text, details=details)
+        outcome = self._rollback.roll_back(incident, step.number, points, LRCut.NEVER)
+        if Action.ROLLBACK not in (outcome.action, outcome.would):
+            outcome = incident.decided(step.number, Action.WARN, outcome.reason)  # The weights still work.
+        return [*incidents, outcome]

@@ -1,0 +1,58 @@
+"""The one microbatch that a healthy run keeps, to tell later whether the weights still cope with the old data."""
+
+from typing import Any
+
+from torch import Tensor
+
+from composer_lossguard.recovery.comparison import Comparison
+from composer_lossguard.recovery.rollback import Rollback
+from composer_lossguard.recovery.weight_probes import WeightProbes
+from composer_lossguard.step.attempt import Step
+from composer_lossguard.step.policy import StepPolicy
+
+# Steps between two copies.
+_INTERVAL = 16
+
+
+class ReferenceMicrobatch:
+    """A microbatch from a recent ordinary step, in host memory, with the loss that it had in training."""
+
+    def __init__(self, policy: StepPolicy, rollback: Rollback, probes: WeightProbes) -> None:
+        self._budgets = policy.budgets
+        self._rollback = rollback
+        self._probes = probes
+        self.data: Any = None
+        """None until a step has been ordinary."""
+        self._training_loss: Tensor | float = 0.0
+        self._due_at = 0
+        self._candidate: Any = None
+
+    def before_step(self, step: Step) -> None:
+        """Copy the step's first microbatch if one is due. The model may write to its input, so this cannot wait."""
+        self._candidate = None
+        if self._budgets.steps >= self._due_at:
+            self._candidate = self._probes.first_microbatch(step)
+
+    def after_step(self, step: Step) -> None:
+        """Make the copy the reference if its step turned out to be ordinary."""
+        if self._candidate is None:
+            return
+        is_whole = step.decision.is_sound and not step.findings.evidence.dropped_rows
+        if is_whole and self._rollback.is_loss_calm:
+            self.data = self._candidate
+            self._training_loss = step.attempt.losses.totals[0]
+        if is_whole:
+            self._due_at = self._budgets.steps + _INTERVAL - 1
+        self._candidate = None
+
+    def compare(self) -> Comparison | None:
+        """Set a probe of the current weights against the loss in training, or return None if that is impossible.
+
+        Algorithms such as MixUp change only the loss in training, so this is never evidence for a rollback.
+        """
+        if self.data is None:
+            return None
+        measured = self._probes.measure(self.data)
+        if measured is None:
+            return None
+        return Comparison([measured.loss], self._probes.mean_over_ranks([self._training_loss]))
