@@ -9,7 +9,7 @@ QUICK = tuple(
     f"tests/{name}"
     for name in (
         *("test_docs", "test_public_interface", "options/", "hosts/", "step/test_policy", "step/test_losses"),
-        *("step/test_skip.py", "step/test_spikes", "recovery/test_machine", "recovery/test_rollback"),
+        *("step/test_skip.py", "step/test_spikes", "recovery/test_rollback"),
         *("monitors/test_mistakes", "moe/test_balancer", "cli/test_scan"),
     )
 )

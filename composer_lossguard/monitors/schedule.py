@@ -15,7 +15,7 @@ _TOLERATED_SHARE = 0.05
 
 
 class Schedule(Monitor):
-    """Watches the learning rate and the weight decay. They are the same on every rank, so it needs no collective."""
+    """Watches the learning rate and the weight decay."""
 
     cause = Cause.NOT_TRAINING
 
@@ -27,8 +27,9 @@ class Schedule(Monitor):
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if step.count == 1:
-            for mistake in self._check_weight_decay(step.steps_left):
-                yield self.incident(mistake)
+            own_mistakes = list(self._check_weight_decay(step.steps_left))
+            for mistakes in self.run.ranks.gather(own_mistakes):
+                yield from map(self.incident, mistakes)
 
         if step.lr > 0:
             self._lr_was_positive = True

@@ -53,7 +53,7 @@ class Alarm:
 
     def __str__(self) -> str:
         where = f" in {self.layer!r}" if self.layer else ""
-        change = "is" if self.value == self.first else f"went from {self.first:.3g} to"
+        change = "reached" if self.value == self.first else f"went from {self.first:.3g} to"
         return f"{_WORDS[self.sign][0]}{where} {change} {self.value:.3g}"
 
     def detail(self) -> Detail:
@@ -154,6 +154,11 @@ class Signs(Stored):
         earlier = [earlier_level for then, earlier_level in self.loss_levels if then <= (1 - share) * age]
         return bool(earlier) and earlier[-1] - level <= noise
 
+    def age_at_current_loss(self) -> float:
+        """Return the age at which the loss was first as low as it is now."""
+        _, level = self.loss_levels[-1]
+        return min(age for age, earlier_level in self.loss_levels if earlier_level <= level)
+
     def runaway_alarm(self) -> Alarm:
         return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Sign.UPDATE_RATIO))
 
@@ -163,7 +168,11 @@ class Signs(Stored):
 
     def _alarm(self, sign: Sign) -> Alarm:
         past = self.history.get(sign.value) or [[0, math.nan]]
-        return Alarm(sign, self.layers.get(sign.value, ""), past[-1][1], past[0][1])
+        layer = self.layers.get(sign.value, "")
+        if sign is Sign.UPDATE_RATIO:  # Huge updates blow the weights up, and so the ratio falls again.
+            peak = max(value for _, value in past)
+            return Alarm(sign, layer, peak, peak)
+        return Alarm(sign, layer, past[-1][1], past[0][1])
 
     def _has_grown(self, sign: Sign, times: float, lately: float = _LEAST_PACE) -> bool:
         """Whether it is that many times its start, and has grown by the factor `lately` of late."""

@@ -125,11 +125,15 @@ class Divergence:
         """Blame the weights or the data, act on that, and return what the user must be told."""
         is_loss_a_measure = self._is_loss_a_measure(suspicion, step)
         points = self._points_to_compare(suspicion)
-        if is_loss_a_measure:
+        if is_loss_a_measure and points:
+            # On much harder data, less trained weights win just by being less sure. So they must win on old data too.
+            probed = suspicion.probed + self._reference.probe()
             for point in points:
-                comparison = self._probes.compare(suspicion.probed, point)
+                comparison = self._probes.compare(probed, point)
                 if comparison is not None and comparison.is_worse_by(self._rollback.far_share / 2, self._trend):
                     return self._roll_back(suspicion, comparison, point, step.number)
+        if points and self._memory.harder_since is None:
+            self._memory.harder_since = suspicion.began  # The data is to blame, so it may be noise.
         if not self._rollback.is_loss_far:
             return None  # It has passed by itself.
 
@@ -137,7 +141,7 @@ class Divergence:
         copes_with_old_data = on_old_data is not None and not on_old_data.is_worse_by(_OLD_DATA_SHARE, self._trend)
         no_point_is_better = is_loss_a_measure and bool(points)
         if copes_with_old_data or no_point_is_better:
-            self._accept_new_level(suspicion)
+            self._policy.curves.accept_new_level()  # The data or the objective has changed.
             return None
 
         self._memory.is_diverged = True
@@ -180,12 +184,6 @@ class Divergence:
             incident = replace(incident, advice=_HOW_TO_SWITCH_OFF)
         self._memory.is_diverged = True  # A rollback clears this.
         return rollback.roll_back(incident, batch, targets, cut)
-
-    def _accept_new_level(self, suspicion: _Suspicion) -> None:
-        """Measure later losses against the present ones, since the data or the objective has changed."""
-        self._policy.curves.accept_new_level()
-        if self._rollback.is_on and self._memory.harder_since is None:
-            self._memory.harder_since = suspicion.began
 
     def _describe(self, suspicion: _Suspicion, blame: str) -> Incident:
         """Return the incident for a loss that has diverged."""

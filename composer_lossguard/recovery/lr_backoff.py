@@ -29,6 +29,8 @@ class LRBackoff(Stored):
     """The rate that was used in that step."""
     peak: float = 0.0
     """The highest rate that the current weights have been trained at."""
+    rate_sum: float = 0.0
+    """The sum of the rates of all steps since the last rollback."""
 
     @property
     def is_cut(self) -> bool:
@@ -55,6 +57,7 @@ class LRBackoff(Stored):
         """Record a step at this scheduled rate."""
         self.current = scheduled * self.factor(scheduled)
         self.peak = max(self.peak, self.current)
+        self.rate_sum += self.current
         capped_scale = self._capped_scale(scheduled)
         climbs_past_cap = scheduled > self.scheduled and capped_scale < self.scale
         if climbs_past_cap:
@@ -63,19 +66,19 @@ class LRBackoff(Stored):
         self.scheduled = scheduled
         self.warm_up_left = max(0, self.warm_up_left - 1)
 
-    def cut(self, factor: float, restored: RestorePoint, steps_to_damage: int, run_length: float) -> None:
+    def cut(self, factor: float, restored: RestorePoint, run_length: float) -> None:
         """Lower the rate for a run that has gone back to `restored`, and warm up to the new rate."""
-        has_safe_rate = restored.age >= _PROVEN_AGE and restored.peak_lr > 0
-        if not has_safe_rate:
-            # Damage builds up about in proportion to the rate, so this share of it would last the run.
-            lasting_share = steps_to_damage / run_length
-            factor = min(factor, max(factor**2, lasting_share))
+        has_safe_rate = restored.age >= _PROVEN_AGE
+        if not has_safe_rate and self.peak > 0:
+            # At this rate, the whole run would move the weights only as far as it took to damage them.
+            lasting_rate = self.rate_sum / run_length
+            factor = min(factor, max(factor**2, lasting_rate / self.peak))
         self.scale *= factor
 
         # The cap keeps a rising schedule from undoing the cut.
         if self.peak > 0:
             self.cap = min(self.cap, factor * self.peak)
-        if has_safe_rate:
+        if has_safe_rate and restored.peak_lr > 0:
             self.cap = min(self.cap, restored.peak_lr)
 
         longest = min(_LONGEST_WARM_UP, run_length / 4)

@@ -70,7 +70,8 @@ class Noise:
         first_batch = first_step + steps_to_batches
         last_batch = last_step + steps_to_batches
         text = (
-            f"batches {first_batch} to {last_batch} hold noise, which taught nothing and raised the loss on other data"
+            f"noise that began at batch {first_batch}, and ended at batch {last_batch} or before, "
+            "taught nothing and raised the loss on other data"
         )
         details = [{"signal": "loss", "first_batch": first_batch, "last_batch": last_batch}, comparison.detail("data")]
         incident = Incident(Cause.SPIKE, text, details=details)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.rollback import Rollback
-from composer_lossguard.recovery.weight_probes import WeightProbes
+from composer_lossguard.recovery.weight_probes import ProbedMicrobatch, WeightProbes
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.policy import StepPolicy
 
@@ -45,14 +45,21 @@ class ReferenceMicrobatch:
             self._due_at = self._budgets.steps + _INTERVAL - 1
         self._candidate = None
 
+    def probe(self) -> list[ProbedMicrobatch]:
+        """Probe the current weights on the reference. The list is empty if there is none, or if the probe fails."""
+        if self.data is None:
+            return []
+        measured = self._probes.measure(self.data)
+        if measured is None:
+            return []
+        return [measured]
+
     def compare(self) -> Comparison | None:
         """Set a probe of the current weights against the loss in training, or return None if that is impossible.
 
         Algorithms such as MixUp change only the loss in training, so this is never evidence for a rollback.
         """
-        if self.data is None:
+        probed = self.probe()
+        if not probed:
             return None
-        measured = self._probes.measure(self.data)
-        if measured is None:
-            return None
-        return Comparison([measured.loss], self._probes.mean_over_ranks([self._training_loss]))
+        return Comparison([probed[0].loss], self._probes.mean_over_ranks([self._training_loss]))

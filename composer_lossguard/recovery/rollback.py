@@ -73,6 +73,7 @@ class Rollback:
         self.memory = stored.memory
         self.schedule = SnapshotSchedule(self._options, policy.budgets)
         self.is_on = self._options.max_rollbacks > 0
+        self.lr_factor = self._options.lr_factor
         self.far_share = self._options.divergence_ratio - 1
         """The share by which a diverged loss is above its best."""
         if policy.options.divergence.action == "ignore":
@@ -245,6 +246,7 @@ class Rollback:
             memory.undone_steps += steps_undone
             memory.is_diverged = False
             stored.lr.peak = point.peak_lr
+            stored.lr.rate_sum = 0.0
             stored.points.forget_after(point)
             stored.work.go_back_to(point.work)
             self._budgets.clear()
@@ -277,7 +279,7 @@ class Rollback:
         detail["lowered_lr_from"] = old_rate
         if self._policy.options.dry_run:
             return f"The learning rate would be lowered from {old_rate:.3g}."
-        lr.cut(self._options.lr_factor, point, steps_to_damage, self._policy.run_length)
+        lr.cut(self._options.lr_factor, point, self._policy.run_length)
         new_rate = lr_scale * lr.after_warm_up
         detail["lowered_lr_to"] = new_rate
         return f"The learning rate was lowered from {old_rate:.3g} to {new_rate:.3g}, with a warm-up."

@@ -6,6 +6,7 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step.attempt import Step
 from composer_lossguard.step.curves import Trend
+from composer_lossguard.step.restore_points import RestorePoint
 
 # The loss has stopped falling if its fall over this latest share of the weights' age is within its noise.
 _STALL_SHARE = 0.25
@@ -29,11 +30,10 @@ class Runaway:
         rollback = self._rollback
         if not (self._signs.have_run_away and step.decision.is_taken) or rollback.is_stopped_dry_run:
             return incidents
-        targets = []
-        for point in rollback.settled_points():
-            if rollback.steps_since(point) <= _AFFORDABLE_SHARE * rollback.steps_left:
-                targets.append(point)
-        if not targets or not self._signs.has_loss_stalled(_STALL_SHARE, self._trend.noise):
+        if not self._signs.has_loss_stalled(_STALL_SHARE, self._trend.noise):
+            return incidents
+        targets = [point for point in rollback.settled_points() if self._can_catch_up_from(point)]
+        if not targets:
             return incidents
 
         alarm = self._signs.runaway_alarm()
@@ -44,3 +44,10 @@ class Runaway:
         # A warning about the same metric in this step would say that training goes on.
         others = [other for other in incidents if other.cause is not Cause.INSTABILITY]
         return [*others, incident]
+
+    def _can_catch_up_from(self, point: RestorePoint) -> bool:
+        """Return whether the rest of the run can make up for a rollback to this point, at the lower rate."""
+        steps_left = self._rollback.steps_left
+        steps_to_regain_loss = (self._signs.age_at_current_loss() - point.age) / self._rollback.lr_factor
+        is_near = self._rollback.steps_since(point) <= _AFFORDABLE_SHARE * steps_left
+        return is_near and steps_to_regain_loss <= steps_left

@@ -97,7 +97,6 @@ def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
     alarms = _details_with("remedy", details)
     alarm_blames_lr = any("learning rate" in str(alarm["remedy"]) for alarm in alarms)
     has_lr_evidence = any(detail.get("lr_evidence") for detail in details)
-    changed_outside_optimizer = any(detail.get("outside_update") for detail in details)
 
     advice = []
     if alarms:
@@ -109,14 +108,12 @@ def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
         )
     elif alarm_blames_lr or has_lr_evidence:
         if not alarms:
-            advice.append("Lower the learning rate: it had jumped, or an early sign was growing, before the loss rose.")
+            advice.append("Lower the learning rate: a stability metric was growing before the loss rose.")
         if facts.tried and facts.option("rollback.lr_factor") == 1:
             advice.append("To have a rollback lower the learning rate, set rollback.lr_factor: 0.25.")
         how_to_lower = _format_tip(LOWER_LR, facts, details)
         if how_to_lower is not None:
             advice.append(how_to_lower)
-    elif changed_outside_optimizer:
-        advice.append("Look at the callbacks and the hardware, since something wrote to the weights between two steps.")
     elif not alarms:
         advice.append(
             "Nothing points at the learning rate, so look at what changed in the data, the model or the optimizer."

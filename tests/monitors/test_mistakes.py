@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from composer.optim import DecoupledAdamW, LinearScheduler
+from composer.utils import dist
 from torch import nn
 
 from tests.support.models import Net, mixtral, qwen_moe, wrapped
@@ -175,7 +176,7 @@ class TestTheSchedule:
     @pytest.mark.parametrize(("odd_rank", "halts"), [(0, True), (1, False)])
     def test_ranks_with_different_rates_after_a_resume_halt_alike(self, odd_rank, halts):
         def schedule(state):
-            is_odd = dist.get_global_rank() == odd_rank and state.timestamp.batch.value > 4
+            is_odd = dist.get_global_rank() == odd_rank and state.timestamp.batch.value >= 4
             return 0.1 if is_odd else 1.0
 
         def resume():

@@ -208,3 +208,18 @@ def test_a_spike_names_the_rows_with_the_highest_loss():
     first, _ = on_ranks(2, lambda: train(61, guard={}, faults=[fault("spike", 60)], model=llama, data=data))
     top = next(detail for detail in first.having(batch=60)[0]["details"] if "row" in detail)
     assert (top["rank"], top["row"], top["text"]) == (1, 5, " ".join(f"w{token}" for token in range(40, 48)))
+
+
+def test_a_failed_trial_of_row_independence_is_not_repeated():
+    trials = []
+
+    def only_whole_microbatches(mse, model, batch):
+        if not model.training:
+            trials.append(len(batch["x"]))
+            raise ValueError("this loss cannot be computed in eval mode")
+        return mse
+
+    data = edited(regression_batch, [1, 3, 5], nan_in_row(2))
+    guarded = train(guard=DROP, model=partial(Net, only_whole_microbatches), data=data)
+    assert guarded.skipped == [1, 3, 5]
+    assert len(trials) == 1

@@ -1,12 +1,16 @@
 """Runs that a rise in the loss could be mistaken for, and the limits of a rollback."""
 
 from functools import partial
+from statistics import fmean, median
 
 import pytest
 import torch
+from composer.algorithms import MixUp
+from composer.models import ComposerClassifier
 from torch.nn.utils import prune
 
-from tests.recovery.test_divergence import PRESET, restored, rolling, run, text_run
+from composer_lossguard.step.setup import run_length
+from tests.recovery.test_divergence import PRESET, comparison_of, corrupt, restored, rolling, run, text_run
 from tests.support.models import Net, edited, llama, regression_batch, token_batch
 from tests.support.training import At, assert_same, fault, stopping_at, train
 
@@ -102,26 +106,65 @@ def test_who_inherits_a_cut(guard, loading, keeps_cut):
     assert (second.metrics["lossguard/lr_scale"][0] < 1) == keeps_cut
 
 
-class Memorising(Net):
-    """Its loss is its one weight, which every update makes worse, and a half less on a batch that it was trained on."""
+def test_a_rise_by_less_than_the_divergence_ratio_is_left_alone():
+    def shrink(state):
+        for weight in state.model.parameters():
+            weight.data.mul_(0.8)
 
-    def __init__(self):
-        super().__init__()
-        self.level, self.trained_on = torch.nn.Parameter(torch.tensor(5.0)), set()
-
-    def loss(self, outputs, batch):
-        key = float(batch["x"].sum())
-        is_memorised = key in self.trained_on and self.level > 5
-        if torch.is_grad_enabled():
-            self.trained_on.add(key)
-        value = self.level.detach() * (0.5 if is_memorised else 1) + 0.01 * batch["x"].mean()
-        return value - (self.level - self.level.detach()) + 0 * outputs.sum()
+    same = partial(text_run, 100, 0.01, callbacks=[At("batch_start", shrink, [70])])
+    guarded = same(guard={**PRESET, "spikes": "warn"})
+    assert 1.1 * fmean(guarded.losses[60:70]) < max(guarded.losses[70:75])
+    assert_same(guarded, same())
 
 
-def test_weights_that_memorise_each_batch_are_not_cleared_by_that():
-    def with_labels(index):
-        return {**regression_batch(index), "labels": torch.zeros(8, 1).long()}
+def test_mixup_is_left_alone():
+    def classes(index):
+        x = regression_batch(index, rows=32)["x"]
+        return [x, x.argmax(1)]
 
-    sgd = partial(torch.optim.SGD, lr=0.03)
-    guarded = train(45, guard=PRESET, model=Memorising, data=with_labels, optimizer=sgd, device_train_microbatch_size=8)
-    assert restored(guarded)[0] == 0 and guarded.metrics["lossguard/lr_scale"][-1] < 1
+    def classifier():
+        return ComposerClassifier(torch.nn.Linear(4, 4), num_classes=4)
+
+    def same(**options):
+        adam = partial(torch.optim.Adam, lr=0.1)
+        settings = {"data": classes, "optimizer": adam, "device_train_microbatch_size": 32}
+        return train(200, model=classifier, algorithms=[MixUp()], **settings, **options)
+
+    guarded = same(guard=PRESET)
+    assert max(guarded.losses[100:]) > 1.5 * median(guarded.losses[100:])
+    assert not restored(guarded)
+
+
+def test_a_kernel_that_writes_nan_gradients_is_not_the_learning_rate():
+    def break_kernel(state):
+        state.model.head.weight.register_hook(lambda gradient: gradient * torch.nan)
+
+    guarded = run(guard=PRESET, callbacks=[At("batch_start", break_kernel, [1])])
+    assert guarded.error.cause == "nonfinite_grad"
+    assert set(guarded.metrics["lossguard/lr_scale"]) == {1}
+    assert "learning rate was" not in str(guarded.error)
+
+
+def test_steps_that_fail_only_with_the_trained_weights_lower_the_rate_though_rows_are_searched():
+    def nan_once_grown(mse, model, batch):
+        return mse * torch.nan if model.head.weight.abs().max() > 1 else mse
+
+    adam = partial(torch.optim.Adam, lr=1.0)
+    guarded = train(60, guard=PRESET, model=partial(Net, nan_once_grown), optimizer=adam)
+    first, second = guarded.having(action="rollback")[:2]
+    assert comparison_of(first)["blame"] == "weights"
+    assert "learning rate was lowered" in second["message"]
+
+
+def test_a_restart_under_suspicion_still_rolls_back():
+    same = partial(run, guard=rolling(), save_folder="saved", save_interval="5ba", autoresume=True)
+    same(callbacks=corrupt(52), drive=stopping_at(56))
+    assert restored(same(keep_log=True)) == [50]
+
+
+def test_the_length_of_a_run_in_epochs_is_right_after_a_resume_with_another_batch_size():
+    lengths = []
+    watch = At("batch_start", lambda state: lengths.append(run_length(state)))
+    train(16, guard={}, max_duration="2ep", save_folder="saved", save_interval="1ep")
+    resumed = train(4, guard={}, max_duration="4ep", load_path="saved/ep2-ba32-rank0.pt", callbacks=[watch])
+    assert set(lengths) == {resumed.batches} == {40}

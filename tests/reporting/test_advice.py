@@ -56,7 +56,7 @@ def test_what_is_already_on_is_not_suggested():
 def test_a_cut_is_suggested_only_with_evidence_against_the_learning_rate():
     facts = Facts({"rollback": {"max_rollbacks": 1, "lr_factor": 1}}, tried=["a rollback"])
     for cause in (Cause.NONFINITE_LOSS, Cause.NONFINITE_STATE, Cause.DIVERGENCE):
-        assert "lr_factor" not in " ".join(advise(cause, facts, [{"outside_update": True}]))
+        assert "lr_factor" not in " ".join(advise(cause, facts, [{"blame": "weights"}]))
     assert "rollback.lr_factor: 0.25" in " ".join(advise(Cause.DIVERGENCE, facts, [{"lr_evidence": True}]))
 
 

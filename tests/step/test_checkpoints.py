@@ -246,6 +246,23 @@ def test_state_of_format_2_resumes_with_its_cut_and_its_spent_rollback():
     )
 
 
+@pytest.mark.parametrize("recovery_state", ["healthy", "suspect", "odd_data", "probation", "halted"])
+def test_state_of_format_3_resumes_in_any_recovery_state(recovery_state):
+    states = json.loads((FORMATS / "states_v3.json").read_text())
+    stored = states["odd_data" if recovery_state == "suspect" else recovery_state]
+    stored["sections"]["recovery"]["state"] = recovery_state
+    steps = stored["sections"]["budgets"]["steps"]
+    train(steps, save_folder="checkpoints", save_interval=f"{steps}ba")
+    checkpoint = torch.load("checkpoints/latest-rank0.pt", weights_only=False)
+    checkpoint["state"]["algorithms"] = [("LossGuardAlgorithm", stored)]
+    torch.save(checkpoint, "third.pt")
+
+    resumed = train(steps + 20, guard={"preset": "unattended"}, load_path="third.pt")
+    assert resumed.error is None
+    assert set(resumed.metrics["lossguard/rollbacks"]) == {stored["sections"]["recovery"]["rollbacks"]}
+    assert (resumed.metrics["lossguard/lr_scale"][-1] < 1) == (stored["sections"]["lr"]["scale"] < 1)
+
+
 def test_a_run_of_the_first_release_resumes_with_its_files():
     train(14, guard={}, **SAVING)
     checkpoint = torch.load("checkpoints/ba14-rank0.pt", weights_only=False)

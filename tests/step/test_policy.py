@@ -1,4 +1,4 @@
-"""What becomes of a step, decided without a Trainer. tests/recovery/test_machine.py has the rollbacks."""
+"""What becomes of a step, decided without a Trainer."""
 
 import pytest
 from hypothesis import given, settings
