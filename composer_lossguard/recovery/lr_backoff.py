@@ -29,8 +29,6 @@ class LRBackoff(Stored):
     """The rate that was used in that step."""
     peak: float = 0.0
     """The highest rate that the current weights have been trained at."""
-    rate_sum: float = 0.0
-    """The sum of the rates of all steps since the last rollback."""
 
     @property
     def is_cut(self) -> bool:
@@ -57,7 +55,6 @@ class LRBackoff(Stored):
         """Record a step at this scheduled rate."""
         self.current = scheduled * self.factor(scheduled)
         self.peak = max(self.peak, self.current)
-        self.rate_sum += self.current
         capped_scale = self._capped_scale(scheduled)
         climbs_past_cap = scheduled > self.scheduled and capped_scale < self.scale
         if climbs_past_cap:
@@ -69,10 +66,8 @@ class LRBackoff(Stored):
     def cut(self, factor: float, restored: RestorePoint, run_length: float) -> None:
         """Lower the rate for a run that has gone back to `restored`, and warm up to the new rate."""
         has_safe_rate = restored.age >= _PROVEN_AGE
-        if not has_safe_rate and self.peak > 0:
-            # At this rate, the whole run would move the weights only as far as it took to damage them.
-            lasting_rate = self.rate_sum / run_length
-            factor = min(factor, max(factor**2, lasting_rate / self.peak))
+        if not has_safe_rate:
+            factor = factor**2  # The rate was too high from the start, so probably by far.
         self.scale *= factor
 
         # The cap keeps a rising schedule from undoing the cut.

@@ -246,7 +246,6 @@ class Rollback:
             memory.undone_steps += steps_undone
             memory.is_diverged = False
             stored.lr.peak = point.peak_lr
-            stored.lr.rate_sum = 0.0
             stored.points.forget_after(point)
             stored.work.go_back_to(point.work)
             self._budgets.clear()

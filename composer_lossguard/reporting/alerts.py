@@ -132,7 +132,7 @@ def _without_mentions(line: str) -> str:
 
 
 def _retry(attempt: Callable[[], None]) -> None:
-    """Call `attempt` until it succeeds. Raise its error if that is permanent, or if the time or the attempts run out."""
+    """Call `attempt` until it succeeds. Raise its error if that is permanent, or if time or attempts run out."""
     deadline = time.monotonic() + _SECONDS_TO_SEND
     for usual_pause in _RETRY_SECONDS:
         try:
