@@ -6,8 +6,8 @@ from typing import Any
 from composer import Callback, Event, Logger, State
 
 from composer_lossguard.errors import OptionError
-from composer_lossguard.hosts.algorithms import run_last
-from composer_lossguard.hosts.versions import require_guard_host
+from composer_lossguard.libraries.algorithms import run_last
+from composer_lossguard.libraries.versions import require_guard_versions
 from composer_lossguard.options import sections
 from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.values import parse_options
@@ -75,7 +75,7 @@ class LossGuard(_LossRepairer):
         self._on_incident = on_incident
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        require_guard_host("loss_guard")
+        require_guard_versions("loss_guard")
         from composer_lossguard.guard import Guard
 
         return Guard(self.options, self._on_incident, state, logger)
@@ -119,7 +119,7 @@ class MoEMonitor(_PublicCallback):
         self.options = parse_options(sections.MonitorOptions, "moe_monitor", options)
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        require_guard_host("moe_monitor")
+        require_guard_versions("moe_monitor")
         from composer_lossguard.moe.monitor import RouterMonitor
 
         guard = next((callback for callback in state.callbacks if isinstance(callback, LossGuard)), None)
@@ -143,7 +143,7 @@ class MoEBalancer(_PublicCallback):
         self.options = parse_options(sections.BalancerOptions, "moe_balancer", options)
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        require_guard_host("moe_balancer")
+        require_guard_versions("moe_balancer")
         from composer_lossguard.moe.balancer import Balancer
 
         return Balancer(self.options, state)
@@ -162,7 +162,7 @@ class FaultInjector(_PublicCallback):
         self.options = parse_options(sections.InjectorOptions, "fault_injector", options)
 
     def _build_worker(self, state: State, logger: Logger) -> Callback:
-        require_guard_host("fault_injector")
+        require_guard_versions("fault_injector")
         from composer_lossguard.fault_injector import FaultInjection
 
         return FaultInjection(self.options.faults, state)

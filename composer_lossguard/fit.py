@@ -20,12 +20,12 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, LossError, SetupError
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.extra_passes.runner import ExtraPasses
-from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.savers import CheckpointReader, find_savers
-from composer_lossguard.hosts.torch import is_compiled
-from composer_lossguard.hosts.train_state import TrainState, clock
+from composer_lossguard.libraries import composer as composer_library
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.savers import CheckpointReader, find_savers
+from composer_lossguard.libraries.torch import is_compiled
+from composer_lossguard.libraries.train_state import TrainState, clock
 from composer_lossguard.moe.expert_parallel import spread_nan_tokens
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.monitors.base import MonitoredRun
@@ -90,7 +90,7 @@ class Fit:
         self._policy, self._options = guard_state.policy, guard_state.policy.options
         self._samples, self._reporter, self._notices, self._patches = samples, reporter, notices, patches
         self.train_state = TrainState(trainer.state)
-        self._feed = host.BatchFeed(trainer)
+        self._feed = composer_library.BatchFeed(trainer)
         self._is_compiled, self._clock = is_compiled(trainer.state.model), clock(trainer.state)
         samples.record(patches)
         self._quarantined = _read_quarantine(self._options.rows.quarantine, samples, ranks, patches)
@@ -123,7 +123,7 @@ class Fit:
         self.tokens = TokenCheck(train_state.model, options.tokens, self._feed.is_transformed, self._is_compiled)
         self._name_rows = partial(name_rows, self._samples, self.tokens.vocabulary, self._reporter)
         self._gradients = GradientCheck(
-            train_state, ranks.count, torch.zeros((), dtype=ranks.wide, device=ranks.device)
+            train_state, ranks.count, torch.zeros((), dtype=ranks.sum_dtype, device=ranks.device)
         )
         judge = Judge(train_state, ranks, self._gradients, self._notices, self._name_rows)
         skips_backward = options.skip_backward and not options.dry_run
@@ -177,9 +177,9 @@ class Fit:
 
     def _connect(self) -> None:
         trainer, state, patches = self._trainer, self._state, self._patches
-        host.wrap_batch(patches, trainer, self._run_batch)
-        host.wrap_attempt(patches, trainer, self._run_closure)
-        host.wrap_microbatch(patches, trainer, self.passes.run_microbatch)
+        composer_library.wrap_batch(patches, trainer, self._run_batch)
+        composer_library.wrap_attempt(patches, trainer, self._run_closure)
+        composer_library.wrap_microbatch(patches, trainer, self.passes.run_microbatch)
         self.checkpoints.guard(patches, partial(self.verifier.admit_checkpoint, self._monitors.before_save))
         share_gradient_pass(patches, state.algorithms, self.train_state.parameters, lambda: self.passes.current)
         adapt_kill_loss_spike(patches, state, self._sound_total)

@@ -13,13 +13,13 @@ from composer_lossguard.core.state_check import bad_unsaved_buffers
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
 from composer_lossguard.fit import Fit, GuardState
-from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.algorithms import LossGuardAlgorithm, has_balancer
-from composer_lossguard.hosts.ranks import ranks_of
-from composer_lossguard.hosts.savers import loaded_path
-from composer_lossguard.hosts.stores import open_reporter
-from composer_lossguard.hosts.train_state import clock
+from composer_lossguard.libraries import composer as composer_library
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.algorithms import LossGuardAlgorithm, has_balancer
+from composer_lossguard.libraries.ranks import ranks_of
+from composer_lossguard.libraries.savers import loaded_path
+from composer_lossguard.libraries.stores import open_reporter
+from composer_lossguard.libraries.train_state import clock
 from composer_lossguard.moe.legacy_bias import LegacyBiasUse
 from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.monitors.signs import Signs
@@ -94,7 +94,7 @@ class Guard(Callback):
         self._stored = StoredState("loss_guard", sections)
         self._algorithm = LossGuardAlgorithm(handlers, self._stored)
         self._algorithm.inject(state)
-        host.on_failure(state, self._fit_failed)
+        composer_library.on_failure(state, self._fit_failed)
 
     @cached_property
     def reporter(self) -> IncidentReporter:
@@ -161,12 +161,12 @@ class Guard(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._release()
-        trainer = host.running_trainer(state)
+        trainer = composer_library.running_trainer(state)
         require_routing_counts(state)
         self._algorithm.inject(state)
         reporter = self.reporter
         loaded = loaded_path(state)
-        loader = host.BatchFeed(trainer).loader
+        loader = composer_library.BatchFeed(trainer).loader
         if self._samples is None or self._samples.loader is not loader:
             self._samples = Samples(loader)
         is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0

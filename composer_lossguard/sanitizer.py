@@ -9,10 +9,10 @@ from torch import Tensor
 
 from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.errors import LossError
-from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.algorithms import LossSanitizerAlgorithm
-from composer_lossguard.hosts.composer import on_failure, running_trainer, wrap_attempt
-from composer_lossguard.hosts.versions import require_sanitizer_host
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.algorithms import LossSanitizerAlgorithm
+from composer_lossguard.libraries.composer import on_failure, running_trainer, wrap_attempt
+from composer_lossguard.libraries.versions import require_sanitizer_versions
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.reporting.console import Notices
@@ -30,7 +30,7 @@ class Sanitizer(Callback):
     repair: MicrobatchRepair
 
     def __init__(self, options: LossOptions, state: State) -> None:
-        require_sanitizer_host()
+        require_sanitizer_versions()
         self._options = options
         self._notices = Notices(dist.get_global_rank())
         self._patches = Patches()

@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 QUICK = tuple(
     f"tests/{name}"
     for name in (
-        *("test_docs", "test_public_interface", "options/", "hosts/", "step/test_policy", "step/test_losses"),
+        *("test_docs", "test_public_interface", "options/", "libraries/", "step/test_policy", "step/test_losses"),
         *("step/test_skip.py", "step/test_spikes", "recovery/test_rollback"),
         *("monitors/test_mistakes", "moe/test_balancer", "cli/test_scan"),
     )

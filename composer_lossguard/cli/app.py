@@ -86,7 +86,7 @@ def report(
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
         if is_remote := "://" in folder or folder.startswith("dbfs:"):
-            from composer_lossguard.hosts.object_stores import download_folder
+            from composer_lossguard.libraries.object_stores import download_folder
 
             download_folder(folder, Path(downloads))
         run = summary.read_run(Path(downloads), folder) if is_remote else summary.read_run(Path(folder))

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils import clip_grads_with_norm_
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.algorithms import InjectedAlgorithm
-from composer_lossguard.hosts.torch import clean_name, norms
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.algorithms import InjectedAlgorithm
+from composer_lossguard.libraries.torch import clean_name, norms
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.step.attempt import Attempt
 from composer_lossguard.utils.patching import Patches
@@ -155,7 +155,7 @@ def share_gradient_pass(
         if not can_share or algorithm.clipping_type != "norm" or attempt.clipping_norm is None:
             apply(*args)
         # Safely below the threshold torch multiplies every gradient by exactly 1, and that pass can go too.
-        elif not attempt.own_norm + 1e-6 < 0.999 * threshold:
+        elif not attempt.local_norm + 1e-6 < 0.999 * threshold:
             clip_grads_with_norm_(parameters(), threshold, attempt.clipping_norm)
 
     for index, algorithm in enumerate(algorithms):

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.core.loss_terms import TOTAL, Loss, RepairContext, TermRepair
 from composer_lossguard.errors import LossError
-from composer_lossguard.hosts import foundry, megablocks, transformers
-from composer_lossguard.hosts.composer import TOTAL_KEY, composer_model, device_of
+from composer_lossguard.libraries import foundry, megablocks, transformers
+from composer_lossguard.libraries.composer import TOTAL_KEY, composer_model, device_of
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.utils.graph import attach
 from composer_lossguard.utils.patching import Patches

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from composer_lossguard.errors import LossError
-from composer_lossguard.hosts.transformers import is_model_output
+from composer_lossguard.libraries.transformers import is_model_output
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.utils.graph import attach, leaves
 from composer_lossguard.utils.text import listed

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.torch import is_module_machinery
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.torch import is_module_machinery
 from composer_lossguard.utils.tensors import is_expanded
 
 # Their objects are machinery, such as a tokenizer or a process group, and hold no state of the model.

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.torch import copy_all, saved_buffers
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.torch import copy_all, saved_buffers
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_expanded, local_part
 

@@ -4,12 +4,12 @@ from torch import Tensor
 
 from composer_lossguard.core.module_state import ModuleState
 from composer_lossguard.core.state_copy import Buffers, DeviceStorage, OptimizerState, Part, StateCopy, Weights
-from composer_lossguard.hosts.torch import (
+from composer_lossguard.libraries.torch import (
     broadcasts_buffers_next,
     cancel_bucket_regrouping,
     set_broadcasts_buffers_next,
 )
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.utils.patching import Patches
 
 

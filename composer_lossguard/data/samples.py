@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from composer_lossguard.data.fingerprints import example_fingerprint, row_fingerprints
 from composer_lossguard.data.quarantine import describe_dataset, read_quarantine_for
 from composer_lossguard.errors import InputError
-from composer_lossguard.hosts import datasets, foundry
+from composer_lossguard.libraries import datasets, foundry
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches

@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.torch import clean_name, input_hooks
-from composer_lossguard.hosts.transformers import shifts_labels
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.torch import clean_name, input_hooks
+from composer_lossguard.libraries.transformers import shifts_labels
 from composer_lossguard.options.refusals import unknown_token_problem
 from composer_lossguard.options.sections import TokenOptions
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import OperatorHooks
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.torch import OperatorHooks
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Lockstep:
 
         `before_write` is called with each tensor that the work is about to write to.
         """
-        self._ranks.meet()
+        self._ranks.join_oom_handshake()
         self._has_stopped = False
         self.errors = []
         result = None

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from composer_lossguard.core.rank_report import Violations
 from composer_lossguard.extra_passes.runner import ExtraPasses
-from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import copy_to_host
 from composer_lossguard.utils.randomness import RandomState

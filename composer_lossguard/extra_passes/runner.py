@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from composer_lossguard.core.module_state import ModuleState
 from composer_lossguard.extra_passes.lockstep import Lockstep
-from composer_lossguard.hosts import fsdp, megablocks
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import forget_forward
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import fsdp, megablocks
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.torch import forget_forward
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.utils.randomness import RandomState
 

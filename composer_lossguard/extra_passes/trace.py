@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.libraries.torch import clean_name
 from composer_lossguard.reporting.incidents import MAX_DETAILS
 from composer_lossguard.utils.graph import nodes
 from composer_lossguard.utils.patching import Patches, UncopiedHook

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.hosts.transformers import is_model_output
+from composer_lossguard.libraries.transformers import is_model_output
 from composer_lossguard.moe.families import FAMILIES
 from composer_lossguard.moe.routers import Router
 from composer_lossguard.utils.patching import Patches

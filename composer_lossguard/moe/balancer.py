@@ -19,11 +19,11 @@ from composer import Callback, Logger, State
 from torch import Tensor
 from torch.optim import Optimizer
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
-from composer_lossguard.hosts.composer import composer_model, running_trainer, wrap_batch
-from composer_lossguard.hosts.ranks import ranks_of
-from composer_lossguard.hosts.torch import clean_name, outside_dispatch_modes
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.algorithms import MoEBalancerAlgorithm
+from composer_lossguard.libraries.composer import composer_model, running_trainer, wrap_batch
+from composer_lossguard.libraries.ranks import ranks_of
+from composer_lossguard.libraries.torch import clean_name, outside_dispatch_modes
 from composer_lossguard.moe.legacy_bias import LegacyBias
 from composer_lossguard.moe.padding import real_tokens
 from composer_lossguard.moe.routers import Router, Routing, find_routers

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.hosts import megablocks
+from composer_lossguard.libraries import megablocks
 from composer_lossguard.utils.patching import Patches, UncopiedHook
 
 

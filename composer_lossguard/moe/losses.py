@@ -8,9 +8,9 @@ from composer import State
 from torch import Tensor
 
 from composer_lossguard.core.loss_terms import Loss
-from composer_lossguard.hosts import megablocks
-from composer_lossguard.hosts.algorithms import has_balancer
-from composer_lossguard.hosts.composer import composer_model
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.algorithms import has_balancer
+from composer_lossguard.libraries.composer import composer_model
 from composer_lossguard.moe.aux_loss import AuxLoss, find_aux_weight
 from composer_lossguard.moe.padding import real_tokens
 from composer_lossguard.moe.routers import Router, find_routers

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from composer_lossguard.hosts.torch import clean_name
+from composer_lossguard.libraries.torch import clean_name
 from composer_lossguard.moe.families import FAMILIES, MIXTRAL_COPY, Family
 from composer_lossguard.utils.patching import Patches, UncopiedHook
 

@@ -10,8 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from composer_lossguard.hosts import foundry
-from composer_lossguard.hosts.torch import clean_name, flash_attention_inputs, outside_dispatch_modes, watching_calls
+from composer_lossguard.libraries import foundry
+from composer_lossguard.libraries.torch import (
+    clean_name,
+    flash_attention_inputs,
+    outside_dispatch_modes,
+    watching_calls,
+)
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from composer_lossguard.hosts.transformers import end_token_ids
+from composer_lossguard.libraries.transformers import end_token_ids
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.setup_rules import Mistake, unlabelled_end_token
 from composer_lossguard.reporting.causes import Cause

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from composer_lossguard.hosts.torch import clean_name
-from composer_lossguard.hosts.transformers import untied_heads
+from composer_lossguard.libraries.torch import clean_name
+from composer_lossguard.libraries.transformers import untied_heads
 from composer_lossguard.moe.routers import find_routers
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.monitors.setup_rules import Mistake

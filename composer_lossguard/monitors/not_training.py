@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.torch import clean_name
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.torch import clean_name
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from composer_lossguard.extra_passes.probe import Probe
-from composer_lossguard.hosts.composer import TOTAL_KEY
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.transformers import logits_of
+from composer_lossguard.libraries.composer import TOTAL_KEY
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.transformers import logits_of
 from composer_lossguard.monitors.noisy_batches import NoisyBatches
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident

@@ -13,12 +13,12 @@ from composer import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.composer import between_events
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import clean_name, is_compiled, norms
-from composer_lossguard.hosts.train_state import TrainState
-from composer_lossguard.hosts.transformers import logits_of
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.composer import between_events
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.torch import clean_name, is_compiled, norms
+from composer_lossguard.libraries.train_state import TrainState
+from composer_lossguard.libraries.transformers import logits_of
 from composer_lossguard.monitors.attention import AttentionWatch
 from composer_lossguard.monitors.signs import Readings, Sign, Signs
 from composer_lossguard.reporting.causes import Cause
@@ -73,7 +73,7 @@ class WeightSample:
         self.width = median([piece.shape[-1] for x in chosen for piece in x] or [1])
         self._positions: list[tuple[Tensor, Tensor]] = []
         # Weighted so that over all of its replicas, a value counts once.
-        membership = torch.zeros(len(chosen), sum(map(len, chosen)), dtype=ranks.wide)
+        membership = torch.zeros(len(chosen), sum(map(len, chosen)), dtype=ranks.sum_dtype)
         for layer, piece in ((layer, piece) for layer, x in enumerate(chosen) for piece in x):
             count, device = math.prod(piece.shape), local_values(piece.parameter).device
             # An odd stride does not fall into step with the width of a matrix.

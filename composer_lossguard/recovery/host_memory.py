@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from composer_lossguard.hosts.torch import copy_all
+from composer_lossguard.libraries.torch import copy_all
 
 # The folder, the limit, and the statistic that counts memory in use, for cgroup v2 and v1.
 _HIERARCHIES = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))

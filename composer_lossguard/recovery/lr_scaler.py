@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.train_state import TrainState
 
 
 class _ScaledRate(float):

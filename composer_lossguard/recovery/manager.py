@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.undo import StepUndo
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.recovery.divergence import Divergence
 from composer_lossguard.recovery.failures import Failures
 from composer_lossguard.recovery.lr_scaler import LRScaler

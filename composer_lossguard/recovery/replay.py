@@ -11,8 +11,8 @@ from safetensors.torch import save
 from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.extra_passes.runner import ExtraPasses
 from composer_lossguard.extra_passes.trace import Tracer
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
@@ -43,7 +43,7 @@ class Replayer:
 
     def run_compiled(self, step: Step) -> Findings:
         """As an ordinary step, for one that an eager replay has shown to be sound. Eager code rounds differently."""
-        self._ranks.meet()
+        self._ranks.join_oom_handshake()
         self._undo.undo_passes()
         if step.randomness:
             step.randomness.restore()
@@ -80,7 +80,7 @@ class Replayer:
             return self._passes.run(step, attempt)
 
         batch = self._state.batch
-        self._ranks.meet()
+        self._ranks.join_oom_handshake()
         self._undo.undo_passes()
         findings = self._extra.run(purpose, passes, has_backward=True, replaces_attempt=replaces_attempt)
         if findings is None:  # Composer was stopped in the middle of a microbatch

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from composer_lossguard.core.rank_report import RankReport, Violations, collect
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.recovery.replay import Replayer, save_bad_microbatch
 from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.reporting.causes import Action, Cause

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from composer_lossguard.core.state_check import StateCheck
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.memory import RecoveryMemory

@@ -6,7 +6,7 @@ from typing import Any
 
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.extra_passes.probe import Probe
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.utils.batches import take_rows, token_ids
 
 _ROWS_TRIED = 4

@@ -23,10 +23,10 @@ from composer_lossguard.core.state_copy import (
 )
 from composer_lossguard.errors import SetupError
 from composer_lossguard.extra_passes.lockstep import Lockstep
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.savers import CheckpointReader
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.savers import CheckpointReader
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.recovery import host_memory
 from composer_lossguard.recovery.host_memory import HostStorage, aligned_size
 from composer_lossguard.reporting.console import Notices

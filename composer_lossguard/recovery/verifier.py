@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from composer_lossguard.core.state_check import StateCheck
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.recovery.manager import RecoveryManager
 from composer_lossguard.recovery.snapshots import CheckpointLoader
 from composer_lossguard.reporting.causes import Action

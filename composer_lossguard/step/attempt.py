@@ -119,7 +119,7 @@ class Attempt:
     has_no_tokens: bool = False
     """Composer counted no supervised token on any rank."""
     clipping_norm: Tensor | None = None
-    own_norm: float = 0.0
+    local_norm: float = 0.0
 
 
 @dataclass

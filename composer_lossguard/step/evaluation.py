@@ -11,9 +11,9 @@ from torchmetrics import Metric
 
 from composer_lossguard.core.loss_repair import is_supervised
 from composer_lossguard.core.rank_report import RankReport, Violations
-from composer_lossguard.hosts.composer import composer_model, transforms_microbatches
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.libraries.composer import composer_model, transforms_microbatches
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.torch import is_compiled
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident

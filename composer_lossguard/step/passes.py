@@ -14,11 +14,11 @@ from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.core.rank_report import Violations
 from composer_lossguard.core.state_copy import Buffers, DeviceStorage, StateCopy
 from composer_lossguard.errors import LossError
-from composer_lossguard.hosts import composer as host
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.ranks import Ranks, all_equal
-from composer_lossguard.hosts.torch import forget_forward, has_batch_norm
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries import composer as composer_library
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.ranks import Ranks, all_equal
+from composer_lossguard.libraries.torch import forget_forward, has_batch_norm
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
 from composer_lossguard.step.verdict import Judge
 from composer_lossguard.tokens.check import TokenCheck
@@ -40,7 +40,7 @@ class Passes:
         judge: Judge,
         skips_backward: bool,
     ) -> None:
-        self._trainer, self._state, self._feed = trainer, trainer.state, host.BatchFeed(trainer)
+        self._trainer, self._state, self._feed = trainer, trainer.state, composer_library.BatchFeed(trainer)
         self._train_state, self._ranks, self._skips_backward = train_state, ranks, skips_backward
         self._repair, self._tokens, self._judge = repair, tokens, judge
         self.needs_pairs = has_batch_norm(train_state.model)
@@ -64,12 +64,12 @@ class Passes:
             during.callback(self._repair.release)
             during.enter_context(self._counting)
             # Clipping happens in this event, and must wait until the gradients have been judged.
-            host.hold_back(during, self._trainer, Event.AFTER_TRAIN_BATCH)
+            composer_library.hold_back(during, self._trainer, Event.AFTER_TRAIN_BATCH)
             if plan.copies:
                 self._feed.discount(self._counting, plan.microbatches, plan.copies)
             if attempt.tracer:
                 during.callback(attempt.tracer.release)
-                host.between_events(during, self._trainer, attempt.tracer.install)
+                composer_library.between_events(during, self._trainer, attempt.tracer.install)
             self._repair.begin_attempt(plan.microbatches)
             step.closure(plan.microbatches, attempt.logged_losses)
         self._repair.end_attempt(attempt.logged_losses)
@@ -82,7 +82,7 @@ class Passes:
         return findings
 
     def new_losses(self) -> dict[str, Tensor]:
-        return {host.TOTAL_KEY: torch.zeros(1, device=self._ranks.device)}
+        return {composer_library.TOTAL_KEY: torch.zeros(1, device=self._ranks.device)}
 
     def run_microbatch(self, run: Callable[..., Any], scaled: bool, batch_size: float, is_final: bool) -> Any:
         attempt, state = self.current, self._state
@@ -93,7 +93,7 @@ class Passes:
         with Patches() as during:
             if self._is_watched:
                 found, rows = attempt.lookups if copies else Violations(), attempt.plan.rows_of(index)
-                host.between_events(
+                composer_library.between_events(
                     during,
                     self._trainer,
                     lambda patches: patches.enter_context(self._tokens.watching(lambda: state.batch, rows, found)),

@@ -9,8 +9,8 @@ from composer.algorithms import SWA
 from composer.callbacks import NaNMonitor
 from torch import Tensor
 
-from composer_lossguard.hosts import composer as composer_host
-from composer_lossguard.hosts import foundry
+from composer_lossguard.libraries import composer as composer_library
+from composer_lossguard.libraries import foundry
 from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.utils.patching import Patches
@@ -30,7 +30,7 @@ def require_guardable(state: State, options: GuardOptions) -> None:
 def require_routing_counts(state: State) -> None:
     """Refuse llm-foundry's callback for tokens per expert where MegaBlocks keeps no counts."""
     if foundry.among(state.callbacks, "MegaBlocksMoE_TokPerExpert"):
-        is_off = foundry.balancing_loss_is_off(composer_host.composer_model(state))
+        is_off = foundry.balancing_loss_is_off(composer_library.composer_model(state))
         require_allowed(Setup(callbacks=["mbmoe_tok_per_expert"], is_megablocks_loss_off=is_off))
 
 

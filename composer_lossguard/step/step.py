@@ -16,10 +16,10 @@ from composer_lossguard.core.rank_report import RankReport
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.errors import SetupError, TrainingHalted
-from composer_lossguard.hosts.composer import TOTAL_KEY
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.torch import report_overflow
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.composer import TOTAL_KEY
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.torch import report_overflow
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
@@ -116,7 +116,7 @@ class GuardedStep:
             step.findings, step.decision = findings, decision
 
         if step.decision.action.abandons_step:
-            self._ranks.meet()  # the exception jumps over Composer's own handshake
+            self._ranks.join_oom_handshake()  # the exception jumps over Composer's own handshake
             raise _SkipUpdate
         if step.decision.action is Action.CLIP:
             factor = step.decision.usual_norm / (step.findings.evidence.clipped_norm or 1)

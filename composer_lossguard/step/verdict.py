@@ -11,9 +11,9 @@ from torch import Tensor
 
 from composer_lossguard.core.gradients import GradientCheck, Inspection
 from composer_lossguard.core.rank_report import RankReport
-from composer_lossguard.hosts.composer import TOTAL_KEY
-from composer_lossguard.hosts.ranks import Ranks, all_equal
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.composer import TOTAL_KEY
+from composer_lossguard.libraries.ranks import Ranks, all_equal
+from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.incidents import Detail, Incident
@@ -100,7 +100,7 @@ class Judge:
         )
         verdict = agree(self._ranks, counts, attempt.logged_losses)
         attempt.clipping_norm = measured.clipping_norm
-        attempt.own_norm = math.sqrt(verdict.own_gradient_square * self._ranks.count)
+        attempt.local_norm = math.sqrt(verdict.own_gradient_square * self._ranks.count)
         reports = self._ranks.gather(self._report(step, attempt, verdict)) if verdict.needs_reports else []
         self._notices.say_once([report.notices for report in reports])
         return self._conclude(verdict, reports)

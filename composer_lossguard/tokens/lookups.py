@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from composer_lossguard.core.rank_report import Violations
 from composer_lossguard.data.vocabulary import Vocabulary
-from composer_lossguard.hosts.torch import is_in_backward, watching_calls
+from composer_lossguard.libraries.torch import is_in_backward, watching_calls
 from composer_lossguard.reporting.incidents import Detail
 from composer_lossguard.tokens.details import describe_bad_ids
 from composer_lossguard.utils.patching import Patches

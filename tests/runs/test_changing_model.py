@@ -7,7 +7,7 @@ import torch
 from composer.algorithms import GradientClipping
 from torch import nn
 
-from composer_lossguard.hosts import train_state
+from composer_lossguard.libraries import train_state
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, train
 

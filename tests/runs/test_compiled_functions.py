@@ -8,7 +8,7 @@ from composer import ComposerModel
 from torch import nn
 from torch.nn import functional
 
-from composer_lossguard.hosts.torch import is_compiled
+from composer_lossguard.libraries.torch import is_compiled
 from tests.support.models import VOCABULARY, token_batch
 from tests.support.training import At, assert_same, fault, train
 

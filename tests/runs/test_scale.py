@@ -5,7 +5,7 @@ import json
 import pytest
 
 from composer_lossguard.core.rank_report import RankReport
-from composer_lossguard.hosts.ranks import all_equal
+from composer_lossguard.libraries.ranks import all_equal
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.step import messages
 from composer_lossguard.step.policy import Decision

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 from composer_lossguard.core.gradients import GradientCheck
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.train_state import TrainState
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.train_state import TrainState
 from tests.support.models import Measured, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, evaluator, fault, train
@@ -111,7 +111,7 @@ def test_the_norm_of_dtensors_on_several_meshes():
             parameter.grad = gradient
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
         ranks = Ranks(torch.device("cpu"))
-        check = GradientCheck(TrainState(trainer.state), ranks.count, torch.zeros((), dtype=ranks.wide))
+        check = GradientCheck(TrainState(trainer.state), ranks.count, torch.zeros((), dtype=ranks.sum_dtype))
         return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4

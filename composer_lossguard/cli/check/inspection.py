@@ -11,7 +11,7 @@ from composer_lossguard.cli.check.settings import Settings
 from composer_lossguard.data.fingerprints import example_fingerprint, fingerprint
 from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.errors import InputError
-from composer_lossguard.hosts import foundry_data
+from composer_lossguard.libraries import foundry_data
 from composer_lossguard.tokens.details import likely_cause
 from composer_lossguard.utils.text import one_line
 

@@ -9,7 +9,7 @@ from composer_lossguard.cli.check.config import ConfigFinding
 from composer_lossguard.cli.check.settings import Training
 from composer_lossguard.data.quarantine import read_quarantine_for
 from composer_lossguard.errors import InputError, OptionError
-from composer_lossguard.hosts import foundry_data
+from composer_lossguard.libraries import foundry_data
 from composer_lossguard.moe.families import FAMILIES
 from composer_lossguard.options.refusals import Setup, refusals
 from composer_lossguard.options.sections import CALLBACK_OPTIONS, GuardOptions, LossOptions

@@ -23,7 +23,7 @@ from composer_lossguard.cli.check.training_yaml import UnresolvedValue, read_tra
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.data.quarantine import QuarantineEntry, describe_dataset, write_quarantine
 from composer_lossguard.errors import InputError
-from composer_lossguard.hosts.foundry_data import Portion, UnreadableShard, open_dataset
+from composer_lossguard.libraries.foundry_data import Portion, UnreadableShard, open_dataset
 from composer_lossguard.utils.text import one_line
 
 # Past this, the dataset is wrong as a whole, and listing more would only use memory.

@@ -6,7 +6,7 @@ from typing import Any
 
 from composer_lossguard.cli.check.training_yaml import Section, UnresolvedValue
 from composer_lossguard.errors import InputError
-from composer_lossguard.hosts import foundry_data
+from composer_lossguard.libraries import foundry_data
 from composer_lossguard.utils.text import one_line
 
 _MPT_DEFAULTS = {"vocab_size": 50368, "max_seq_len": 2048}

@@ -12,8 +12,8 @@ from composer.utils import checkpoint, format_name_with_dist, format_name_with_d
 from torch.distributed.checkpoint import CheckpointException
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts import foundry
-from composer_lossguard.hosts.algorithms import MoEBalancerAlgorithm
+from composer_lossguard.libraries import foundry
+from composer_lossguard.libraries.algorithms import MoEBalancerAlgorithm
 from composer_lossguard.utils.patching import Patches, absent
 
 

@@ -5,7 +5,7 @@ import os
 from composer import Logger, State
 from composer.callbacks import CheckpointSaver
 
-from composer_lossguard.hosts.savers import ComposerSaver
+from composer_lossguard.libraries.savers import ComposerSaver
 
 
 def saved_checkpoints(state: State, logger: Logger) -> dict[int, str]:

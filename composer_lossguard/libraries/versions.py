@@ -5,7 +5,7 @@ import torch
 from packaging.version import Version
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.hosts import composer as composer_host
+from composer_lossguard.libraries import composer as composer_library
 
 _GUARD_NEEDS = {composer: "0.31", torch: "2.7"}
 
@@ -18,18 +18,20 @@ def _refuse(missing: list[str]) -> None:
         )
 
 
-def require_sanitizer_host() -> None:
-    _refuse(composer_host.missing_methods("_train_microbatches", "_train_loop"))
+def require_sanitizer_versions() -> None:
+    _refuse(composer_library.missing_methods("_train_microbatches", "_train_loop"))
 
 
-def require_guard_host(callback: str) -> None:
+def require_guard_versions(callback: str) -> None:
     if any(Version(library.__version__).release < Version(least).release for library, least in _GUARD_NEEDS.items()):
         raise SetupError(
             f"{callback} needs Composer {_GUARD_NEEDS[composer]} and torch {_GUARD_NEEDS[torch]} or later, as "
             f"llm-foundry 0.21 installs them, and found {composer.__version__} and {torch.__version__}. "
             "loss_sanitizer, which repairs the loss, works on these"
         )
-    from composer_lossguard.hosts import fsdp, savers, train_state
-    from composer_lossguard.hosts import torch as torch_host
+    from composer_lossguard.libraries import fsdp, savers, train_state
+    from composer_lossguard.libraries import torch as torch_host
 
-    _refuse([name for part in (composer_host, train_state, savers, torch_host, fsdp) for name in part.missing_names()])
+    _refuse(
+        [name for part in (composer_library, train_state, savers, torch_host, fsdp) for name in part.missing_names()]
+    )

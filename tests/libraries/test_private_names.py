@@ -14,9 +14,9 @@ from torch import nn
 
 from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.extra_passes.lockstep import Lockstep
-from composer_lossguard.hosts import composer, fsdp, savers, train_state
-from composer_lossguard.hosts import torch as torch_host
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.libraries import composer, fsdp, savers, train_state
+from composer_lossguard.libraries import torch as torch_host
+from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -24,7 +24,9 @@ from tests.support.training import build, train
 
 
 def test_the_installed_hosts_have_every_name():
-    assert [name for host in (composer, train_state, savers, torch_host, fsdp) for name in host.missing_names()] == []
+    assert [
+        name for host in (composer, train_state, savers, torch_host, fsdp) for name in composer_library.missing_names()
+    ] == []
     assert all(hasattr(saver, "_save_checkpoint") for saver in (HuggingFaceCheckpointer, MonolithicCheckpointSaver))
 
 
@@ -45,7 +47,7 @@ def test_an_old_host_is_refused_with_the_versions_needed_and_the_sanitizer_goes_
 def test_the_sanitizer_imports_nothing_that_needs_a_recent_torch():
     code = "import sys, composer_lossguard.callbacks; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "composer_lossguard.sanitizer" in imported and "composer_lossguard.hosts.fsdp" not in imported
+    assert "composer_lossguard.sanitizer" in imported and "composer_lossguard.libraries.fsdp" not in imported
 
 
 def test_private_names_are_used_only_under_host():
@@ -53,7 +55,7 @@ def test_private_names_are_used_only_under_host():
     uses = [
         f"{path.relative_to(package)}: {ast.unparse(node)}"
         for path in package.rglob("*.py")
-        if path.parent.name != "hosts"
+        if path.parent.name != "libraries"
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
         if ast.unparse(node.value) != "self"

@@ -13,9 +13,9 @@ from composer.core import get_precision_context
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from composer_lossguard.hosts import fsdp
-from composer_lossguard.hosts.composer import composer_model
-from composer_lossguard.hosts.torch import buffers_of, children_of, parameters_of, saved_buffer_names
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.composer import composer_model
+from composer_lossguard.libraries.torch import buffers_of, children_of, parameters_of, saved_buffer_names
 from composer_lossguard.utils.patching import Patches, absent
 
 

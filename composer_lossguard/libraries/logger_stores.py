@@ -8,7 +8,7 @@ from typing import Any
 from composer import State
 from composer.loggers import LoggerDestination, MLFlowLogger, RemoteUploaderDownloader, WandBLogger
 
-from composer_lossguard.hosts.object_stores import object_store
+from composer_lossguard.libraries.object_stores import object_store
 from composer_lossguard.reporting.folder import LOG_NAME
 from composer_lossguard.reporting.store import SUBFOLDER, Store, folder_store
 

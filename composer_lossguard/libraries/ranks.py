@@ -12,7 +12,7 @@ from composer import State
 from composer.utils import dist
 from torch import Tensor
 
-from composer_lossguard.hosts.composer import device_of, out_of_memory_handshake
+from composer_lossguard.libraries.composer import device_of, out_of_memory_handshake
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Ranks:
         self.nodes = self.count // dist.get_local_world_size()
         self.hostname = socket.gethostname()
         self.device = device
-        self.wide = torch.float32 if device.type == "mps" else torch.float64
+        self.sum_dtype = torch.float32 if device.type == "mps" else torch.float64
 
     @contextmanager
     def inside_batch(self) -> Iterator[None]:
@@ -41,7 +41,7 @@ class Ranks:
         finally:
             self._in_batch = False
 
-    def meet(self) -> None:
+    def join_oom_handshake(self) -> None:
         if self._in_batch and self.count > 1:
             self._handshake()
 
@@ -49,7 +49,7 @@ class Ranks:
         """Sum scalars over the ranks with one all-reduce and one host sync, which also reads `also_read`."""
         everything = {**values, **also_read}
         on_host = [0.0 if isinstance(value, Tensor) else value for value in everything.values()]
-        vector = torch.tensor(on_host, dtype=self.wide).to(self.device, non_blocking=True)
+        vector = torch.tensor(on_host, dtype=self.sum_dtype).to(self.device, non_blocking=True)
         for index, value in enumerate(everything.values()):
             if isinstance(value, Tensor):
                 vector[index] = value
@@ -57,7 +57,7 @@ class Ranks:
         return dict(zip(everything, vector.tolist(), strict=True))
 
     def sum_in_place(self, values: Tensor) -> Tensor:
-        self.meet()
+        self.join_oom_handshake()
         dist.all_reduce(values)
         # If gloo's thread held the last reference, freeing it while Python exits would abort a finished run.
         self._last_summed = values
@@ -81,11 +81,11 @@ class Ranks:
         return self.sum({"value": value})["value"]
 
     def gather(self, value: T) -> list[T]:
-        self.meet()
+        self.join_oom_handshake()
         return dist.all_gather_object(value)
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        self.meet()
+        self.join_oom_handshake()
         box = [value]
         dist.broadcast_object_list(box, src=source)
         return box[0]

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from composer_lossguard.hosts.ranks import Ranks
+from composer_lossguard.libraries.ranks import Ranks
 from tests.support.ranks import RanksFailed, on_ranks
 
 

@@ -8,9 +8,9 @@ from composer import Logger, State
 from composer.loggers import ConsoleLogger, LoggerDestination, MLFlowLogger, ProgressBarLogger
 from composer.utils import format_name_with_dist
 
-from composer_lossguard.hosts.ranks import Ranks
-from composer_lossguard.hosts.saved_checkpoints import saved_checkpoints
-from composer_lossguard.hosts.savers import ComposerSaver, find_savers
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.saved_checkpoints import saved_checkpoints
+from composer_lossguard.libraries.savers import ComposerSaver, find_savers
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, Outlets
 from composer_lossguard.reporting.store import SUBFOLDER, Store, folder_store
 from composer_lossguard.utils.text import say
@@ -54,7 +54,7 @@ def _stores_beside_checkpoints(state: State, logger: Logger, own_folder: Path) -
     target = Path(saver.folder, SUBFOLDER)
 
     if saver.store is not None:
-        from composer_lossguard.hosts.object_stores import object_store
+        from composer_lossguard.libraries.object_stores import object_store
 
         return [object_store(saver.uri(str(target)), lambda: saver.store, prefix=str(target))]
     if target.resolve() == own_folder.resolve():
@@ -68,7 +68,7 @@ def _stores_in_loggers(state: State, logger: Logger, prefix: str) -> list[Store]
     for destination in logger.destinations:
         implements_upload = type(destination).upload_file is not LoggerDestination.upload_file
         if implements_upload or isinstance(destination, MLFlowLogger):
-            from composer_lossguard.hosts.logger_stores import logger_store
+            from composer_lossguard.libraries.logger_stores import logger_store
 
             store = logger_store(destination, state, prefix)
             if store is not None:
