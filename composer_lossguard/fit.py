@@ -12,10 +12,18 @@ from composer import Trainer
 from composer.callbacks import LRMonitor
 from torch import Tensor
 
+from composer_lossguard.core.checkpoints import CheckpointKeeper
 from composer_lossguard.core.gradients import GradientCheck, share_gradient_pass
+from composer_lossguard.core.guarded_step import GuardedStep, StepExtension, report_or_halt
 from composer_lossguard.core.loss_repair import MicrobatchRepair
+from composer_lossguard.core.passes import Passes
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.setup import adapt_kill_loss_spike, run_length
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.undo import StepUndo
+from composer_lossguard.core.verdict import Judge
+from composer_lossguard.core.verifier import StateVerifier
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, LossError, SetupError
 from composer_lossguard.extra_passes.probe import Probe
@@ -30,30 +38,22 @@ from composer_lossguard.moe.expert_parallel import spread_nan_tokens
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.monitors.base import MonitoredRun
 from composer_lossguard.monitors.runner import Monitors
-from composer_lossguard.monitors.signs import Signs
-from composer_lossguard.monitors.spike_rows import SpikeRows
-from composer_lossguard.monitors.stability import Stability
 from composer_lossguard.recovery.manager import RecoveryManager
-from composer_lossguard.recovery.replay import Replayer
-from composer_lossguard.recovery.retry import StepRetry
 from composer_lossguard.recovery.rollback import RecoveryState
-from composer_lossguard.recovery.row_independence import RowIndependence
 from composer_lossguard.recovery.snapshots import CheckpointLoader, Snapshots
-from composer_lossguard.recovery.verifier import StateVerifier
 from composer_lossguard.recovery.weight_probes import WeightProbes
+from composer_lossguard.replay.feature import StepRetry
+from composer_lossguard.replay.replayer import Replayer
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.checkpoints import CheckpointKeeper
-from composer_lossguard.step.passes import Passes
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.rows import name_rows, unwanted_rows
-from composer_lossguard.step.setup import adapt_kill_loss_spike, run_length
-from composer_lossguard.step.step import GuardedStep, StepExtension, report_or_halt
-from composer_lossguard.step.verdict import Judge
+from composer_lossguard.rows.independence import RowIndependence
+from composer_lossguard.rows.unwanted import name_rows, unwanted_rows
+from composer_lossguard.spikes.rows import SpikeRows
+from composer_lossguard.stability.measure import Stability
+from composer_lossguard.stability.metrics import Signs
 from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches

@@ -9,10 +9,16 @@ from typing import Any
 import torch
 from composer import Callback, Event, Logger, State
 
+from composer_lossguard.core.guarded_step import report_or_halt
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.restore_points import RestorePoints
+from composer_lossguard.core.setup import require_guardable, require_routing_counts
 from composer_lossguard.core.state_check import bad_unsaved_buffers
 from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
+from composer_lossguard.evaluation.feature import GuardedEvaluation
 from composer_lossguard.fit import Fit, GuardState
+from composer_lossguard.learning_rate.backoff import LRBackoff
 from composer_lossguard.libraries import composer as composer_library
 from composer_lossguard.libraries import megablocks
 from composer_lossguard.libraries.algorithms import LossGuardAlgorithm, has_balancer
@@ -22,9 +28,7 @@ from composer_lossguard.libraries.stores import open_reporter
 from composer_lossguard.libraries.train_state import clock
 from composer_lossguard.moe.legacy_bias import LegacyBiasUse
 from composer_lossguard.monitors.runner import new_memories
-from composer_lossguard.monitors.signs import Signs
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.memory import RecoveryMemory
 from composer_lossguard.recovery.rollback import RecoveryState
 from composer_lossguard.reporting import alerts
@@ -33,11 +37,7 @@ from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import Stateful, StoredState
-from composer_lossguard.step.evaluation import GuardedEvaluation
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoints
-from composer_lossguard.step.setup import require_guardable, require_routing_counts
-from composer_lossguard.step.step import report_or_halt
+from composer_lossguard.stability.metrics import Signs
 from composer_lossguard.utils.patching import Patches
 
 

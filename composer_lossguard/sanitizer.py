@@ -8,6 +8,7 @@ from composer.utils import dist
 from torch import Tensor
 
 from composer_lossguard.core.loss_repair import MicrobatchRepair
+from composer_lossguard.core.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.errors import LossError
 from composer_lossguard.libraries import megablocks
 from composer_lossguard.libraries.algorithms import LossSanitizerAlgorithm
@@ -16,7 +17,6 @@ from composer_lossguard.libraries.versions import require_sanitizer_versions
 from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
 from composer_lossguard.reporting.console import Notices
-from composer_lossguard.step.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.utils.patching import Patches
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from composer_lossguard.cli.logs.columns import is_norm
 from composer_lossguard.cli.logs.curve import NO_NORM, Curve
 from composer_lossguard.cli.terminal import say, show_table
+from composer_lossguard.curves.spike_rule import Spike, SpikeRule
+from composer_lossguard.curves.trend import Trend, has_fallen
 from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
-from composer_lossguard.step.curves import Trend, has_fallen
-from composer_lossguard.step.spikes import Spike, SpikeRule
 
 _ROWS_SHOWN = 50
 _COLUMNS = ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils import clip_grads_with_norm_
 
+from composer_lossguard.core.records import Attempt
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.algorithms import InjectedAlgorithm
 from composer_lossguard.libraries.torch import clean_name, norms
 from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
-from composer_lossguard.step.attempt import Attempt
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import bounds, local_values, nonfinite
 

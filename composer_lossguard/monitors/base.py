@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.curves.trend import Trend
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.libraries.composer import BatchFeed
@@ -16,7 +17,6 @@ from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.curves import Trend
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
 

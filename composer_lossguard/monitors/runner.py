@@ -9,6 +9,7 @@ from composer import State
 
 from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.core.records import Step
 from composer_lossguard.monitors.bad_labels import BadLabels
 from composer_lossguard.monitors.bad_model import BadModel
 from composer_lossguard.monitors.balancing_term import BalancingTerm
@@ -23,7 +24,6 @@ from composer_lossguard.monitors.schedule import Schedule
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.attempt import Step
 
 MONITORS: list[type[Monitor]] = [
     BadLabels,

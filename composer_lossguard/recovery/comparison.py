@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from composer_lossguard.curves.trend import Trend
 from composer_lossguard.reporting.incidents import Detail
-from composer_lossguard.step.curves import Trend
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field, replace
 
-from composer_lossguard.monitors.signs import Signs
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.reference import ReferenceMicrobatch
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.recovery.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoint
+from composer_lossguard.stability.metrics import Signs
 from composer_lossguard.utils.batches import token_ids
 
 # So many far spikes in a row are a jump. One alone is a hard batch.

@@ -3,15 +3,15 @@
 import copy
 from dataclasses import replace
 
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import MicrobatchPlan, Step
+from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.recovery.reference import ReferenceMicrobatch
-from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.recovery.snapshots import Snapshots
+from composer_lossguard.replay.replayer import Replayer
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step.attempt import MicrobatchPlan, Step
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoint
 
 # How many restore points a failing step is replayed with.
 _POINTS_TRIED = 3

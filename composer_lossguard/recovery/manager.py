@@ -4,25 +4,25 @@ import math
 
 from torch.nn.parameter import is_lazy
 
+from composer_lossguard.core.guarded_step import StepExtension
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Step
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.undo import StepUndo
+from composer_lossguard.learning_rate.scaler import LRScaler
 from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.recovery.divergence import Divergence
 from composer_lossguard.recovery.failures import Failures
-from composer_lossguard.recovery.lr_scaler import LRScaler
 from composer_lossguard.recovery.noise import Noise
 from composer_lossguard.recovery.reference import ReferenceMicrobatch
-from composer_lossguard.recovery.replay import Replayer
 from composer_lossguard.recovery.rollback import RecoveryState, Rollback
 from composer_lossguard.recovery.runaway import Runaway
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.recovery.weight_probes import WeightProbes
+from composer_lossguard.replay.replayer import Replayer
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.step import StepExtension
 from composer_lossguard.utils.patching import Patches
 
 

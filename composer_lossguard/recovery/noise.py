@@ -1,11 +1,11 @@
 """The fourth reason to roll back: a stretch of noise has ended, and it did harm and taught nothing."""
 
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Step
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.recovery.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.policy import StepPolicy
 
 # Text is noise unless the loss on it is this share lower than on the same tokens in a random order.
 _LEARNT_SHARE = 0.05

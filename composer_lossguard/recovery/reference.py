@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Step
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.rollback import Rollback
 from composer_lossguard.recovery.weight_probes import ProbedMicrobatch, WeightProbes
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.policy import StepPolicy
 
 # Steps between two copies.
 _INTERVAL = 16

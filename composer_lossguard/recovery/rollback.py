@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
+from composer_lossguard.core.policy import Decision, StepPolicy
+from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.core.state_check import StateCheck
+from composer_lossguard.learning_rate.backoff import LRBackoff
 from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.monitors.signs import Signs
-from composer_lossguard.recovery.lr_backoff import LRBackoff
 from composer_lossguard.recovery.memory import RecoveryMemory
 from composer_lossguard.recovery.snapshot_schedule import SnapshotSchedule
 from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.lost_work import LostWork
-from composer_lossguard.step.policy import Decision, StepPolicy
-from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
+from composer_lossguard.stability.metrics import Signs
 from composer_lossguard.utils.text import counted
 
 # The loss is calm while its level is less than this share above its best.

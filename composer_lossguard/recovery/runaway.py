@@ -1,12 +1,12 @@
 """The third reason to roll back: a stability metric has run away, and the loss has stopped falling."""
 
-from composer_lossguard.monitors.signs import Signs
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint
+from composer_lossguard.curves.trend import Trend
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.curves import Trend
-from composer_lossguard.step.restore_points import RestorePoint
+from composer_lossguard.stability.metrics import Signs
 
 # The loss has stopped falling if its fall over this latest share of the weights' age is within its noise.
 _STALL_SHARE = 0.25

@@ -1,8 +1,8 @@
 """When the next snapshot is due."""
 
+from composer_lossguard.core.policy import Budgets, Decision
 from composer_lossguard.options.sections import RollbackOptions
 from composer_lossguard.reporting.causes import Cause
-from composer_lossguard.step.policy import Budgets, Decision
 
 # Ordinary steps after a spike before a snapshot is taken.
 _QUIET_STEPS = 4

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.core.state_copy import (
     SCHEDULED,
     Averages,
@@ -30,7 +31,6 @@ from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.recovery import host_memory
 from composer_lossguard.recovery.host_memory import HostStorage, aligned_size
 from composer_lossguard.reporting.console import Notices
-from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.data.next_token import label_offset, random_text
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.libraries.composer import BatchFeed
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.recovery.comparison import Comparison
 from composer_lossguard.recovery.snapshots import Snapshots
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.restore_points import RestorePoint
 from composer_lossguard.utils.batches import copy_to_host
 
 MICROBATCHES = 4

@@ -9,8 +9,8 @@ from composer.loggers import ProgressBarLogger
 from torch import nn
 
 from composer_lossguard import MoEMonitor
-from composer_lossguard.monitors.attention import AttentionWatch
-from composer_lossguard.monitors.signs import Sign, Signs
+from composer_lossguard.stability.attention import AttentionWatch
+from composer_lossguard.stability.metrics import Sign, Signs
 from tests.support.memory import Allocator
 from tests.support.models import llama, mixtral, mpt, token_batch
 from tests.support.ranks import on_ranks

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
+from composer_lossguard.core import messages
+from composer_lossguard.core.policy import Decision
 from composer_lossguard.core.rank_report import RankReport
+from composer_lossguard.curves.spike_rule import Spike
 from composer_lossguard.libraries.ranks import all_equal
 from composer_lossguard.reporting.causes import Action
-from composer_lossguard.step import messages
-from composer_lossguard.step.policy import Decision
-from composer_lossguard.step.spikes import Spike
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import differences, draw
 from tests.support.training import assert_same, fault, train

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from composer_lossguard.core.policy import Evidence, StepPolicy
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import TRAITS, Action, Cause
-from composer_lossguard.step.policy import Evidence, StepPolicy
 
 
 def faulty(*causes, **more):

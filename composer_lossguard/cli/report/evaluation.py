@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from composer_lossguard.step.curves import Trend
+from composer_lossguard.curves.trend import Trend
 
 _WELL_ABOVE = 0.1
 

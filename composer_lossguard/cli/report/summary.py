@@ -14,10 +14,10 @@ from composer_lossguard.cli.report.folder import RunFolder, is_guard_folder
 from composer_lossguard.cli.report.patterns import advice_for
 from composer_lossguard.cli.report.samples import bad_samples
 from composer_lossguard.cli.scan import scan
+from composer_lossguard.curves.trend import ends_above_its_start
 from composer_lossguard.errors import InputError
 from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.reporting.lost_work import UNITS
-from composer_lossguard.step.curves import ends_above_its_start
 from composer_lossguard.utils.text import counted, listed, one_line
 
 _FIXES = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")

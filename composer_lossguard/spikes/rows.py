@@ -10,18 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from composer_lossguard.core import messages
+from composer_lossguard.core.guarded_step import StepExtension
+from composer_lossguard.core.records import Step
+from composer_lossguard.curves.spike_rule import Spike
+from composer_lossguard.curves.trend import Curves
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.libraries.composer import TOTAL_KEY
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.transformers import logits_of
-from composer_lossguard.monitors.noisy_batches import NoisyBatches
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident
-from composer_lossguard.step import messages
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.curves import Curves
-from composer_lossguard.step.spikes import Spike
-from composer_lossguard.step.step import StepExtension
+from composer_lossguard.spikes.noisy_batches import NoisyBatches
 from composer_lossguard.utils.batches import token_ids
 
 _ROWS_NAMED, _POSITIONS_AT_ONCE = 3, 256

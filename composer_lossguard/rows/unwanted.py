@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.core.records import Step
 from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.repetition import longest_repeat
 from composer_lossguard.data.samples import Samples
@@ -12,7 +13,6 @@ from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.attempt import Step
 from composer_lossguard.tokens.details import decoded
 from composer_lossguard.utils.batches import has_rows, row_count, token_ids
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 from statistics import fmean, median, stdev
 from typing import Any
 
+from composer_lossguard.curves.spike_rule import SHIFT_STEPS, Spike, SpikeRule
 from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.spikes import SHIFT_STEPS, Spike, SpikeRule
 
 LEVEL_STEPS = 16
 """The level of a curve is the median of so many values."""

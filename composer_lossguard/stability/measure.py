@@ -13,20 +13,20 @@ from composer import Trainer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from composer_lossguard.core.guarded_step import StepExtension
+from composer_lossguard.core.records import Step
+from composer_lossguard.curves.trend import Curves
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.composer import between_events
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.torch import clean_name, is_compiled, norms
 from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.libraries.transformers import logits_of
-from composer_lossguard.monitors.attention import AttentionWatch
-from composer_lossguard.monitors.signs import Readings, Sign, Signs
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.curves import Curves
-from composer_lossguard.step.step import StepExtension
+from composer_lossguard.stability.attention import AttentionWatch
+from composer_lossguard.stability.metrics import Readings, Sign, Signs
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values
 

@@ -8,6 +8,8 @@ import torch
 from composer import State
 from safetensors.torch import save
 
+from composer_lossguard.core.passes import Passes
+from composer_lossguard.core.records import Attempt, Findings, MicrobatchPlan, Step
 from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.extra_passes.runner import ExtraPasses
 from composer_lossguard.extra_passes.trace import Tracer
@@ -16,8 +18,6 @@ from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.options.sections import SavedBatchOptions
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step
-from composer_lossguard.step.passes import Passes
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values, tensors_in
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.savers import ComposerSaver, Saver
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.utils.patching import Patches
 
 _SECONDS_FOR_UPLOADS = 3600

@@ -9,6 +9,7 @@ from composer import State
 from torch import Tensor
 from torchmetrics import Metric
 
+from composer_lossguard.core import messages
 from composer_lossguard.core.loss_repair import is_supervised
 from composer_lossguard.core.rank_report import RankReport, Violations
 from composer_lossguard.libraries.composer import composer_model, transforms_microbatches
@@ -18,7 +19,6 @@ from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step import messages
 from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches

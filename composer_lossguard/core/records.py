@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from composer_lossguard.core.loss_terms import TOTAL, Loss
+from composer_lossguard.core.policy import Decision, Evidence
 from composer_lossguard.core.rank_report import RankReport, Violations
 from composer_lossguard.extra_passes.trace import Tracer
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step.policy import Decision, Evidence
 from composer_lossguard.utils.batches import row_count, take_rows
 from composer_lossguard.utils.randomness import RandomState
 from composer_lossguard.utils.tensors import nonfinite

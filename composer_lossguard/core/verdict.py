@@ -9,17 +9,17 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from composer_lossguard.core import messages
 from composer_lossguard.core.gradients import GradientCheck, Inspection
+from composer_lossguard.core.policy import Evidence
 from composer_lossguard.core.rank_report import RankReport
+from composer_lossguard.core.records import Attempt, Findings, Step
 from composer_lossguard.libraries.composer import TOTAL_KEY
 from composer_lossguard.libraries.ranks import Ranks, all_equal
 from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step import messages
-from composer_lossguard.step.attempt import Attempt, Findings, Step
-from composer_lossguard.step.policy import Evidence
 from composer_lossguard.utils.batches import has_rows, row_count
 
 Number = TypeVar("Number")

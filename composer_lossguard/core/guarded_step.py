@@ -11,8 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_lossguard.core import messages
 from composer_lossguard.core.gradients import GradientCheck
+from composer_lossguard.core.passes import Passes
+from composer_lossguard.core.policy import NONFINITE, StepPolicy
 from composer_lossguard.core.rank_report import RankReport
+from composer_lossguard.core.records import Attempt, Findings, MicrobatchPlan, Step
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.undo import StepUndo
 from composer_lossguard.errors import SetupError, TrainingHalted
@@ -23,10 +27,6 @@ from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step import messages
-from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step
-from composer_lossguard.step.passes import Passes
-from composer_lossguard.step.policy import NONFINITE, StepPolicy
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import scale_gradients
 

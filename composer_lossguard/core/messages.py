@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from composer_lossguard.core.policy import Decision, StepPolicy
 from composer_lossguard.core.rank_report import RankReport, collect
+from composer_lossguard.core.records import Step
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.step.attempt import Step
-from composer_lossguard.step.policy import Decision, StepPolicy
 from composer_lossguard.utils.text import listed, named_ranks
 
 

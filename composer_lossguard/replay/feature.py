@@ -2,19 +2,19 @@
 
 from dataclasses import replace
 
+from composer_lossguard.core import messages
+from composer_lossguard.core.guarded_step import StepExtension
+from composer_lossguard.core.passes import Passes
+from composer_lossguard.core.policy import NONFINITE, StepPolicy
 from composer_lossguard.core.rank_report import RankReport, Violations, collect
+from composer_lossguard.core.records import Attempt, Findings, Step, row_by_row
 from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.recovery.replay import Replayer, save_bad_microbatch
-from composer_lossguard.recovery.row_independence import RowIndependence
+from composer_lossguard.replay.replayer import Replayer, save_bad_microbatch
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step import messages
-from composer_lossguard.step.attempt import Attempt, Findings, Step, row_by_row
-from composer_lossguard.step.passes import Passes
-from composer_lossguard.step.policy import NONFINITE, StepPolicy
-from composer_lossguard.step.rows import leave_out_known_rows
-from composer_lossguard.step.step import StepExtension
+from composer_lossguard.rows.independence import RowIndependence
+from composer_lossguard.rows.unwanted import leave_out_known_rows
 from composer_lossguard.utils.batches import copy_to_host, deep_copy, has_rows, row_count, take_rows
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState

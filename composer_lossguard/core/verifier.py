@@ -3,6 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from composer_lossguard.core.checkpoints import CheckpointKeeper
+from composer_lossguard.core.guarded_step import report_or_halt
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.train_state import TrainState
@@ -11,10 +15,6 @@ from composer_lossguard.recovery.snapshots import CheckpointLoader
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.step.checkpoints import CheckpointKeeper
-from composer_lossguard.step.policy import StepPolicy
-from composer_lossguard.step.restore_points import RestorePoint, RestorePoints
-from composer_lossguard.step.step import report_or_halt
 
 
 class StateVerifier:

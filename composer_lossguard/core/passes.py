@@ -12,15 +12,15 @@ from torch import Tensor
 from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.core.records import Attempt, Findings, MicrobatchPlan, Step, without_rows
 from composer_lossguard.core.state_copy import Buffers, DeviceStorage, StateCopy
+from composer_lossguard.core.verdict import Judge
 from composer_lossguard.errors import LossError
 from composer_lossguard.libraries import composer as composer_library
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.ranks import Ranks, all_equal
 from composer_lossguard.libraries.torch import forget_forward, has_batch_norm
 from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.step.attempt import Attempt, Findings, MicrobatchPlan, Step, without_rows
-from composer_lossguard.step.verdict import Judge
 from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.patching import Patches
 

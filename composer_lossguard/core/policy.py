@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from composer_lossguard.curves.spike_rule import Spike
+from composer_lossguard.curves.trend import Curves
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.stored_state import Stored
-from composer_lossguard.step.curves import Curves
-from composer_lossguard.step.spikes import Spike
 
 NONFINITE = frozenset({Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD})
 # Losing this share of the rows over so many steps is no longer rare bad data.

@@ -1,0 +1,1 @@
+"""What is expected of the loss and of the gradient norm. Several features read it."""

@@ -1,0 +1,1 @@
+"""The `eval` option: non-finite outputs and metrics in an evaluation."""

@@ -1,0 +1,1 @@
+"""The `lr_scale` option, and the cut that a rollback makes."""

@@ -1,0 +1,1 @@
+"""The `replay` option: running a bad step again."""

@@ -1,0 +1,1 @@
+"""The `spikes` option: warning of a spike, clipping it or skipping it."""

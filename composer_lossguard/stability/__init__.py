@@ -1,0 +1,1 @@
+"""The `stability` option: metrics that grow before the loss diverges."""
