@@ -28,6 +28,8 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import InputError, LossError, SetupError
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.extra_passes.runner import ExtraPasses
+from composer_lossguard.health.base import MonitoredRun
+from composer_lossguard.health.runner import Monitors
 from composer_lossguard.libraries import composer as composer_library
 from composer_lossguard.libraries import megablocks
 from composer_lossguard.libraries.ranks import Ranks
@@ -36,8 +38,6 @@ from composer_lossguard.libraries.torch import is_compiled
 from composer_lossguard.libraries.train_state import TrainState, clock
 from composer_lossguard.moe.expert_parallel import spread_nan_tokens
 from composer_lossguard.moe.losses import MoETerms
-from composer_lossguard.monitors.base import MonitoredRun
-from composer_lossguard.monitors.runner import Monitors
 from composer_lossguard.recovery.manager import RecoveryManager
 from composer_lossguard.recovery.rollback import RecoveryState
 from composer_lossguard.recovery.snapshots import CheckpointLoader, Snapshots

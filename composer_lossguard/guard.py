@@ -18,6 +18,7 @@ from composer_lossguard.data.samples import Samples
 from composer_lossguard.errors import SetupError
 from composer_lossguard.evaluation.feature import GuardedEvaluation
 from composer_lossguard.fit import Fit, GuardState
+from composer_lossguard.health.runner import new_memories
 from composer_lossguard.learning_rate.backoff import LRBackoff
 from composer_lossguard.libraries import composer as composer_library
 from composer_lossguard.libraries import megablocks
@@ -27,7 +28,6 @@ from composer_lossguard.libraries.savers import loaded_path
 from composer_lossguard.libraries.stores import open_reporter
 from composer_lossguard.libraries.train_state import clock
 from composer_lossguard.moe.legacy_bias import LegacyBiasUse
-from composer_lossguard.monitors.runner import new_memories
 from composer_lossguard.options.sections import GuardOptions
 from composer_lossguard.recovery.memory import RecoveryMemory
 from composer_lossguard.recovery.rollback import RecoveryState

@@ -10,7 +10,7 @@ QUICK = tuple(
     for name in (
         *("test_docs", "test_public_interface", "options/", "libraries/", "step/test_policy", "step/test_losses"),
         *("step/test_skip.py", "step/test_spikes", "recovery/test_rollback"),
-        *("monitors/test_mistakes", "moe/test_balancer", "cli/test_scan"),
+        *("health/test_mistakes", "moe/test_balancer", "cli/test_scan"),
     )
 )
 

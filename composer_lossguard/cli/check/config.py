@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from composer_lossguard.cli.check.settings import Settings, Training
 from composer_lossguard.cli.check.training_yaml import Section
 from composer_lossguard.errors import InputError
+from composer_lossguard.health.setup_rules import Mistake, erasing_decay, unlabelled_end_token
 from composer_lossguard.libraries import foundry_data
-from composer_lossguard.monitors.setup_rules import Mistake, erasing_decay, unlabelled_end_token
 
 # Shares of the tokens, or of the responses, that truncation cuts.
 _WORTH_SAYING, _TOO_MUCH = 0.05, 0.25

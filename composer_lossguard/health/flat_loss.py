@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from statistics import fmean, stdev
 from typing import Any
 
+from composer_lossguard.health.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.libraries.transformers import logits_of
-from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from composer_lossguard.health.base import Monitor, MonitoredRun, TakenStep
+from composer_lossguard.health.setup_rules import Mistake, unlabelled_end_token
 from composer_lossguard.libraries.transformers import end_token_ids
-from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
-from composer_lossguard.monitors.setup_rules import Mistake, unlabelled_end_token
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.batches import token_ids

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from composer_lossguard.health.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.torch import clean_name
 from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.tensors import local_values, sample

@@ -10,17 +10,17 @@ from composer import State
 from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.core.records import Step
-from composer_lossguard.monitors.bad_labels import BadLabels
-from composer_lossguard.monitors.bad_model import BadModel
-from composer_lossguard.monitors.balancing_term import BalancingTerm
-from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
-from composer_lossguard.monitors.broken_resume import BrokenResume
-from composer_lossguard.monitors.duplicate_data import DuplicateData
-from composer_lossguard.monitors.flat_loss import FlatLoss
-from composer_lossguard.monitors.label_leak import LabelLeak
-from composer_lossguard.monitors.not_training import NotTraining
-from composer_lossguard.monitors.replica_drift import ReplicaDrift
-from composer_lossguard.monitors.schedule import Schedule
+from composer_lossguard.health.bad_labels import BadLabels
+from composer_lossguard.health.bad_model import BadModel
+from composer_lossguard.health.balancing_term import BalancingTerm
+from composer_lossguard.health.base import Monitor, MonitoredRun, TakenStep
+from composer_lossguard.health.broken_resume import BrokenResume
+from composer_lossguard.health.duplicate_data import DuplicateData
+from composer_lossguard.health.flat_loss import FlatLoss
+from composer_lossguard.health.label_leak import LabelLeak
+from composer_lossguard.health.not_training import NotTraining
+from composer_lossguard.health.replica_drift import ReplicaDrift
+from composer_lossguard.health.schedule import Schedule
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored

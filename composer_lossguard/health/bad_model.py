@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from composer_lossguard.health.base import Monitor, MonitoredRun, TakenStep
+from composer_lossguard.health.setup_rules import Mistake
 from composer_lossguard.libraries.torch import clean_name
 from composer_lossguard.libraries.transformers import untied_heads
 from composer_lossguard.moe.routers import find_routers
-from composer_lossguard.monitors.base import Monitor, MonitoredRun, TakenStep
-from composer_lossguard.monitors.setup_rules import Mistake
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.tensors import local_values
