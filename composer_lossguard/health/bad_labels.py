@@ -22,6 +22,7 @@ class BadLabels(Monitor):
     """Counts over the first batches of a causal language model whose own loss shifts the labels."""
 
     cause = Cause.BAD_LABELS
+    section = "bad_labels"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

@@ -44,6 +44,7 @@ class BadModel(Monitor):
     """Each rank looks at its own model, and a mistake that any of them finds is reported."""
 
     cause = Cause.BAD_MODEL
+    section = "bad_model"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

@@ -42,6 +42,7 @@ class BalancingTerm(Monitor):
     """Follows the autograd graph from the total back to the model's outputs. It runs no backward pass."""
 
     cause = Cause.BAD_MODEL
+    section = "balancing_term"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

@@ -35,6 +35,7 @@ class BrokenResume(Monitor):
     """Compares the first steps after a resume with the last ones before it."""
 
     cause = Cause.BROKEN_RESUME
+    section = "broken_resume"
     Memory = StateAtSave
 
     def __init__(self, run: MonitoredRun, memory: StateAtSave) -> None:

@@ -25,7 +25,7 @@ from tests.support.training import build, train
 
 def test_the_installed_hosts_have_every_name():
     assert [
-        name for host in (composer, train_state, savers, torch_host, fsdp) for name in composer_library.missing_names()
+        name for library in (composer, train_state, savers, torch_host, fsdp) for name in library.missing_names()
     ] == []
     assert all(hasattr(saver, "_save_checkpoint") for saver in (HuggingFaceCheckpointer, MonolithicCheckpointSaver))
 
