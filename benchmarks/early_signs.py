@@ -20,7 +20,7 @@ from benchmarks.text_model import Text, llama
 from composer_lossguard import LossGuard
 from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.curves.trend import Trend
-from composer_lossguard.stability.metrics import Sign
+from composer_lossguard.stability.metrics import Metric
 
 STEPS, SEEDS = 500, (0, 1)
 SETUPS = ((0.01, 125), (0.02, 125), (0.1, 125), (0.3, 125), (1.0, 125), (0.3, 0))
@@ -74,7 +74,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
         results = iter(pool.starmap(first_alarms, [(path, *job) for job in product(SETUPS, SEEDS)], chunksize=1))
-    columns = [*(sign.value for sign in Sign), "update norm doubles", "loss 10% above its best"]
+    columns = [*(sign.value for sign in Metric), "update norm doubles", "loss 10% above its best"]
     print("| Rate | Warm-up | " + " | ".join(columns) + " |\n" + "| --- " * (len(columns) + 2) + "|")
     for rate, warm_up in SETUPS:
         runs = [next(results) for _ in SEEDS]

@@ -53,7 +53,7 @@ from composer_lossguard.rows.independence import RowIndependence
 from composer_lossguard.rows.unwanted import name_rows, unwanted_rows
 from composer_lossguard.spikes.rows import SpikeRows
 from composer_lossguard.stability.measure import Stability
-from composer_lossguard.stability.metrics import Signs
+from composer_lossguard.stability.metrics import StabilityMetrics
 from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import checksum
 from composer_lossguard.utils.patching import Patches
@@ -64,7 +64,7 @@ class GuardState:
     """What outlives a fit, and goes into checkpoints."""
 
     policy: StepPolicy
-    signs: Signs
+    signs: StabilityMetrics
     recovery: RecoveryState
     monitors: dict[str, Stored]
     work: LostWork

@@ -37,7 +37,7 @@ from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
 from composer_lossguard.reporting.stored_state import Stateful, StoredState
-from composer_lossguard.stability.metrics import Signs
+from composer_lossguard.stability.metrics import StabilityMetrics
 from composer_lossguard.utils.patching import Patches
 
 
@@ -62,7 +62,7 @@ class Guard(Callback):
         require_guardable(state, options)
         self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
         self._ranks = ranks_of(state)
-        self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), Signs()
+        self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), StabilityMetrics()
         self._recovery = recovery = RecoveryState(RecoveryMemory(), RestorePoints(), LRBackoff(), signs, LostWork())
         self._guard_state = GuardState(self._policy, signs, recovery, new_memories(), recovery.work)
         self._notices = Notices(self._ranks.rank)

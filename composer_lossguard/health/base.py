@@ -82,8 +82,10 @@ class Monitor:
     """
 
     cause: ClassVar[Cause]
+    section: ClassVar[str]
+    """The name of its part of a checkpoint. It must never change."""
     Memory: ClassVar[type[Stored]] = Stored
-    """What it keeps in checkpoints, under the name of its file."""
+    """What it keeps there."""
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         self.run, self.memory = run, memory

@@ -59,6 +59,7 @@ class DuplicateData(Monitor):
     """Compares the checksums of batches, which the verdict carries anyway."""
 
     cause, Memory = Cause.DUPLICATE_DATA, Served
+    section = "duplicate_data"
 
     def __init__(self, run: MonitoredRun, memory: Served) -> None:
         super().__init__(run, memory)

@@ -19,6 +19,7 @@ class FlatLoss(Monitor):
     """Follows the range of each term, and the latest totals."""
 
     cause = Cause.FLAT_LOSS
+    section = "flat_loss"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

@@ -48,6 +48,7 @@ class LabelLeak(Monitor):
     """The step's own logits raise the suspicion, and a probe on random text settles it."""
 
     cause, Memory = Cause.LABEL_LEAK, LastTest
+    section = "label_leak"
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         run, level, start = self.run, self.run.trend.level, self.run.trend.start or 0

@@ -142,6 +142,7 @@ class NotTraining(Monitor):
     """Each rank follows its own share of the weights, and only the names that one doubts are gathered."""
 
     cause = Cause.NOT_TRAINING
+    section = "not_training"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

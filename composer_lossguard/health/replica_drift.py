@@ -51,6 +51,7 @@ class ReplicaDrift(Monitor):
     """Compares checksums. Copies across tensor-parallel ranks are left out, as nothing keeps those in step."""
 
     cause = Cause.REPLICA_DRIFT
+    section = "replica_drift"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

@@ -46,13 +46,9 @@ class Reported(Stored):
     reported: list[str] = field(default_factory=list)
 
 
-def _name(monitor: type[Monitor]) -> str:
-    return monitor.__module__.rpartition(".")[2]
-
-
 def new_memories() -> dict[str, Stored]:
     """The monitors' sections of the stored state."""
-    return {"monitors": Reported(), **{_name(monitor): monitor.Memory() for monitor in MONITORS}}
+    return {"monitors": Reported(), **{monitor.section: monitor.Memory() for monitor in MONITORS}}
 
 
 class Monitors:
@@ -64,7 +60,7 @@ class Monitors:
         self._run, self._reported = run, reported.reported
         self.is_on = run.options.health.action != "ignore"
         wanted = [monitor for monitor in MONITORS if self.is_on and not run.ignores(monitor.cause.value)]
-        self._monitors = [monitor(run, memories[_name(monitor)]) for monitor in wanted]
+        self._monitors = [monitor(run, memories[monitor.section]) for monitor in wanted]
         self._count, self._last_lr = 0, math.inf
 
     def at_start(self, batch: int) -> list[Incident]:

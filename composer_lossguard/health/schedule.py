@@ -18,6 +18,7 @@ class Schedule(Monitor):
     """Watches the learning rate and the weight decay."""
 
     cause = Cause.NOT_TRAINING
+    section = "schedule"
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)

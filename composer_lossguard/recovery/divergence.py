@@ -11,7 +11,7 @@ from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.recovery.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
-from composer_lossguard.stability.metrics import Signs
+from composer_lossguard.stability.metrics import StabilityMetrics
 from composer_lossguard.utils.batches import token_ids
 
 # So many far spikes in a row are a jump. One alone is a hard batch.
@@ -43,7 +43,12 @@ class Divergence:
     """Rolls back, halts or warns if the weights are to blame for the loss, and else accepts its new level."""
 
     def __init__(
-        self, policy: StepPolicy, signs: Signs, rollback: Rollback, probes: WeightProbes, reference: ReferenceMicrobatch
+        self,
+        policy: StepPolicy,
+        signs: StabilityMetrics,
+        rollback: Rollback,
+        probes: WeightProbes,
+        reference: ReferenceMicrobatch,
     ) -> None:
         self._policy = policy
         self._trend = policy.curves.trend

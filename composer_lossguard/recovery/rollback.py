@@ -17,7 +17,7 @@ from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.lost_work import LostWork
-from composer_lossguard.stability.metrics import Signs
+from composer_lossguard.stability.metrics import StabilityMetrics
 from composer_lossguard.utils.text import counted
 
 # The loss is calm while its level is less than this share above its best.
@@ -47,7 +47,7 @@ class RecoveryState:
     memory: RecoveryMemory
     points: RestorePoints
     lr: LRBackoff
-    signs: Signs
+    signs: StabilityMetrics
     work: LostWork
 
 

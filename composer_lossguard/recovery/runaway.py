@@ -6,7 +6,7 @@ from composer_lossguard.curves.trend import Trend
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.stability.metrics import Signs
+from composer_lossguard.stability.metrics import StabilityMetrics
 
 # The loss has stopped falling if its fall over this latest share of the weights' age is within its noise.
 _STALL_SHARE = 0.25
@@ -20,7 +20,7 @@ class Runaway:
     The weights still work, so this never halts a run, and it acts only while the rest of the run can catch up.
     """
 
-    def __init__(self, trend: Trend, signs: Signs, rollback: Rollback) -> None:
+    def __init__(self, trend: Trend, signs: StabilityMetrics, rollback: Rollback) -> None:
         self._trend = trend
         self._signs = signs
         self._rollback = rollback

@@ -26,7 +26,7 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.reporter import IncidentReporter
 from composer_lossguard.stability.attention import AttentionWatch
-from composer_lossguard.stability.metrics import Readings, Sign, Signs
+from composer_lossguard.stability.metrics import Metric, Readings, StabilityMetrics
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import local_values
 
@@ -104,7 +104,7 @@ def _largest_output_logit(outputs: Any) -> Tensor | None:
     return (last - last.nanmean(-1, keepdim=True)).nan_to_num(0, 0, 0).amax()
 
 
-class StabilityMetrics:
+class StabilityMeter:
     """One look costs two small all-reduces."""
 
     def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
@@ -135,14 +135,14 @@ class StabilityMetrics:
         change = [now - then for now, then in zip(after, before, strict=True)]
         squares = self._ranks.sum_in_place(sample.squares_by_layer(ones, after, before, change, signs, gradient))
         count, size, size_before, update, pushed, push = squares.cpu().T
-        by_layer = {Sign.WEIGHT_SIZE: size / count, Sign.UPDATE_RATIO: update / size_before}
+        by_layer = {Metric.WEIGHT_SIZE: size / count, Metric.UPDATE_RATIO: update / size_before}
         if eps := max((x["eps"] for x in self._train_state.groups if isinstance(x.get("eps"), float)), default=0):
-            by_layer[Sign.GRAD_OVER_EPS] = push / pushed / eps**2
+            by_layer[Metric.GRAD_OVER_EPS] = push / pushed / eps**2
         readings = {sign: dict(zip(sample.layers, x.sqrt().tolist(), strict=True)) for sign, x in by_layer.items()}
         peaks = map(self.attention.peaks.get, self.attention.names)
         *attention, output = self._highest([*peaks, _largest_output_logit(outputs)])
-        readings[Sign.ATTENTION_LOGIT] = dict(zip(self.attention.names, attention, strict=True))
-        readings[Sign.OUTPUT_LOGIT] = {"output": output}
+        readings[Metric.ATTENTION_LOGIT] = dict(zip(self.attention.names, attention, strict=True))
+        readings[Metric.OUTPUT_LOGIT] = {"output": output}
         finite = {
             sign: {layer: x for layer, x in values.items() if math.isfinite(x)} for sign, values in readings.items()
         }
@@ -163,13 +163,13 @@ class Stability(StepExtension):
         train_state: TrainState,
         ranks: Ranks,
         curves: Curves,
-        signs: Signs,
+        signs: StabilityMetrics,
         interval: int,
         reporter: IncidentReporter,
     ) -> None:
         self._trainer, self._model, self._curves, self._signs = trainer, train_state.model, curves, signs
         self._interval, self._reporter = interval, reporter
-        self._metrics = StabilityMetrics(train_state, ranks)
+        self._metrics = StabilityMeter(train_state, ranks)
         self._can_watch = not is_compiled(train_state.wrapper)
         self._is_measuring = self._has_measured = self._wants_forward = False
 
@@ -208,7 +208,7 @@ class Stability(StepExtension):
             each = {f"stability/{layer or 'model'}/{sign}": x for layer, x in by_layer.items() if len(by_layer) > 1}
             self._reporter.metrics({f"stability/{sign}": by_layer[sign.reported_layer(by_layer)], **each})
             self._reporter.measure(batch, sign.value, by_layer)
-        if not self._has_measured and self._metrics.attention.has_attention and Sign.ATTENTION_LOGIT not in readings:
+        if not self._has_measured and self._metrics.attention.has_attention and Metric.ATTENTION_LOGIT not in readings:
             self._reporter.note(
                 "this model hides its attention logits, as a compiled one does. The other early signs are watched"
             )

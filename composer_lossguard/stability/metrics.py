@@ -13,7 +13,7 @@ from composer_lossguard.reporting.stored_state import Stored
 T = TypeVar("T")
 
 
-class Sign(StoredEnum):
+class Metric(StoredEnum):
     """The last two have led the loss in no benchmark, so they are logged and raise no alarm."""
 
     ATTENTION_LOGIT = "attention_logit"
@@ -23,17 +23,17 @@ class Sign(StoredEnum):
     GRAD_OVER_EPS = "grad_over_eps"
 
     def reported_layer(self, by_layer: Mapping[str, float]) -> str:
-        if self is Sign.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
+        if self is Metric.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
             return sorted(by_layer, key=by_layer.__getitem__)[(len(by_layer) - 1) // 2]
-        return (min if self is Sign.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
+        return (min if self is Metric.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
 
 
-Readings = Mapping[Sign, Mapping[str, float]]
+Readings = Mapping[Metric, Mapping[str, float]]
 
 _WORDS = {
-    Sign.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate."),
-    Sign.WEIGHT_SIZE: ("the typical size of a weight", "Lower the learning rate, or add weight decay."),
-    Sign.UPDATE_RATIO: ("the size of an update over that of the weights", "Lower the learning rate, or warm it up."),
+    Metric.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate."),
+    Metric.WEIGHT_SIZE: ("the typical size of a weight", "Lower the learning rate, or add weight decay."),
+    Metric.UPDATE_RATIO: ("the size of an update over that of the weights", "Lower the learning rate, or warm it up."),
 }
 
 
@@ -41,14 +41,14 @@ _WORDS = {
 class Alarm:
     """A sign that has moved far from where the run began."""
 
-    sign: Sign
+    sign: Metric
     layer: str
     value: float
     first: float
 
     @property
     def remedy(self) -> str:
-        is_shrinking = self.sign is Sign.WEIGHT_SIZE and self.value < self.first
+        is_shrinking = self.sign is Metric.WEIGHT_SIZE and self.value < self.first
         return "Lower optimizer.weight_decay, which is erasing the weights." if is_shrinking else _WORDS[self.sign][1]
 
     def __str__(self) -> str:
@@ -71,9 +71,9 @@ class Growth(NamedTuple):
 
 
 _GROWTH = {
-    Sign.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=16.0, pace=2.0),
+    Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=16.0, pace=2.0),
     # What QK norm cannot hide. Healthy weights wander, and so grow no faster than the root of their age.
-    Sign.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=3.2, pace=1.5),
+    Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=3.2, pace=1.5),
 }
 # A softmax is saturated at about this logit, at any width.
 _LOGIT_UNIT = 30.0
@@ -94,7 +94,7 @@ def thinned(items: list[T], age_of: Callable[[T], int], count: int = _KEPT) -> l
 
 
 @dataclass
-class Signs(Stored):
+class StabilityMetrics(Stored):
     """The history of each sign. It goes back with the weights in a rollback."""
 
     history: dict[str, list[list[float]]] = field(default_factory=dict)
@@ -123,7 +123,7 @@ class Signs(Stored):
             past = [*self.history.get(name, []), [age, by_layer[layer]]]
             self.history[name] = thinned(past, lambda pair: int(pair[0]))
             if growth := _GROWTH.get(sign):
-                has_shrunk = sign is Sign.WEIGHT_SIZE and by_layer[layer] < _SHRUNK_TO * self.history[name][0][1]
+                has_shrunk = sign is Metric.WEIGHT_SIZE and by_layer[layer] < _SHRUNK_TO * self.history[name][0][1]
                 is_alarming = has_shrunk or self._has_grown(sign, growth.alarming)
                 has_run_away = self._has_grown(sign, growth.runaway, growth.pace)
             else:  # one layer that starts near zero is no instability
@@ -160,26 +160,26 @@ class Signs(Stored):
         return min(age for age, earlier_level in self.loss_levels if earlier_level <= level)
 
     def runaway_alarm(self) -> Alarm:
-        return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Sign.UPDATE_RATIO))
+        return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Metric.UPDATE_RATIO))
 
     def begin_again(self) -> None:
         """For weights whose history was not kept."""
         self.load_state_dict({"history": {sign: past[:1] for sign, past in self.history.items()}})
 
-    def _alarm(self, sign: Sign) -> Alarm:
+    def _alarm(self, sign: Metric) -> Alarm:
         past = self.history.get(sign.value) or [[0, math.nan]]
         layer = self.layers.get(sign.value, "")
-        if sign is Sign.UPDATE_RATIO:  # Huge updates blow the weights up, and so the ratio falls again.
+        if sign is Metric.UPDATE_RATIO:  # Huge updates blow the weights up, and so the ratio falls again.
             peak = max(value for _, value in past)
             return Alarm(sign, layer, peak, peak)
         return Alarm(sign, layer, past[-1][1], past[0][1])
 
-    def _has_grown(self, sign: Sign, times: float, lately: float = _LEAST_PACE) -> bool:
+    def _has_grown(self, sign: Metric, times: float, lately: float = _LEAST_PACE) -> bool:
         """Whether it is that many times its start, and has grown by the factor `lately` of late."""
         past = self.history.get(sign.value)
         if not past:
             return False
         age, value = past[-1]
         before = next((value for at, value in reversed(past) if at <= (1 - _LATELY) * age), math.inf)
-        unit = self.weight_unit if sign is Sign.WEIGHT_SIZE else _LOGIT_UNIT
+        unit = self.weight_unit if sign is Metric.WEIGHT_SIZE else _LOGIT_UNIT
         return value > times * max(past[0][1], unit) and value > lately * before

@@ -10,7 +10,7 @@ from torch import nn
 
 from composer_lossguard import MoEMonitor
 from composer_lossguard.stability.attention import AttentionWatch
-from composer_lossguard.stability.metrics import Sign, Signs
+from composer_lossguard.stability.metrics import Metric, StabilityMetrics
 from tests.support.memory import Allocator
 from tests.support.models import llama, mixtral, mpt, token_batch
 from tests.support.ranks import on_ranks
@@ -70,7 +70,7 @@ def test_hugging_face_gives_the_same_figure_with_either_attention():
 @pytest.mark.parametrize("model", [llama, mpt, gpt2, t5, torch_transformer])
 def test_every_sign_is_logged(model):
     metrics = train(1, guard={}, model=model, data=prose).metrics
-    hidden = {Sign.OUTPUT_LOGIT} if model is torch_transformer else set()  # it returns only its loss
+    hidden = {Metric.OUTPUT_LOGIT} if model is torch_transformer else set()  # it returns only its loss
     assert {sign for sign in Sign if not metrics.get(f"lossguard/stability/{sign}", [0])[0] > 0} == hidden
 
 
@@ -112,7 +112,7 @@ def test_metrics_of_single_layers_stay_off_the_progress_bar():
 
 
 def test_one_large_table_is_not_the_size_of_the_weights():
-    assert Sign.WEIGHT_SIZE.reported_layer({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
+    assert Metric.WEIGHT_SIZE.reported_layer({"table": 1.0, "first": 0.02, "second": 0.03}) == "second"
 
 
 def test_a_compiled_model_says_once_that_it_hides_a_sign():
@@ -126,23 +126,23 @@ def test_a_compiled_model_says_once_that_it_hides_a_sign():
 @pytest.mark.parametrize(
     ("sign", "curve", "alarms"),
     [
-        (Sign.ATTENTION_LOGIT, lambda age: 0.1 * age**2, True),
-        (Sign.ATTENTION_LOGIT, lambda age: min(0.5 * age, 170), False),
-        (Sign.ATTENTION_LOGIT, lambda age: 5000 + age, False),
-        (Sign.OUTPUT_LOGIT, lambda age: 5 + age, False),
-        (Sign.WEIGHT_SIZE, lambda age: 0.02 * 0.99**age, True),
-        (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.003 * age, True),
-        (Sign.WEIGHT_SIZE, lambda age: 0.02 + 0.03 * age**0.5, False),
-        (Sign.WEIGHT_SIZE, lambda age: 1e-6 + 0.0003 * age, False),
-        (Sign.WEIGHT_SIZE, lambda age: 1 + 0.002 * age, False),
-        (Sign.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, False),
-        (Sign.GRAD_OVER_EPS, lambda age: 0.5, False),
-        (Sign.UPDATE_RATIO, lambda age: 15 / (age + 1), True),
-        (Sign.UPDATE_RATIO, lambda age: 0.5, False),
+        (Metric.ATTENTION_LOGIT, lambda age: 0.1 * age**2, True),
+        (Metric.ATTENTION_LOGIT, lambda age: min(0.5 * age, 170), False),
+        (Metric.ATTENTION_LOGIT, lambda age: 5000 + age, False),
+        (Metric.OUTPUT_LOGIT, lambda age: 5 + age, False),
+        (Metric.WEIGHT_SIZE, lambda age: 0.02 * 0.99**age, True),
+        (Metric.WEIGHT_SIZE, lambda age: 0.02 + 0.003 * age, True),
+        (Metric.WEIGHT_SIZE, lambda age: 0.02 + 0.03 * age**0.5, False),
+        (Metric.WEIGHT_SIZE, lambda age: 1e-6 + 0.0003 * age, False),
+        (Metric.WEIGHT_SIZE, lambda age: 1 + 0.002 * age, False),
+        (Metric.GRAD_OVER_EPS, lambda age: 1e5 * 0.95**age, False),
+        (Metric.GRAD_OVER_EPS, lambda age: 0.5, False),
+        (Metric.UPDATE_RATIO, lambda age: 15 / (age + 1), True),
+        (Metric.UPDATE_RATIO, lambda age: 0.5, False),
     ],
 )
 def test_growth_is_judged_and_not_a_level_alone(sign, curve, alarms):
-    signs, said = Signs(weight_unit=64**-0.5), []
+    signs, said = StabilityMetrics(weight_unit=64**-0.5), []
     for age in range(1000):
         if age >= signs.look_at:
             said += signs.observe(age, {sign: {"layer": curve(age)}}, interval=50)
