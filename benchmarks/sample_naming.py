@@ -15,7 +15,7 @@ from composer import Trainer
 from streaming import MDSWriter
 
 from composer_lossguard import LossGuard
-from tests.support.datasets import BAD_ID, LENGTH, built, text_loader
+from tests.support.datasets import BAD_ID, LENGTH, build_loader, text_loader
 from tests.support.models import VOCABULARY, llama
 from tests.support.ranks import on_ranks
 from tests.support.training import At
@@ -44,7 +44,7 @@ def time_steps(folder: Path) -> tuple[list[float], list[int]]:
     times, records = [], list[dict[str, Any]]()
     Trainer(
         model=llama(),
-        train_dataloader=built(text_loader(local=str(folder), shuffle_block_size=1 << 18), ROWS),
+        train_dataloader=build_loader(text_loader(local=str(folder), shuffle_block_size=1 << 18), ROWS),
         max_duration=f"{STEPS}ba",
         device_train_microbatch_size=ROWS,
         callbacks=[

@@ -11,7 +11,7 @@ import psutil
 
 from tests.support.models import Net, regression_batch
 from tests.support.ranks import on_ranks
-from tests.support.scenarios import differences, draw
+from tests.support.scenarios import failed_checks, random_scenario
 from tests.support.training import At, build, fault
 
 SCENARIOS, FAULTS_EACH = 40, 26
@@ -45,8 +45,8 @@ def main() -> int:
     failures = 0
     for seed in range(SCENARIOS):
         ranks = 2 + seed % 2  # the order of a sum shows only with three summands
-        scenario = draw(1000 + seed, ranks=ranks, steps=60, faults=FAULTS_EACH)
-        if any(found := on_ranks(ranks, partial(differences, scenario))):
+        scenario = random_scenario(1000 + seed, ranks=ranks, steps=60, faults=FAULTS_EACH)
+        if any(found := on_ranks(ranks, partial(failed_checks, scenario))):
             failures += 1
             print(f"seed {1000 + seed} differs in {found}: {scenario}")
     print(f"{SCENARIOS * FAULTS_EACH} faults in {SCENARIOS} runs: no hang, {failures} runs differ from their oracle")

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from composer_lossguard import LossSanitizer, MoEBalancer, SetupError
 from composer_lossguard.cli.app import app
-from tests.support.datasets import built, examples, finetuning_loader, text_loader, write_examples, write_shards
+from tests.support.datasets import build_loader, examples, finetuning_loader, text_loader, write_examples, write_shards
 from tests.support.models import mpt, token_batch, tokenizer
 from tests.support.training import train
 
@@ -162,7 +162,7 @@ def test_a_quarantine_file_that_does_not_fit(text, words):
 )
 def test_a_special_token_that_llm_foundry_refuses(dataset):
     with pytest.raises(ValueError) as refused:
-        built(text_loader(local="shards", **dataset))
+        build_loader(text_loader(local="shards", **dataset))
     overrides = [f"train_loader.dataset.{key}={value}" for key, value in dataset.items()]
     (finding,) = findings(*overrides)
     assert finding.startswith("error") and str(refused.value) in finding
@@ -179,7 +179,7 @@ def test_a_special_token_that_llm_foundry_accepts():
 
 def test_the_run_too_warns_of_a_tenth_off_every_weight_at_any_rate():
     run = train(3, guard={}, optimizer=partial(DecoupledAdamW, lr=0.05, weight_decay=0.1))
-    assert "10% off every weight" in run.having(cause="not_training")[0]["message"]
+    assert "10% off every weight" in run.incidents_with(cause="not_training")[0]["message"]
 
 
 def test_the_parameters_of_an_mcli_file(config):

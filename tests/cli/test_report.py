@@ -10,10 +10,10 @@ from playwright.sync_api import sync_playwright
 from typer.testing import CliRunner
 
 from composer_lossguard.cli.app import app
-from tests.support.models import Measured, regression_batch
+from tests.support.models import NetWithMetrics, regression_batch
 from tests.support.ranks import on_ranks
-from tests.support.tools import ROOT, need
-from tests.support.training import At, evaluator, fault, stopping_at, tells, train
+from tests.support.tools import ROOT, require
+from tests.support.training import At, evaluator, fault, mentions, stopping_at, train
 
 HOSTILE = "</title></svg><img src=x onerror='document.title=1'><script>alert(1)</script>[bold]\x1b[2J\u202e$x"
 
@@ -122,11 +122,11 @@ def test_the_verdict_opens_the_report(options, verdict):
 def test_a_run_that_is_still_going():
     told = []
     train(guard={}, callbacks=[At("batch_end", lambda _: told.append(report("run").stdout), [4])])
-    assert tells(told[0], "unfinished", "still going", "0 minutes")
+    assert mentions(told[0], "unfinished", "still going", "0 minutes")
 
 
 def test_what_was_lost_and_how_it_is_drawn():
-    options = {"guard": {"rollback": {"max_rollbacks": 1, "interval": 4}}, "model": Measured, "keep_log": True}
+    options = {"guard": {"rollback": {"max_rollbacks": 1, "interval": 4}}, "model": NetWithMetrics, "keep_log": True}
     options |= {"save_folder": "checkpoints", "save_interval": "8ba", "autoresume": True}
     faults = [fault("nan_loss", 1), fault("nan_weight", 6), fault("nan_weight", 30)]
     for drive in ({"drive": stopping_at(8)}, {}):
@@ -170,7 +170,7 @@ def test_a_long_run_gives_a_small_page():
 
 def test_the_page_in_a_browser():
     browser_path = shutil.which("chromium") or shutil.which("google-chrome")
-    need(browser_path, "install Chromium")
+    require(browser_path, "install Chromium")
     hostile = record(60, cause=HOSTILE, message=HOSTILE, term=HOSTILE, text=HOSTILE)
     assert report(folder([record(20), hostile]), "--html", "page.html").exit_code == 0
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]

@@ -14,14 +14,14 @@ from tests.cli.test_report import folder, report, summary
 from tests.cli.test_report_error import survive
 from tests.moe.test_balancer import skewed
 from tests.moe.test_moe import torch_dmoe
-from tests.support.models import Measured, regression_batch, token_batch
+from tests.support.models import NetWithMetrics, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, evaluator, stopping_at, train
 
 OVERFITTING = [5.51, 4.45, 4.6, 4.9, 5.0, 5.1, 5.2, 5.3, 5.4, 5.5, 5.6, 5.86]
 
 
-class Scripted(Measured):
+class Scripted(NetWithMetrics):
     """Its evaluation loss is whatever the test sets."""
 
     eval_loss = 1.0
@@ -52,9 +52,9 @@ def fact(name):
 
 
 def test_an_overfitted_run_is_warned_through_a_restart():
-    same = partial(evaluated, OVERFITTING, autoresume=True)
-    same(drive=stopping_at(9))
-    same(keep_log=True)
+    run_variant = partial(evaluated, OVERFITTING, autoresume=True)
+    run_variant(drive=stopping_at(9))
+    run_variant(keep_log=True)
     told = summary("run")
     assert (told["verdict"], told["best_checkpoint"]) == ("warned", "saved/ep0-ba4-rank0.pt")
     assert told["eval_loss"] == {"held_out/CrossEntropy": {"first": 5.51, "best": 4.45, "best_batch": 4, "last": 5.86}}

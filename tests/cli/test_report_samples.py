@@ -11,11 +11,11 @@ from streaming import MDSWriter
 
 from tests.cli.test_report import folder, record, report, summary
 from tests.recovery.test_divergence import PRESET, corrupt, text_run
-from tests.support.datasets import built, text_loader
-from tests.support.models import edited
+from tests.support.datasets import build_loader, text_loader
+from tests.support.models import edit_batches
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same
-from tests.support.zoo import prose
+from tests.support.zoo import text_batch
 
 ROWS = 16
 
@@ -24,7 +24,7 @@ def write_data(batches, noise=()):
     """Write text with noise in some samples, and return the shard of each sample."""
     with MDSWriter(out="data", columns={"tokens": "ndarray:int32"}, size_limit=20_000) as writer:
         for batch in range(batches):
-            for row, tokens in enumerate(prose(batch, rows=ROWS, length=16)["input_ids"].numpy()):
+            for row, tokens in enumerate(text_batch(batch, rows=ROWS, length=16)["input_ids"].numpy()):
                 sample = batch * ROWS + row
                 if sample in noise:
                     tokens = np.random.default_rng(sample).integers(2, 64, 16)
@@ -35,7 +35,7 @@ def write_data(batches, noise=()):
 
 def run_on_shards(steps, **options):
     def work():
-        loader = built(text_loader(local="data", shuffle=False, num_canonical_nodes=1), ROWS)
+        loader = build_loader(text_loader(local="data", shuffle=False, num_canonical_nodes=1), ROWS)
         return text_run(steps, 0.01, schedulers=None, train_dataloader=loader, **options)
 
     return on_ranks(1, work)[0]
@@ -74,7 +74,7 @@ def for_one_step(batch):
 def test_damaged_weights_condemn_no_sample(damage):
     write_data(75)
     run = run_on_shards(75, guard={"divergence": "ignore"}, callbacks=damage(70))
-    rows = [detail for detail in run.having(batch=70, cause="spike")[0]["details"] if "sample" in detail]
+    rows = [detail for detail in run.incidents_with(batch=70, cause="spike")[0]["details"] if "sample" in detail]
     assert rows and all(row["loss"] > np.log(64) for row in rows)
     assert quarantined() == []
 
@@ -84,9 +84,9 @@ def test_ranks_trace_noise_together_and_training_is_unchanged():
         ids = torch.randint(64, (ROWS, 16), generator=torch.Generator().manual_seed(int(batch["input_ids"].sum())))
         batch.update(input_ids=ids, labels=ids.clone())
 
-    data = edited(partial(prose, rows=ROWS, length=16), range(60, 66), spoil, rank=1)
-    same = partial(text_run, 72, 0.01, data=data, schedulers=None, device_train_microbatch_size=8)
-    (stock, guarded), _ = on_ranks(2, lambda: (same(), same(guard={})))
+    data = edit_batches(partial(text_batch, rows=ROWS, length=16), range(60, 66), spoil, rank=1)
+    run_variant = partial(text_run, 72, 0.01, data=data, schedulers=None, device_train_microbatch_size=8)
+    (stock, guarded), _ = on_ranks(2, lambda: (run_variant(), run_variant(guard={})))
     assert_same(guarded, stock)
     (summed_up,) = [x["details"][0] for x in guarded.incidents if "rows_at_chance" in x["details"][0]]
     assert (summed_up["first_batch"], summed_up["last_batch"]) == (60, 65)

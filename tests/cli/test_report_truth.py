@@ -12,7 +12,7 @@ from tests.cli.test_report import folder, record, report, summary
 from tests.moe.test_balancer import skewed
 from tests.moe.test_moe import torch_dmoe
 from tests.recovery.test_divergence import corrupt, rolling, run
-from tests.support.models import Measured, edited, llama, regression_batch, token_batch
+from tests.support.models import NetWithMetrics, edit_batches, llama, regression_batch, token_batch
 from tests.support.training import assert_same, evaluator, fault, stopping_at, train
 
 tokens_run = partial(train, model=llama, data=token_batch)
@@ -21,11 +21,11 @@ tokens_run = partial(train, model=llama, data=token_batch)
 def test_skips_rollbacks_and_restarts_are_counted_in_every_unit():
     faults = [fault("nan_loss", 1), fault("nan_weight", 6)]
     guard = {"rollback": {"max_rollbacks": 1, "interval": 4}}
-    same = partial(
+    run_variant = partial(
         tokens_run, 14, guard=guard, faults=faults, save_folder="saved", save_interval="8ba", autoresume=True
     )
-    same(drive=stopping_at(11))
-    same(keep_log=True)
+    run_variant(drive=stopping_at(11))
+    run_variant(keep_log=True)
     told = summary("run")
     # One skip, three steps for the rollback, and three done twice.
     assert {**told["lost"], "seconds": 0} == {"steps": 7, "samples": 7 * 4, "tokens": 7 * 32, "seconds": 0}
@@ -42,7 +42,7 @@ def test_a_fault_that_is_not_fixed_makes_the_run_warned_and_the_page_shows_the_l
 
 def test_the_first_best_and_last_evaluation():
     held_out = evaluator([regression_batch(99)], "2ba")
-    losses = train(8, guard={}, model=Measured, eval_dataloader=held_out).metrics
+    losses = train(8, guard={}, model=NetWithMetrics, eval_dataloader=held_out).metrics
     (name,) = [name for name in losses if name.startswith("metrics/held_out")]
     path = Path("run/lossguard/measurements.csv")
     path.write_text(path.read_text().replace(name.removeprefix("metrics/"), "held_out/loss"))
@@ -51,7 +51,7 @@ def test_the_first_best_and_last_evaluation():
 
 
 def test_a_dry_run_changes_nothing_and_sums_up_what_it_would_have_done():
-    real = run(guard=rolling(), callbacks=corrupt(53)).having(action="rollback")[0]
+    real = run(guard=rolling(), callbacks=corrupt(53)).incidents_with(action="rollback")[0]
     dry = run(guard={**rolling(), "action": "warn"}, callbacks=corrupt(53))
     assert f"would have rolled back at batch {real['batch']}, undoing 4 steps" in report("run").stdout.replace(
         "\n", " "
@@ -64,7 +64,7 @@ def test_a_row_that_is_too_long_is_not_blamed_on_the_tokenizer():
     def lengthen(batch):
         batch.update({key: torch.cat([value] * 40, 1) for key, value in batch.items()})
 
-    tokens_run(3, guard={}, model=torch_dmoe(), data=edited(token_batch, [1], lengthen))
+    tokens_run(3, guard={}, model=torch_dmoe(), data=edit_batches(token_batch, [1], lengthen))
     advice = " ".join(summary("run")["advice"])
     assert "320 tokens" in advice and "tokenizer" not in advice
 

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from composer_lossguard.cli import logs
 from composer_lossguard.cli.app import app
 from composer_lossguard.cli.logs.columns import Wanted
-from tests.support.training import Recording, fault, train
+from tests.support.training import RecordingLogger, fault, train
 
 _noise = random.Random(0)
 CURVE = [(10 * index, round(3 + _noise.gauss(0, 0.02), 4)) for index in range(200)]
@@ -237,7 +237,7 @@ def test_text_output_exits_0_and_keeps_names_as_text():
 def test_what_composer_really_prints(duration):
     with open("console.log", "w") as stream:
         loggers = [
-            Recording(),
+            RecordingLogger(),
             ConsoleLogger(stream=stream),
             FileLogger("file.log", capture_stdout=False, capture_stderr=False),
         ]

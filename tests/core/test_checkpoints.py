@@ -24,8 +24,8 @@ from tests.support.training import (
     build,
     fault,
     guard_state,
+    mentions,
     stopping_at,
-    tells,
     train,
 )
 
@@ -60,7 +60,7 @@ def test_the_last_good_checkpoint_survives_rotation(ruin):
 
     first, second = on_ranks(2, run)
     assert saved() == ["ba4-rank0.pt"] and is_finite("checkpoints/ba4-rank0.pt")
-    assert first.story == [(5, "nonfinite_state", "halt")] and first.incidents[0]["ranks"] == [1]
+    assert first.timeline == [(5, "nonfinite_state", "halt")] and first.incidents[0]["ranks"] == [1]
     assert str(first.error) == str(second.error)
     assert "Last good checkpoint: checkpoints/ba4-rank0.pt" in str(first.error)
 
@@ -82,8 +82,8 @@ def test_a_dry_run_goes_on_but_saves_nothing_bad():
 
 def test_a_ruined_weight_halts_at_once_instead_of_spending_the_budget():
     for run in on_ranks(2, lambda: train(guard={}, faults=[fault("nan_weight", 3, 1)])):
-        assert run.story == [(3, "nonfinite_state", "halt")]
-        assert tells(run.error, "'body.0.weight'", "nan", "rank 1")
+        assert run.timeline == [(3, "nonfinite_state", "halt")]
+        assert mentions(run.error, "'body.0.weight'", "nan", "rank 1")
 
 
 def test_a_run_that_ends_with_ruined_weights_does_not_succeed():
@@ -110,7 +110,7 @@ def test_a_buffer_gets_one_step_to_heal():
 
     assert run("latest").error is None
     assert saved() == ["ba2-rank0.pt", "ba6-rank0.pt", "ba8-rank0.pt"]
-    assert run("running").story == [(4, "nonfinite_state", "halt")]
+    assert run("running").timeline == [(4, "nonfinite_state", "halt")]
     assert saved() == ["ba2-rank0.pt"]
 
 
@@ -187,7 +187,7 @@ def test_twelve_steps_equal_three_times_four(layout, stops):
 def test_a_streak_of_skips_carries_over_a_resume():
     run = partial(train, 12, guard={"max_consecutive_skips": 3}, faults=[fault("nan_loss", 2, repeat=9)], **RESUMING)
     run(drive=stopping_at(4))
-    assert run().story[-1] == (5, "nonfinite_loss", "halt")
+    assert run().timeline[-1] == (5, "nonfinite_loss", "halt")
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
@@ -228,19 +228,21 @@ def test_state_of_format_1_loads_whole():
 
 def test_state_of_format_2_resumes_with_its_cut_and_its_spent_rollback():
     stored = json.loads((FORMATS / "state_v2.json").read_text())
-    same = partial(train, optimizer=partial(torch.optim.SGD, lr=2e-3), **{**SAVING, "save_interval": "60ba"})
-    same(60, guard={})
+    run_variant = partial(train, optimizer=partial(torch.optim.SGD, lr=2e-3), **{**SAVING, "save_interval": "60ba"})
+    run_variant(60, guard={})
     checkpoint = torch.load("checkpoints/ba60-rank0.pt", weights_only=False)
     checkpoint["state"]["algorithms"] = [("LossGuardAlgorithm", stored)]
     torch.save(checkpoint, "second.pt")
     guard = {"preset": "unattended", "rollback": {"max_rollbacks": 1}}
-    resumed = same(70, guard=guard, load_path="second.pt", faults=[fault("nan_weight", 68)])
+    resumed = run_variant(70, guard=guard, load_path="second.pt", faults=[fault("nan_weight", 68)])
     assert resumed.metrics["lossguard/lr_scale"][:6] == pytest.approx([0.25 * step / 18 for step in range(13, 19)])
     assert resumed.metrics["lossguard/rollbacks"][0] == resumed.metrics["lossguard/skipped_total"][0] == 1
-    assert resumed.story[-1] == (68, "nonfinite_state", "halt") and "at batch 47" in str(resumed.error)
-    lifted = same(62, guard={"rollback": {"keep_cut": False}}, load_path="second.pt", save_overwrite=True)
+    assert resumed.timeline[-1] == (68, "nonfinite_state", "halt") and "at batch 47" in str(resumed.error)
+    lifted = run_variant(62, guard={"rollback": {"keep_cut": False}}, load_path="second.pt", save_overwrite=True)
     assert lifted.metrics["lossguard/lr_scale"] == [1, 1]
-    without_clock = same(2, guard={}, load_path="second.pt", load_ignore_keys=["state/timestamp*"], save_folder=None)
+    without_clock = run_variant(
+        2, guard={}, load_path="second.pt", load_ignore_keys=["state/timestamp*"], save_folder=None
+    )
     assert without_clock.metrics["lossguard/lr_scale"] == [1, 1] and not any(
         without_clock.metrics["lossguard/rollbacks"]
     )

@@ -5,17 +5,17 @@ import torch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity
 from torchmetrics import MeanMetric
 
-from tests.support.models import Measured, edited, llama, nan_in_row, regression_batch, token_batch
+from tests.support.models import NetWithMetrics, edit_batches, llama, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import assert_same, evaluator, tells, train
+from tests.support.training import assert_same, evaluator, mentions, train
 
 
 def evaluate(make_batch, **options):
     held_out = evaluator([make_batch(index) for index in (20, 21)], "2ba")
-    return train(2, **{"guard": {}, "model": Measured, "eval_dataloader": held_out, **options})
+    return train(2, **{"guard": {}, "model": NetWithMetrics, "eval_dataloader": held_out, **options})
 
 
-bad_on_rank_1 = edited(regression_batch, [21], nan_in_row(3), rank=1)
+bad_on_rank_1 = edit_batches(regression_batch, [21], nan_in_row(3), rank=1)
 scored_llama = partial(llama, metrics=[LanguageCrossEntropy(), LanguagePerplexity()], use_logits=True)
 
 
@@ -34,7 +34,7 @@ def test_the_evaluator_and_the_rank_are_named():
         "warn",
         [1],
     )
-    assert tells(incident["message"], "'held_out'", "rank 1", "'output'", "'mse'", "nan")
+    assert mentions(incident["message"], "'held_out'", "rank 1", "'output'", "'mse'", "nan")
 
 
 def test_raise_stops_every_rank():
@@ -45,17 +45,17 @@ def test_raise_stops_every_rank():
 
 @pytest.mark.parametrize(("guard", "actions"), [({"eval": "off"}, []), ({"action": "warn", "eval": "raise"}, ["warn"])])
 def test_ignore_and_dry_run(guard, actions):
-    run = evaluate(edited(regression_batch, [21], nan_in_row(3)), guard=guard)
-    assert (run.error, [action for _, _, action in run.story]) == (None, actions)
+    run = evaluate(edit_batches(regression_batch, [21], nan_in_row(3)), guard=guard)
+    assert (run.error, [action for _, _, action in run.timeline]) == (None, actions)
 
 
 def test_a_metric_that_is_bad_over_finite_outputs():
-    run = evaluate(edited(regression_batch, [20], lambda batch: batch["y"].fill_(torch.inf)))
+    run = evaluate(edit_batches(regression_batch, [20], lambda batch: batch["y"].fill_(torch.inf)))
     assert [detail.get("metric") for detail in run.incidents[0]["details"]] == ["mse"]
 
 
 def test_a_loss_among_the_outputs_and_masked_logits():
-    class WithLoss(Measured):
+    class WithLoss(NetWithMetrics):
         @staticmethod
         def outputs(predictions, batch):
             return {"loss": predictions.mean() - torch.inf, "logits": torch.full((2, 2), -torch.inf)}
@@ -68,11 +68,13 @@ def test_evaluation_without_fit():
     def drive(trainer):
         trainer.eval()
 
-    assert evaluate(edited(regression_batch, [20], nan_in_row(0)), drive=drive).story == [(0, "nonfinite_eval", "warn")]
+    assert evaluate(edit_batches(regression_batch, [20], nan_in_row(0)), drive=drive).timeline == [
+        (0, "nonfinite_eval", "warn")
+    ]
 
 
 def unlabelled(rank=None):
-    return edited(token_batch, [20, 21], lambda batch: batch["labels"].fill_(-100), rank)
+    return edit_batches(token_batch, [20, 21], lambda batch: batch["labels"].fill_(-100), rank)
 
 
 def test_a_metric_that_saw_no_samples_is_empty_and_no_fault():
@@ -103,7 +105,7 @@ def test_a_model_that_returns_a_whole_model_output_trains_and_evaluates(use_logi
 
 
 def test_a_bad_token_in_evaluation_does_not_crash_one_rank():
-    bad = edited(token_batch, [21], lambda batch: batch["input_ids"][0, 1].fill_(99), rank=1)
+    bad = edit_batches(token_batch, [21], lambda batch: batch["input_ids"][0, 1].fill_(99), rank=1)
     run, _ = on_ranks(2, lambda: evaluate(bad, model=scored_llama, data=token_batch))
-    assert run.story == [(2, "bad_token", "replace")]
-    assert tells(run.incidents[0]["message"], "'held_out'", "input_ids", "rank 1", 99)
+    assert run.timeline == [(2, "bad_token", "replace")]
+    assert mentions(run.incidents[0]["message"], "'held_out'", "input_ids", "rank 1", 99)

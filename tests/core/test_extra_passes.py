@@ -18,10 +18,19 @@ from torch.nn.utils import prune
 from transformers.modeling_outputs import BaseModelOutput
 
 from composer_lossguard import MoEMonitor
-from tests.support.models import Measured, Net, edited, llama, mixtral, nan_in_row, regression_batch, token_batch
+from tests.support.models import (
+    Net,
+    NetWithMetrics,
+    edit_batches,
+    llama,
+    mixtral,
+    nan_in_row,
+    regression_batch,
+    token_batch,
+)
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, evaluator, fault, train
-from tests.support.zoo import own_ignore_index, prose
+from tests.support.zoo import own_ignore_index, text_batch
 
 PRESET = {"preset": "unattended", "spikes": {"action": "warn", "window": 8}, "rollback": {"interval": 4}}
 LAYOUTS = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
@@ -33,7 +42,7 @@ def is_extra_pass():
 
 
 def harder_from(first):
-    return edited(regression_batch, range(first, 99), lambda batch: batch["y"].add_(9))
+    return edit_batches(regression_batch, range(first, 99), lambda batch: batch["y"].add_(9))
 
 
 class Failing(Net):
@@ -59,27 +68,27 @@ class Failing(Net):
 @pytest.mark.parametrize("layout", LAYOUTS)
 class TestOneRankFails:
     def test_in_a_probe(self, layout):
-        same = partial(
+        run_variant = partial(
             train, 14, model=partial(Failing, "forward"), data=harder_from(10), layout=layout, optimizer=SLOWLY
         )
-        (guarded, stock), _ = on_ranks(2, lambda: (same(guard=PRESET), same()))
+        (guarded, stock), _ = on_ranks(2, lambda: (run_variant(guard=PRESET), run_variant()))
         assert_same(guarded, stock)
         assert sum("OutOfMemoryError on rank 1" in line for line in guarded.console) == 1
 
     @pytest.mark.parametrize("direction", ["forward", "backward"])
     @pytest.mark.parametrize("replay", ["retry", "diagnose"])
     def test_in_a_replay_and_in_the_search_for_a_row(self, layout, direction, replay):
-        same = partial(train, 6, model=partial(Failing, direction), layout=layout)
-        data, guard = edited(regression_batch, [0, 3], nan_in_row(5), 0), {**PRESET, "replay": replay}
-        for guarded, oracle in on_ranks(2, lambda: (same(guard=guard, data=data), same(without=[0, 3]))):
+        run_variant = partial(train, 6, model=partial(Failing, direction), layout=layout)
+        data, guard = edit_batches(regression_batch, [0, 3], nan_in_row(5), 0), {**PRESET, "replay": replay}
+        for guarded, oracle in on_ranks(2, lambda: (run_variant(guard=guard, data=data), run_variant(without=[0, 3]))):
             assert_same(guarded, oracle)
-            assert guarded.story == [(0, "nonfinite_loss", "skip"), (3, "nonfinite_loss", "skip")]
+            assert guarded.timeline == [(0, "nonfinite_loss", "skip"), (3, "nonfinite_loss", "skip")]
 
 
 def test_one_rank_fails_in_the_replay_of_a_compiled_model():
-    same = partial(train, 4, model=partial(Failing, "forward"), compile_config={"backend": "eager"})
-    data = edited(regression_batch, [2], nan_in_row(5), 0)
-    for guarded, oracle in on_ranks(2, lambda: (same(guard=PRESET, data=data), same(without=[2]))):
+    run_variant = partial(train, 4, model=partial(Failing, "forward"), compile_config={"backend": "eager"})
+    data = edit_batches(regression_batch, [2], nan_in_row(5), 0)
+    for guarded, oracle in on_ranks(2, lambda: (run_variant(guard=PRESET, data=data), run_variant(without=[2]))):
         assert_same(guarded, oracle)
 
 
@@ -95,12 +104,12 @@ def test_a_loss_that_all_reduces_meets_a_spike_with_unequal_rows(guard):
         batch = regression_batch(index, rows=8 + 2 * dist.get_global_rank())
         return {**batch, "y": batch["y"] + 9 * (index == 11)}
 
-    same = partial(
+    run_variant = partial(
         train, 13, model=partial(Net, globally_normalised), data=data, device_train_microbatch_size=16, optimizer=SLOWLY
     )
-    for guarded, stock in on_ranks(2, lambda: (same(guard=guard), same())):
+    for guarded, stock in on_ranks(2, lambda: (run_variant(guard=guard), run_variant())):
         assert_same(guarded, stock)
-        assert guarded.story == [(11, "spike", "warn")]
+        assert guarded.timeline == [(11, "spike", "warn")]
 
 
 @pytest.mark.parametrize("name", ["llama", "custom"])
@@ -116,7 +125,7 @@ def test_with_the_defaults_a_healthy_run_has_no_extra_pass(name):
         110,
         guard={"health": {"interval": 25}},
         model=model,
-        data=partial(prose, rows=16),
+        data=partial(text_batch, rows=16),
         device_train_microbatch_size=16,
     )
     assert run.losses[-1] < run.losses[0] / 2 and passes == [False] * 110
@@ -137,11 +146,11 @@ class TestRowsThatBelongTogether:
             net.loss = lambda outputs, batch: self.LOSSES[name](outputs) + 0 * batch["x"].sum()
             return net
 
-        guarded = train(4, guard=PRESET, model=model, data=edited(regression_batch, [1], nan_in_row(2)))
+        guarded = train(4, guard=PRESET, model=model, data=edit_batches(regression_batch, [1], nan_in_row(2)))
         assert_same(guarded, train(4, model=model, without=[1]))
 
     def test_a_loader_with_its_own_way_to_split_is_not_tried_row_by_row(self):
-        sizes, data = set(), edited(regression_batch, [1], nan_in_row(2))
+        sizes, data = set(), edit_batches(regression_batch, [1], nan_in_row(2))
         loader = DataSpec([data(index) for index in range(3)], split_batch=lambda batch, size: [batch])
         model = partial(Net, lambda mse, _, batch: sizes.add(len(batch["y"])) or mse)
         assert train(3, guard=PRESET, model=model, train_dataloader=loader).skipped == [1] and sizes == {8}
@@ -155,7 +164,7 @@ def test_under_expert_parallelism_only_the_bad_row_is_blamed():
             return self.head(all_to_all_single(torch.empty_like(done), done).unflatten(0, (2, -1)).mean(0))
 
     run, _ = on_ranks(
-        2, lambda: train(4, guard=PRESET, model=Exchanging, data=edited(regression_batch, [2], nan_in_row(1), 1))
+        2, lambda: train(4, guard=PRESET, model=Exchanging, data=edit_batches(regression_batch, [2], nan_in_row(1), 1))
     )
     assert {(x["rank"], x["row"]) for incident in run.incidents for x in incident["details"] if "row" in x} == {(1, 1)}
     assert run.is_finite and run.error is None
@@ -166,17 +175,17 @@ def test_a_bad_row_makes_no_rank_compile_again(kind):
     def run():
         compiled_at, now = [], [0]
         clock = At("batch_start", lambda state: now.append(int(state.timestamp.batch)))
-        bad_id = edited(partial(token_batch, rows=8), [3], lambda batch: batch["input_ids"][1, 2].fill_(900), 1)
+        bad_id = edit_batches(partial(token_batch, rows=8), [3], lambda batch: batch["input_ids"][1, 2].fill_(900), 1)
         setup = (
             {"model": llama, "data": bad_id}
             if kind == "id"
-            else {"data": edited(regression_batch, [3], nan_in_row(1), 1)}
+            else {"data": edit_batches(regression_batch, [3], nan_in_row(1), 1)}
         )
         backend = {"backend": lambda graph, inputs: compiled_at.append(now[-1]) or graph.forward}
-        return train(5, guard=PRESET, callbacks=[clock], compile_config=backend, **setup).story, set(compiled_at)
+        return train(5, guard=PRESET, callbacks=[clock], compile_config=backend, **setup).timeline, set(compiled_at)
 
-    for story, compiled_at in on_ranks(2, run):
-        assert [action for _, _, action in story] == ["drop"] and compiled_at == {0}
+    for timeline, compiled_at in on_ranks(2, run):
+        assert [action for _, _, action in timeline] == ["drop"] and compiled_at == {0}
 
 
 class TestUsersCode:
@@ -193,7 +202,7 @@ class TestUsersCode:
 
         guard = {**PRESET, "loss": {"router_zloss": 0.01 * (model is mixtral)}}
         callbacks = [MoEMonitor(interval=1), *(At(event.value, copy_model) for event in Event)]
-        held_out = evaluator([prose(9)], "1ba")
+        held_out = evaluator([text_batch(9)], "1ba")
 
         def made():
             net = model()
@@ -204,7 +213,7 @@ class TestUsersCode:
             2,
             guard=guard,
             model=made,
-            data=prose,
+            data=text_batch,
             faults=[fault("nan_grad", 1)],
             callbacks=callbacks,
             eval_dataloader=held_out,
@@ -224,8 +233,8 @@ class TestUsersCode:
             trainer.state.callbacks.insert(0, At(event, evaluate))
             trainer.fit()
 
-        same = partial(train, 12, model=Measured, data=harder_from(10), drive=drive, optimizer=SLOWLY)
-        assert_same(same(guard=PRESET), same())
+        run_variant = partial(train, 12, model=NetWithMetrics, data=harder_from(10), drive=drive, optimizer=SLOWLY)
+        assert_same(run_variant(guard=PRESET), run_variant())
 
     def test_buffers_can_come_and_go_and_a_skip_restores_the_new_ones(self):
         def changes(shift):
@@ -235,7 +244,7 @@ class TestUsersCode:
                 At("batch_start", lambda state: prune.remove(state.model.head, "weight"), [5 - shift]),
             ]
 
-        data = edited(regression_batch, [3], nan_in_row(0))
+        data = edit_batches(regression_batch, [3], nan_in_row(0))
         assert_same(train(guard={}, data=data, callbacks=changes(0)), train(without=[3], callbacks=changes(1)))
 
     def test_a_buffer_may_be_nan_until_it_is_set(self):

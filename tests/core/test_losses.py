@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from composer_lossguard import LossError, LossSanitizer, TrainingHalted
 from tests.support.models import Net, is_at
 from tests.support.ranks import RanksFailed, on_ranks
-from tests.support.training import At, assert_same, tells, train
+from tests.support.training import At, assert_same, mentions, train
 
 
 def run(shape, how="guard", steps=3, callbacks=(), **options):
@@ -148,7 +148,7 @@ class TestWeights:
         assert "'root' carries a gradient" in line and len(weighted.metrics["loss/train/root"]) == 3
 
     def test_an_unknown_term_is_refused(self):
-        assert tells(run(self.terms, weights={"lbl": 1}).error, "'lbl'", "'total'", "'mse'")
+        assert mentions(run(self.terms, weights={"lbl": 1}).error, "'lbl'", "'total'", "'mse'")
 
     def test_ddp_does_not_wait_for_a_head_that_only_a_dropped_term_uses(self):
         def model(shape):
@@ -209,4 +209,4 @@ class TestRanksThatDiffer:
         runs = self.on_rank_1(lambda mse: mse, lambda mse: broken, guard={}, layout=layout)
         (message,) = {str(run.error) for run in runs}
         assert "on rank 1, microbatch 0" in message
-        assert runs[0].story == [(1, "invalid_loss", "halt")]
+        assert runs[0].timeline == [(1, "invalid_loss", "halt")]

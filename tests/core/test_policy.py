@@ -83,15 +83,15 @@ OPTIONS = st.fixed_dictionaries(
         "spikes": st.builds(dict, action=st.sampled_from(["warn", "skip", "clip", "ignore"]), window=st.just(8)),
     }
 )
-STORIES = st.text("....." + "".join(STEPS), max_size=40).map(lambda story: 10 * "." + story)
+SEQUENCES = st.text("....." + "".join(STEPS), max_size=40).map(lambda sequence: 10 * "." + sequence)
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
 @quick
-@given(OPTIONS, st.sampled_from(["skip", "raise"]), STORIES)
-def test_a_nan_is_never_trained_on_and_the_budget_holds(options, action, story):
+@given(OPTIONS, st.sampled_from(["skip", "raise"]), SEQUENCES)
+def test_a_nan_is_never_trained_on_and_the_budget_holds(options, action, sequence):
     policy = StepPolicy(GuardOptions(**options, action=action))
-    for letter in story:
+    for letter in sequence:
         decision = take(policy, STEPS[letter])
         assert decision.action.abandons_step or Cause.NONFINITE_LOSS not in STEPS[letter].faults
         if decision.action is Action.HALT:
@@ -100,11 +100,11 @@ def test_a_nan_is_never_trained_on_and_the_budget_holds(options, action, story):
 
 
 @quick
-@given(OPTIONS, STORIES)
-def test_a_dry_run_never_acts_and_names_the_first_action_of_a_real_one(options, story):
+@given(OPTIONS, SEQUENCES)
+def test_a_dry_run_never_acts_and_names_the_first_action_of_a_real_one(options, sequence):
     real, dry = (StepPolicy(GuardOptions(**options, action=action)) for action in ("skip", "warn"))
     has_acted = False
-    for letter in story:
+    for letter in sequence:
         acted, warned = take(real, STEPS[letter]), take(dry, STEPS[letter])
         assert warned.action in (Action.TAKE, Action.WARN)
         if not has_acted and acted.action not in (Action.TAKE, Action.WARN):

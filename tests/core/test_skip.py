@@ -8,10 +8,10 @@ from composer import DataSpec
 from composer.algorithms import EMA, GradientClipping
 
 from composer_lossguard import TrainingHalted
-from tests.support.models import Net, edited, is_at, llama, mpt, nan_in_row, regression_batch, token_batch
+from tests.support.models import Net, edit_batches, is_at, llama, mpt, nan_in_row, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import foundry_optimizer
-from tests.support.training import At, adamw, assert_same, fault, tells, train
+from tests.support.training import At, adamw, assert_same, fault, mentions, train
 
 CLIPPING = {"norm": 0.5, "value": 0.05, "adaptive": 0.01}
 
@@ -84,7 +84,7 @@ def test_ranks_with_unequal_microbatch_counts(skip_backward, row):
     def uneven(index):
         return regression_batch(index, rows=12 if torch.distributed.get_rank() else 4)
 
-    data = edited(uneven, [2], nan_in_row(row), rank=1)
+    data = edit_batches(uneven, [2], nan_in_row(row), rank=1)
     guard = {"skip_backward": skip_backward}
     for guarded, oracle in on_ranks(2, lambda: (train(guard=guard, data=data), train(data=uneven, without=[2]))):
         assert_same(guarded, oracle)
@@ -117,7 +117,7 @@ def test_a_buffer_that_the_forward_pass_rebinds_is_restored():
             self.seen = torch.cat([self.seen, batch["x"].sum()[None]])
             return super().forward(batch)
 
-    data = edited(regression_batch, [2], nan_in_row(0))
+    data = edit_batches(regression_batch, [2], nan_in_row(0))
     assert_same(train(guard={}, model=Counting, data=data), train(model=Counting, without=[2]))
 
 
@@ -145,7 +145,7 @@ def test_the_record_names_the_rank_the_microbatch_and_the_term():
     (record,) = first.anonymous_incidents
     assert record["details"][0].pop("host")
     message = record.pop("message")
-    assert tells(message, "batch 5", "'lbl'", "inf", "rank 1", "microbatch 1", "skipped")
+    assert mentions(message, "batch 5", "'lbl'", "inf", "rank 1", "microbatch 1", "skipped")
     assert record == {
         "schema": 1,
         "batch": 5,
@@ -155,7 +155,7 @@ def test_the_record_names_the_rank_the_microbatch_and_the_term():
         "details": [{"rank": 1, "microbatch": 1, "term": "lbl", "value": "inf"}],
     }
     (line,) = first.console
-    assert tells(line, message, "replay: diagnose", "[nonfinite_loss]") and not second.console
+    assert mentions(line, message, "replay: diagnose", "[nonfinite_loss]") and not second.console
     assert line.count(". ") == 3, "what happened, what it cost, and what to do"
     assert first.metrics["lossguard/skipped_total"] == [0, 0, 0, 0, 0, 1, 1, 1]
     assert first.metrics["lossguard/rollbacks"] == [0] * 8
@@ -204,12 +204,12 @@ def test_huge_finite_gradients_are_no_fault_and_have_a_norm():
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 def test_a_finite_gradient_that_would_overflow_adam_is_skipped(layout):
-    same, faults = partial(train, layout=layout), [fault("spike", 2, 1, magnitude=1e30)]
+    run_variant, faults = partial(train, layout=layout), [fault("spike", 2, 1, magnitude=1e30)]
     for guarded, oracle, stock in on_ranks(
-        2, lambda: (same(guard={}, faults=faults), same(without=[2]), same(faults=faults))
+        2, lambda: (run_variant(guard={}, faults=faults), run_variant(without=[2]), run_variant(faults=faults))
     ):
         assert_same(guarded, oracle)
-        assert guarded.story == [(2, "nonfinite_grad", "skip")] and not stock.is_finite
+        assert guarded.timeline == [(2, "nonfinite_grad", "skip")] and not stock.is_finite
 
 
 def test_the_same_gradient_is_harmless_once_the_run_has_clipped_it():
@@ -254,7 +254,7 @@ class TestUnsupervised:
 
     @pytest.mark.parametrize("rows", [slice(0, 2), (slice(0, 2), slice(1, None))], ids=["all", "all but position 0"])
     def test_a_microbatch_contributes_zero(self, rows):
-        data = edited(token_batch, [1], ignore_rows(rows), rank=1)
+        data = edit_batches(token_batch, [1], ignore_rows(rows), rank=1)
         for guarded, stock in on_ranks(2, lambda: (self.run(guard={}, data=data), self.run(data=data))):
             assert_same(guarded, stock)
             assert guarded.incidents == []
@@ -272,7 +272,7 @@ class TestUnsupervised:
             net.loss = loss
             return net
 
-        run = partial(self.run, data=edited(token_batch, [1], ignore_rows(slice(0, 2))))
+        run = partial(self.run, data=edit_batches(token_batch, [1], ignore_rows(slice(0, 2))))
         assert_same(run(guard={}, model=partial(model, 0)), run(model=partial(model, 1)))
         assert not run(model=partial(model, 0)).is_finite
 
@@ -287,10 +287,10 @@ class TestUnsupervised:
             weighting = {"train_dataloader": loader, "accumulate_train_batch_on_tokens": on_tokens}
             return self.run(model=model, without=without, **weighting, **options)
 
-        empty = edited(token_batch, [1], ignore_rows(slice(None)))
+        empty = edit_batches(token_batch, [1], ignore_rows(slice(None)))
         for guarded, oracle in on_ranks(2, lambda: (run(empty, guard={}), run(without=[1]))):
             assert_same(guarded, oracle)
-            assert guarded.story == [(1, "empty_batch", "skip")]
+            assert guarded.timeline == [(1, "empty_batch", "skip")]
         if on_tokens:
             with pytest.raises(ZeroDivisionError):
                 run(empty)
@@ -303,20 +303,20 @@ class TestActions:
         assert len({str(run.error) for run, _ in results}) == 1
         for run, oracle in results:
             assert isinstance(run.error, TrainingHalted) and run.error.cause == "nonfinite_loss"
-            assert (run.state, run.story) == (oracle.state, [(3, "nonfinite_loss", "halt")])
+            assert (run.state, run.timeline) == (oracle.state, [(3, "nonfinite_loss", "halt")])
 
     def test_warn_is_a_dry_run(self):
         guard = {"action": "warn", "max_consecutive_skips": 1, "rollback": {"max_rollbacks": 2}}
         run = train(guard=guard, faults=[fault("nan_loss", 3)])
         assert (run.error, run.skipped, run.batches) == (None, [], 8)
         assert run.state == train(faults=[fault("nan_loss", 3)]).state
-        assert run.story[:2] == [(3, "nonfinite_loss", "warn"), (4, "nonfinite_state", "warn")]
+        assert run.timeline[:2] == [(3, "nonfinite_loss", "warn"), (4, "nonfinite_state", "warn")]
 
     def test_a_spent_budget_halts_with_recent_incidents_and_advice(self):
         faults = [fault("nan_loss", 2, 1, repeat=5)]
         runs = on_ranks(2, lambda: train(guard={"max_consecutive_skips": 2}, faults=faults))
         (message,) = {str(run.error) for run in runs}
-        assert [action for _, _, action in runs[0].story] == ["skip", "skip", "halt"]
+        assert [action for _, _, action in runs[0].timeline] == ["skip", "skip", "halt"]
         for part in ("batch 4", "max_consecutive_skips (2)", "batch 2", "What to try"):
             assert part in message
 

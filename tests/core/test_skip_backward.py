@@ -34,7 +34,7 @@ def test_the_rest_of_the_step_has_no_backward_pass_and_leaves_no_trace(layout, f
     ):
         assert_same(guarded, oracle)
         assert passes == [0, 4, 1, 4, 3, 0, 4, 4]
-        assert guarded.story == [(batch, "nonfinite_loss", "skip") for batch in (0, 2, 4, 5)]
+        assert guarded.timeline == [(batch, "nonfinite_loss", "skip") for batch in (0, 2, 4, 5)]
 
 
 def test_three_ranks_stay_exact():

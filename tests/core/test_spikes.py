@@ -104,16 +104,16 @@ def test_a_spike_on_one_rank_is_skipped_on_all_and_spends_no_budget():
         2, lambda: (run(guard=guard, faults=faults), run(without=[38, 39, 40]), run(faults=faults))
     ):
         assert_same(guarded, oracle)
-        assert guarded.story == [(batch, "spike", "skip") for batch in (38, 39, 40)]
+        assert guarded.timeline == [(batch, "spike", "skip") for batch in (38, 39, 40)]
         assert guarded.incidents[0]["ranks"] == [1] and stock.state != oracle.state
 
 
-@pytest.mark.parametrize(("spikes", "story"), [({}, [(38, "spike", "warn")]), ({"action": "ignore"}, [])])
-def test_by_default_it_only_warns(spikes, story):
+@pytest.mark.parametrize(("spikes", "timeline"), [({}, [(38, "spike", "warn")]), ({"action": "ignore"}, [])])
+def test_by_default_it_only_warns(spikes, timeline):
     faults = [fault("spike", 38)]
     guarded = run(guard={"spikes": spikes}, faults=faults)
     assert_same(guarded, run(faults=faults))
-    assert guarded.story == story
+    assert guarded.timeline == timeline
 
 
 def test_a_spike_in_the_gradient_norm_alone():

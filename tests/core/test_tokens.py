@@ -11,9 +11,9 @@ from torch import nn
 
 from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.tokens.check import TokenCheck
-from tests.support.models import SMALL, VOCABULARY, edited, llama, mpt, token_batch, tokenizer, wrapped
+from tests.support.models import SMALL, VOCABULARY, as_composer_model, edit_batches, llama, mpt, token_batch, tokenizer
 from tests.support.ranks import on_ranks
-from tests.support.training import assert_same, fault, tells, train
+from tests.support.training import assert_same, fault, mentions, train
 
 run = partial(train, 3, model=llama, data=token_batch, device_train_microbatch_size=2)
 
@@ -23,24 +23,24 @@ def setting(key, value, row=2, position=3):
 
 
 def with_value(key, value, rank=None):
-    return edited(token_batch, [1], setting(key, value), rank)
+    return edit_batches(token_batch, [1], setting(key, value), rank)
 
 
 def gpt2():
     dropout = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     config = transformers.GPT2Config(VOCABULARY, n_positions=8, n_embd=16, n_layer=1, n_head=2, **dropout)
-    return wrapped(transformers.GPT2LMHeadModel(config))
+    return as_composer_model(transformers.GPT2LMHeadModel(config))
 
 
 def t5():
     config = transformers.T5Config(VOCABULARY, 16, 8, 32, 1, num_heads=2, dropout_rate=0, decoder_start_token_id=0)
-    return wrapped(transformers.T5ForConditionalGeneration(config))
+    return as_composer_model(transformers.T5ForConditionalGeneration(config))
 
 
 def encoder(kind, positions):
     dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     config = getattr(transformers, f"{kind}Config")(**SMALL, **dropout, max_position_embeddings=positions, num_labels=3)
-    return wrapped(getattr(transformers, f"{kind}ForSequenceClassification")(config))
+    return as_composer_model(getattr(transformers, f"{kind}ForSequenceClassification")(config))
 
 
 bert, roberta = partial(encoder, "Bert", 8), partial(encoder, "Roberta", 10)
@@ -90,10 +90,10 @@ FAMILY = {
 @pytest.mark.parametrize("name", FAMILY)
 def test_the_family_of_batches_that_cannot_be_indexed(name):
     model, data, edit, words = FAMILY[name]
-    bad = edited(data, [1], edit)
+    bad = edit_batches(data, [1], edit)
     guarded = run(guard={}, model=model, data=bad)
     assert_same(guarded, run(model=model, data=data, without=[1]))
-    assert guarded.story == [(1, "bad_token", "skip")] and words in guarded.incidents[0]["message"]
+    assert guarded.timeline == [(1, "bad_token", "skip")] and words in guarded.incidents[0]["message"]
     with pytest.raises((IndexError, RuntimeError, AssertionError, ValueError)):
         run(model=model, data=bad)
 
@@ -119,7 +119,7 @@ def test_replace(key, options, stand_in):
     bad, mended = with_value(key, 500, rank=1), with_value(key, stand_in, rank=1)
     for guarded, oracle in on_ranks(2, lambda: (run(guard=guard, data=bad), run(data=mended))):
         assert_same(guarded, oracle)
-        assert (guarded.story, guarded.skipped) == ([(1, "bad_token", "replace")], [])
+        assert (guarded.timeline, guarded.skipped) == ([(1, "bad_token", "replace")], [])
 
 
 def test_raise_stops_every_rank():
@@ -136,7 +136,7 @@ def test_ignore_leaves_the_batch_to_the_model():
 def test_a_dry_run_uses_stand_ins_and_goes_on():
     dry = run(guard={"action": "warn", "tokens": {"action": "raise"}}, data=with_value("input_ids", 64))
     assert_same(dry, run(data=with_value("input_ids", 2)))
-    assert dry.story == [(1, "bad_token", "warn")]
+    assert dry.timeline == [(1, "bad_token", "warn")]
 
 
 def test_a_larger_tokenizer_is_called_out_at_the_start():
@@ -147,7 +147,7 @@ def test_a_larger_tokenizer_is_called_out_at_the_start():
 
     start, incident = run(guard={}, model=model, data=with_value("input_ids", 66)).console
     assert "70 tokens" in start and "64 rows" in start
-    assert tells(incident, "tokenizer", "70 tokens", 64)
+    assert mentions(incident, "tokenizer", "70 tokens", 64)
 
 
 def findings(model, batch, **options):
@@ -175,7 +175,7 @@ def test_the_value_suggests_the_cause(key, value, words):
 
 
 def test_a_good_batch_is_passed_on_as_the_same_object():
-    batch = edited(token_batch, [1], setting("labels", -100))(1)
+    batch = edit_batches(token_batch, [1], setting("labels", -100))(1)
     batch["input_ids"] = batch["input_ids"].int()
     assert findings(llama(), batch)[0] is batch
 
@@ -200,13 +200,13 @@ def test_position_tables_that_do_not_limit_the_text():
     rotary = transformers.EsmConfig(
         **SMALL, max_position_embeddings=4, position_embedding_type="rotary", pad_token_id=1
     )
-    for model in (with_tower, wrapped(transformers.EsmForMaskedLM(rotary))):
+    for model in (with_tower, as_composer_model(transformers.EsmForMaskedLM(rotary))):
         model(token_batch(0))
         assert findings(model, token_batch(0))[1] == []
 
 
 def test_labels_that_index_nothing_may_have_any_type():
-    model = wrapped(transformers.ElectraForPreTraining(transformers.ElectraConfig(**SMALL, embedding_size=8)))
+    model = as_composer_model(transformers.ElectraForPreTraining(transformers.ElectraConfig(**SMALL, embedding_size=8)))
     batch = {**token_batch(0), "labels": torch.ones(4, 8, dtype=torch.bool)}
     model(batch)
     assert findings(model, batch)[1] == []

@@ -9,7 +9,15 @@ from typer.testing import CliRunner
 
 from composer_lossguard import SetupError
 from composer_lossguard.cli.app import app
-from tests.support.datasets import BAD_ID, built, examples, finetuning_loader, text_loader, write_examples, write_shards
+from tests.support.datasets import (
+    BAD_ID,
+    build_loader,
+    examples,
+    finetuning_loader,
+    text_loader,
+    write_examples,
+    write_shards,
+)
 from tests.support.models import llama, tokenizer
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, stopping_at, train
@@ -37,7 +45,7 @@ def run(loader, steps, ranks=1, guard=DROP, rows=4, **options):
                 else state.batch["input_ids"][:, :5].tolist()
             ),
         )
-        spec = built(loader, rows)
+        spec = build_loader(loader, rows)
         result = train(
             1,
             guard=guard,
@@ -102,7 +110,7 @@ def test_rows_that_a_transform_has_reordered_are_named_and_rewritten_ones_are_no
     streams = two_streams()
 
     def work(dimension):
-        spec = built(text_loader(**streams))
+        spec = build_loader(text_loader(**streams))
         spec.batch_transforms = lambda batch: {
             key: x.flip(dimension) if isinstance(x, torch.Tensor) else x for key, x in batch.items()
         }
@@ -144,7 +152,10 @@ class TestQuarantine:
     def test_samples_that_a_person_lists_are_dropped(self, text):
         write_shards("data", range(96))
         guarded, _ = run(text_loader(local="data"), 24, guard=self.guard(text))
-        assert sorted(x["details"][0]["sample"] for x in guarded.having(cause="bad_row", action="drop")) == [11, 57]
+        assert sorted(x["details"][0]["sample"] for x in guarded.incidents_with(cause="bad_row", action="drop")) == [
+            11,
+            57,
+        ]
 
     def test_the_report_writes_one_and_skip_loses_the_step(self):
         write_shards("data", range(32), bad={9})
@@ -152,7 +163,7 @@ class TestQuarantine:
         assert CliRunner().invoke(app, ["report", str(FOLDER), "--quarantine", "made.txt"]).exit_code == 0
         assert "\ndataset: 32 samples\n9 fp:" in Path("made.txt").read_text()
         guard = {**self.guard(Path("made.txt").read_text(), "skip"), "tokens": "replace"}
-        assert [x[1:] for x in run(text_loader(local="data"), 8, guard=guard)[0].story][-1] == ("bad_row", "skip")
+        assert [x[1:] for x in run(text_loader(local="data"), 8, guard=guard)[0].timeline][-1] == ("bad_row", "skip")
 
     def test_an_example_that_ends_the_run_in_the_collator(self):
         write_examples("data", examples(16, too_long=[5]), is_streaming=True)

@@ -13,14 +13,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional
 
 from composer_lossguard.health.duplicate_data import Served
-from tests.support.models import VOCABULARY, Net, Recomputing, regression_batch, wrapped
+from tests.support.models import VOCABULARY, CheckpointedNet, Net, as_composer_model, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, stopping_at, train
-from tests.support.zoo import Custom, core, prose
+from tests.support.zoo import CustomLossModel, hf_llama, text_batch
 
 QUICK = {"health": {"interval": 25}, "spikes": "ignore"}
 run = partial(train, 52, guard=QUICK)
-run_text = partial(run, data=partial(prose, rows=16), device_train_microbatch_size=16)
+run_text = partial(run, data=partial(text_batch, rows=16), device_train_microbatch_size=16)
 
 
 def only(result, cause):
@@ -50,7 +50,7 @@ class TestNotTraining:
         assert reasons(first) == {"head.weight": "not in the optimizer"} and first.incidents[0]["batch"] == 0
 
     def test_no_gradient_is_told_by_group_and_changes_nothing(self):
-        class CutOff(Recomputing):
+        class CutOff(CheckpointedNet):
             def forward(self, batch):
                 return self.head(torch.utils.checkpoint.checkpoint(self.body, batch["x"], use_reentrant=True))
 
@@ -65,7 +65,9 @@ class TestNotTraining:
         assert reasons(first) == {"head.weight": "no gradient", "head.bias": "no gradient"}
 
     def test_updates_that_bf16_rounds_away(self):
-        guarded = run_text(model=lambda: wrapped(core().bfloat16()), optimizer=partial(torch.optim.AdamW, lr=1e-3))
+        guarded = run_text(
+            model=lambda: as_composer_model(hf_llama().bfloat16()), optimizer=partial(torch.optim.AdamW, lr=1e-3)
+        )
         found = reasons(guarded)
         assert all("norm" in name for name in found) and set(found.values()) == {"an update that its type rounds away"}
 
@@ -89,9 +91,9 @@ class TestNotTraining:
 class TestFlatLoss:
     def test_a_loss_at_the_log_of_the_vocabulary(self):
         def model():
-            made = core()
+            made = hf_llama()
             made.model.norm.weight.data.zero_()
-            return wrapped(made)
+            return as_composer_model(made)
 
         guarded = run_text(model=model, optimizer=partial(torch.optim.AdamW, lr=1e-5))
         assert f"vocabulary of {VOCABULARY}" in only(guarded, "flat_loss")["message"]
@@ -103,7 +105,7 @@ class TestFlatLoss:
         assert only(run(model=partial(Net, terms)), "flat_loss")["details"] == [{"term": "stuck", "value": 0.5}]
 
     def test_it_can_be_planted(self):
-        assert run(faults=[fault("flat_loss", 0)]).having(cause="flat_loss")
+        assert run(faults=[fault("flat_loss", 0)]).incidents_with(cause="flat_loss")
 
 
 class TestLabelLeak:
@@ -118,14 +120,14 @@ class TestLabelLeak:
 
     @pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
     def test_labels_that_are_not_shifted(self, layout):
-        same = partial(run_text, model=lambda: Custom(self.unshifted, lm=core()), layout=layout)
-        for guarded, stock in on_ranks(2, lambda: (same(), same(guard=None))):
+        run_variant = partial(run_text, model=lambda: CustomLossModel(self.unshifted, lm=hf_llama()), layout=layout)
+        for guarded, stock in on_ranks(2, lambda: (run_variant(), run_variant(guard=None))):
             (detail,) = only(guarded, "label_leak")["details"]
             assert detail["own_labels"] < 0.7 * detail["other_labels"]
             assert_same(guarded, stock)
 
     def test_a_model_that_sees_the_next_token(self):
-        model = partial(Custom, self.peeking, table=nn.Embedding(64, 16), head=nn.Linear(16, 64))
+        model = partial(CustomLossModel, self.peeking, table=nn.Embedding(64, 16), head=nn.Linear(16, 64))
         only(train(125, **run_text.keywords, model=model), "label_leak")
 
     def test_a_task_so_easy_that_the_loss_nears_0(self):
@@ -133,7 +135,9 @@ class TestLabelLeak:
             ids = (torch.randint(8, (16, 1), generator=torch.Generator().manual_seed(index)) + torch.arange(8)) % 8
             return {"input_ids": ids, "labels": ids}
 
-        guarded = run_text(model=lambda: wrapped(core()), data=counting, optimizer=partial(torch.optim.AdamW, lr=0.03))
+        guarded = run_text(
+            model=lambda: as_composer_model(hf_llama()), data=counting, optimizer=partial(torch.optim.AdamW, lr=0.03)
+        )
         assert guarded.losses[-1] < 0.05 and guarded.incidents == []
 
 
@@ -142,15 +146,15 @@ class TestReplicaDrift:
         ("layout", "ranks", "odd"), [("ddp", 3, [2]), ("ddp", 2, []), ("fsdp1_hybrid", 4, []), ("fsdp2_hybrid", 4, [])]
     )
     def test_one_bit(self, layout, ranks, odd):
-        same = partial(train, 10, guard={}, layout=layout, optimizer=partial(torch.optim.SGD, lr=1e-12))
+        run_variant = partial(train, 10, guard={}, layout=layout, optimizer=partial(torch.optim.SGD, lr=1e-12))
         faults = [fault("replica_drift", 5, ranks - 1, module="body.4")]
-        healthy, drifted = on_ranks(ranks, lambda: (same(), same(faults=faults)))[0]
+        healthy, drifted = on_ranks(ranks, lambda: (run_variant(), run_variant(faults=faults)))[0]
         incident = only(drifted, "replica_drift")
         assert healthy.incidents == [] and incident["ranks"] == odd and ("host" in incident["details"][0]) == bool(odd)
         assert incident["details"][0]["parameter"].startswith("body.4.")
 
     def test_under_tensor_parallelism_whose_ranks_rightly_share_a_batch(self):
-        def same(**options):
+        def run_variant(**options):
             torch.cuda.current_device = lambda: torch.device("cpu")
             plan = {"body.0": ColwiseParallel(), "body.4": RowwiseParallel()}
             layout = {
@@ -161,7 +165,7 @@ class TestReplicaDrift:
             return train(10, guard={}, data=data, parallelism_config=layout, **options)
 
         # FSDP1 clips within its own group, so the copies on tensor-parallel ranks drift apart in a healthy run.
-        assert on_ranks(4, lambda: same(algorithms=[GradientClipping("norm", 0.1)]))[0].incidents == []
+        assert on_ranks(4, lambda: run_variant(algorithms=[GradientClipping("norm", 0.1)]))[0].incidents == []
 
 
 RESUMING = {"guard": {}, "save_folder": "checkpoints", "save_interval": "40ba", "save_overwrite": True}
@@ -213,10 +217,10 @@ class TestBrokenResume:
     @pytest.mark.parametrize("layout", ["ddp", "fsdp1"])
     def test_lost_optimizer_state_is_said_at_the_start(self, layout):
         def runs():
-            same = partial(train, 46, layout=layout, **RESUMING)
-            same(drive=stopping_at(40))
+            run_variant = partial(train, 46, layout=layout, **RESUMING)
+            run_variant(drive=stopping_at(40))
             path = str(next(Path("checkpoints").glob("ep0-ba40*")))
-            return same(load_path=path), same(load_path=path, faults=[fault("broken_resume", 0)])
+            return run_variant(load_path=path), run_variant(load_path=path, faults=[fault("broken_resume", 0)])
 
         healthy, broken = on_ranks(2, runs)[0]
         assert healthy.incidents == []
@@ -227,7 +231,7 @@ class TestBrokenResume:
         resumed = train(
             46, load_path=LATEST, load_ignore_keys=["state/model/*"], load_strict_model_weights=False, **RESUMING
         )
-        (detail,) = resumed.having(cause="broken_resume")[0]["details"]
+        (detail,) = resumed.incidents_with(cause="broken_resume")[0]["details"]
         assert detail["part"] == "loss" and detail["now"] > 2 * detail["before"]
 
     def test_loading_weights_only_is_a_new_run(self):

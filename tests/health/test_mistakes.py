@@ -8,11 +8,11 @@ from composer.optim import DecoupledAdamW, LinearScheduler
 from composer.utils import dist
 from torch import nn
 
-from tests.support.models import Net, mixtral, qwen_moe, wrapped
+from tests.support.models import Net, as_composer_model, mixtral, qwen_moe
 from tests.support.moe import torch_dmoe
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, stopping_at, train
-from tests.support.zoo import Custom, core, prose
+from tests.support.zoo import CustomLossModel, hf_llama, text_batch
 
 END = 63
 GUARD = {"spikes": "ignore"}
@@ -24,14 +24,22 @@ def reasons(run, cause):
 
 
 def text_run(steps=10, **options):
-    return train(steps, **{"guard": GUARD, "model": lambda: wrapped(core(eos_token_id=END)), "data": prose, **options})
+    return train(
+        steps,
+        **{
+            "guard": GUARD,
+            "model": lambda: as_composer_model(hf_llama(eos_token_id=END)),
+            "data": text_batch,
+            **options,
+        },
+    )
 
 
 def padded(make_labels):
     """Rows of 5 tokens and the end token, padded with the end token."""
 
     def batch(index):
-        ids, mask = prose(index, length=10)["input_ids"].clamp(3, END - 1), torch.ones(4, 10, dtype=torch.long)
+        ids, mask = text_batch(index, length=10)["input_ids"].clamp(3, END - 1), torch.ones(4, 10, dtype=torch.long)
         ids[:, 5:], mask[:, 6:] = END, 0
         return {"input_ids": ids, "attention_mask": mask, "labels": make_labels(ids, mask)}
 
@@ -60,10 +68,10 @@ class TestBadLabels:
         assert_same(guarded, text_run(data=padded(make_labels), guard=None))
 
     def test_a_loss_of_the_users_own_may_take_shifted_labels(self):
-        class Unshifted(Custom):
+        class Unshifted(CustomLossModel):
             def __init__(self):
                 nn.Module.__init__(self)
-                self.core = core()
+                self.core = hf_llama()
 
             def forward(self, batch):
                 return self.core(batch["input_ids"]).logits
@@ -83,9 +91,9 @@ class TestBadLabels:
 
 def changed(change, **config):
     def model():
-        inner = core(**config)
+        inner = hf_llama(**config)
         change(inner)
-        return wrapped(inner)
+        return as_composer_model(inner)
 
     return model
 
@@ -168,9 +176,9 @@ class TestTheSchedule:
 
     @pytest.mark.parametrize(("steps", "found"), [(20, []), (80, ["learning rate"])])
     def test_one_that_jumps_at_a_resume(self, steps, found):
-        same = partial(train, guard=GUARD, schedulers=LinearScheduler())
-        same(20, save_folder="saved", save_interval="16ba", drive=stopping_at(17))
-        resumed = same(steps, load_path="saved/ep0-ba16-rank0.pt", drive=stopping_at(19))
+        run_variant = partial(train, guard=GUARD, schedulers=LinearScheduler())
+        run_variant(20, save_folder="saved", save_interval="16ba", drive=stopping_at(17))
+        resumed = run_variant(steps, load_path="saved/ep0-ba16-rank0.pt", drive=stopping_at(19))
         assert reasons(resumed, "broken_resume") == found
 
     @pytest.mark.parametrize(("odd_rank", "halts"), [(0, True), (1, False)])

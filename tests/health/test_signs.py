@@ -15,7 +15,7 @@ from tests.support.memory import Allocator
 from tests.support.models import llama, mixtral, mpt, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, train
-from tests.support.zoo import core, gpt2, prose, t5, torch_transformer
+from tests.support.zoo import gpt2, hf_llama, t5, text_batch, torch_transformer
 
 
 def peaks(model, *args, **kwargs):
@@ -61,7 +61,8 @@ def test_hugging_face_gives_the_same_figure_with_either_attention():
     def measure(attention):
         torch.manual_seed(0)
         return peaks(
-            core(attn_implementation=attention, initializer_range=1.0, num_key_value_heads=1), prose(0)["input_ids"]
+            hf_llama(attn_implementation=attention, initializer_range=1.0, num_key_value_heads=1),
+            text_batch(0)["input_ids"],
         )
 
     assert measure("eager") == pytest.approx(measure("sdpa"), rel=1e-4) and min(measure("sdpa").values()) > 10
@@ -69,9 +70,9 @@ def test_hugging_face_gives_the_same_figure_with_either_attention():
 
 @pytest.mark.parametrize("model", [llama, mpt, gpt2, t5, torch_transformer])
 def test_every_sign_is_logged(model):
-    metrics = train(1, guard={}, model=model, data=prose).metrics
+    metrics = train(1, guard={}, model=model, data=text_batch).metrics
     hidden = {Metric.OUTPUT_LOGIT} if model is torch_transformer else set()  # it returns only its loss
-    assert {sign for sign in Sign if not metrics.get(f"lossguard/stability/{sign}", [0])[0] > 0} == hidden
+    assert {sign for sign in Metric if not metrics.get(f"lossguard/stability/{sign}", [0])[0] > 0} == hidden
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
@@ -116,9 +117,9 @@ def test_one_large_table_is_not_the_size_of_the_weights():
 
 
 def test_a_compiled_model_says_once_that_it_hides_a_sign():
-    same = partial(train, 7, model=llama, data=token_batch, compile_config={"backend": "eager"})
-    guarded = same(guard={})
-    assert_same(guarded, same())
+    run_variant = partial(train, 7, model=llama, data=token_batch, compile_config={"backend": "eager"})
+    guarded = run_variant(guard={})
+    assert_same(guarded, run_variant())
     (line,) = guarded.console
     assert "hides its attention logits" in line and len(guarded.metrics["lossguard/stability/update_ratio"]) == 2
 

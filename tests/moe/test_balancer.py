@@ -14,8 +14,8 @@ from composer_lossguard import MoEBalancer, MoEMonitor, OptionError, SetupError
 from composer_lossguard.moe import quantiles, statistics
 from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
-from tests.support.models import edited, mixtral, qwen_moe, token_batch
-from tests.support.moe import builder, busiest_load, torch_dmoe, with_favourites
+from tests.support.models import edit_batches, mixtral, qwen_moe, token_batch
+from tests.support.moe import busiest_load, moe_builder, torch_dmoe, with_skewed_routing
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
 from tests.support.training import At, assert_same, build, fault, stopping_at, train
@@ -23,7 +23,7 @@ from tests.support.zoo import selectively_checkpointed
 
 DATA = partial(token_batch, rows=8, length=8)
 NO_UPDATES = partial(torch.optim.SGD, lr=0)
-SKEWED = with_favourites(torch_dmoe())
+SKEWED = with_skewed_routing(torch_dmoe())
 LOAD = "lossguard/moe/max_load"
 
 
@@ -92,14 +92,16 @@ def test_the_shift_comes_from_the_global_batch_under_any_layout(layout):
 def test_under_fsdps_mixed_precision(layout):
     def work():
         in_bf16 = {"mixed_precision": dict.fromkeys(["param_dtype", "reduce_dtype", "buffer_dtype"], "bf16")}
-        return balanced(layout=layout, fsdp=in_bf16, model=with_favourites(builder("dbrx")), optimizer=NO_UPDATES)
+        return balanced(
+            layout=layout, fsdp=in_bf16, model=with_skewed_routing(moe_builder("dbrx")), optimizer=NO_UPDATES
+        )
 
     loads = on_ranks(2, work)[0].metrics[LOAD]
     assert loads[0] == 2 and loads[-1] < 1.4
 
 
 def test_bf16_weights():
-    loads = balanced(model=lambda: with_favourites(mixtral)().bfloat16(), optimizer=NO_UPDATES).metrics[LOAD]
+    loads = balanced(model=lambda: with_skewed_routing(mixtral)().bfloat16(), optimizer=NO_UPDATES).metrics[LOAD]
     assert loads[0] == 2 and loads[-1] < 1.4
 
 
@@ -107,7 +109,7 @@ def test_padding_is_not_counted():
     def pad(filler, batch):
         batch["input_ids"][:, 4:], batch["attention_mask"][:, 4:], batch["labels"][:, 4:] = filler, 0, -100
 
-    first, second = (balanced(1, data=edited(DATA, [0], partial(pad, x)), optimizer=NO_UPDATES) for x in (3, 9))
+    first, second = (balanced(1, data=edit_batches(DATA, [0], partial(pad, x)), optimizer=NO_UPDATES) for x in (3, 9))
     assert torch.equal(first.extra, second.extra) and first.metrics["lossguard/moe/max_bias"][0] > 0.1
 
 
@@ -136,11 +138,11 @@ def test_counting_a_few_layers_at_a_time_gives_the_same(monkeypatch):
 @pytest.mark.parametrize("family", ["mixtral", "dbrx", "deepseek_v3"])
 def test_activation_checkpointing_changes_nothing(family, reentrant):
     def recomputing():
-        model = builder(family)()
+        model = moe_builder(family)()
         model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         return model
 
-    assert_same(balanced(3, model=recomputing), balanced(3, model=builder(family)))
+    assert_same(balanced(3, model=recomputing), balanced(3, model=moe_builder(family)))
 
 
 def test_selective_checkpointing_is_not_handed_what_was_only_counted():
@@ -163,14 +165,14 @@ def test_a_compiled_model_is_balanced_and_is_not_compiled_again():
         return graph
 
     def model():
-        net = with_favourites(builder("llama4_text"))()
+        net = with_skewed_routing(moe_builder("llama4_text"))()
         for layer in net.model.model.layers:
             layer.feed_forward.compile(backend=backend)
         return net
 
     counts = []
     run = balanced(model=model, callbacks=[At("batch_end", lambda state: counts.append(len(graphs)))])
-    assert_same(run, balanced(model=with_favourites(builder("llama4_text"))))
+    assert_same(run, balanced(model=with_skewed_routing(moe_builder("llama4_text"))))
     assert counts[0] == counts[-1] > 0
 
 
@@ -179,16 +181,16 @@ def test_a_compiled_model_is_balanced_and_is_not_compiled_again():
 )
 def test_a_skip_changes_nothing_and_a_resume_is_exact(layout, family):
     def work():
-        run = partial(balanced, 5, layout=layout, model=builder(family))
+        run = partial(balanced, 5, layout=layout, model=moe_builder(family))
         guarded = partial(run, guard={}, faults=[fault("nan_loss", 1, rank=1)], save_overwrite=True)
         whole, oracle = guarded(save_folder="saved", save_interval="3ba"), run(without=[1])
         resumed = guarded(load_path="saved/ep0-ba3-rank0.pt" if layout == "ddp" else "saved/ep0-ba3")
         assert_same(whole, oracle)
         assert_same(resumed, oracle)
-        return whole.story, whole.metrics["lossguard/moe/max_bias"]
+        return whole.timeline, whole.metrics["lossguard/moe/max_bias"]
 
-    story, shifts = on_ranks(2, work)[0]
-    assert story == [(1, "nonfinite_loss", "skip")] and [shift > 0 for shift in shifts] == [1, 0, 1, 1, 1]
+    timeline, shifts = on_ranks(2, work)[0]
+    assert timeline == [(1, "nonfinite_loss", "skip")] and [shift > 0 for shift in shifts] == [1, 0, 1, 1, 1]
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -203,9 +205,9 @@ def test_an_fp16_overflow_changes_nothing(fused):
 @pytest.mark.parametrize("snapshots", [2, 0])
 def test_a_rollback_takes_the_shifts_back(snapshots, family):
     guard = {"rollback": {"max_rollbacks": 1, "interval": 4, "snapshots": snapshots}}
-    run = partial(balanced, 8, model=builder(family))
+    run = partial(balanced, 8, model=moe_builder(family))
     rolled_back = run(guard=guard, faults=[fault("nan_weight", 6)], save_folder="saved", save_interval="4ba")
-    assert rolled_back.having(action="rollback")
+    assert rolled_back.incidents_with(action="rollback")
     assert_same(rolled_back, run(without=[4, 5, 6]))
 
 
@@ -243,7 +245,7 @@ def test_each_layer_adds_only_a_few_operators_to_a_microbatch():
             *callbacks,
             At("before_loss", lambda _: profiler.stop()),
         ]
-        model = partial(builder("llama4_text"), num_hidden_layers=layers)
+        model = partial(moe_builder("llama4_text"), num_hidden_layers=layers)
         train(1, model=model, data=token_batch, callbacks=window)
         return sum(event.cpu_parent is None for event in profiler.events())
 
@@ -254,7 +256,7 @@ def test_each_layer_adds_only_a_few_operators_to_a_microbatch():
 @pytest.mark.parametrize(("trained", "is_balanced"), [([], False), (["gate"], True)])
 def test_under_lora_only_gates_that_are_trained_are_shifted(trained, is_balanced):
     def model():
-        net = with_favourites(mixtral)()
+        net = with_skewed_routing(mixtral)()
         net.model = peft.get_peft_model(net.model, peft.LoraConfig(target_modules=["q_proj"], modules_to_save=trained))
         return net
 

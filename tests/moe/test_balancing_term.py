@@ -10,7 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from composer_lossguard import MoEBalancer
 from tests.support.models import token_batch
-from tests.support.moe import hugging_face, megablocks
+from tests.support.moe import hf_moe, megablocks
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, train
 
@@ -32,7 +32,7 @@ def with_loss(compute):
         def loss(self, outputs, batch):
             return compute(outputs, batch)
 
-    return lambda: OwnLoss(hugging_face("mixtral", WEIGHT, output_router_logits=True).model)
+    return lambda: OwnLoss(hf_moe("mixtral", WEIGHT, output_router_logits=True).model)
 
 
 def add_in_place(outputs, batch):
@@ -87,7 +87,7 @@ def test_a_callback_may_add_it():
 
 def test_a_frozen_backbone_is_no_mistake():
     def model():
-        net = hugging_face("mixtral", WEIGHT, output_router_logits=True)
+        net = hf_moe("mixtral", WEIGHT, output_router_logits=True)
         net.model.model.requires_grad_(False)
         return net
 
@@ -127,19 +127,19 @@ def test_reentrant_checkpointing_cuts_megablocks_term_off():
 
 class TestAdviceForAnIgnoredWeight:
     def test_it_names_the_option(self):
-        (line,) = run_whole(model=partial(hugging_face, "dbrx", WEIGHT)).console
+        (line,) = run_whole(model=partial(hf_moe, "dbrx", WEIGHT)).console
         assert "moe_loss_weight is 0.02" in line and "output_router_logits: true" in line
 
     def test_there_is_none_beside_the_balancer(self):
-        assert run_whole(model=partial(hugging_face, "mixtral", WEIGHT), callbacks=[MoEBalancer()]).console == []
+        assert run_whole(model=partial(hf_moe, "mixtral", WEIGHT), callbacks=[MoEBalancer()]).console == []
 
     def test_it_leaves_out_an_option_that_would_crash(self):
-        with_dense_layer = partial(hugging_face, "qwen3_moe", WEIGHT, mlp_only_layers=[0])
+        with_dense_layer = partial(hf_moe, "qwen3_moe", WEIGHT, mlp_only_layers=[0])
         (line,) = run_whole(model=with_dense_layer).console
         assert "moe_balancer" in line and "output_router_logits" not in line
         with pytest.raises(AttributeError):
             run_whole(model=partial(with_dense_layer, output_router_logits=True), guard=None)
 
     def test_jetmoe_needs_the_option_in_its_forward_pass(self):
-        (line,) = run_whole(model=partial(hugging_face, "jetmoe", WEIGHT, output_router_logits=True)).console
+        (line,) = run_whole(model=partial(hf_moe, "jetmoe", WEIGHT, output_router_logits=True)).console
         assert "pass output_router_logits=True" in line

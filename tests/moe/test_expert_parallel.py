@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from composer_lossguard import MoEBalancer
 from tests.support.models import token_batch
-from tests.support.moe import gates, megablocks, with_favourites
+from tests.support.moe import gates, megablocks, with_skewed_routing
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, train
 
@@ -57,9 +57,9 @@ def test_the_balancer():
 
     def work():
         options = {"guard": {}, "callbacks": [MoEBalancer()], "faults": [fault("nan_loss", 1, rank=1)]}
-        return expert_parallel_run(5, with_favourites, drive=fit_and_read_gates, **options)
+        return expert_parallel_run(5, with_skewed_routing, drive=fit_and_read_gates, **options)
 
     first, second = on_ranks(2, work)
     loads = first.metrics["lossguard/moe/max_load"]
     assert loads[0] == 2 and loads[-1] < 1.6 and torch.equal(first.extra, second.extra)
-    assert first.story == [(1, "nonfinite_loss", "skip")]
+    assert first.timeline == [(1, "nonfinite_loss", "skip")]

@@ -14,7 +14,7 @@ from composer_lossguard import MoEBalancer, MoEMonitor
 from composer_lossguard.moe.families import FAMILIES
 from composer_lossguard.moe.routers import find_routers
 from tests.support.models import token_batch
-from tests.support.moe import CONFIGS, EXPERTS, TOP_K, builder, busiest_load, gates, hugging_face, with_favourites
+from tests.support.moe import CONFIGS, EXPERTS, TOP_K, busiest_load, gates, hf_moe, moe_builder, with_skewed_routing
 from tests.support.tools import ROOT
 from tests.support.training import assert_same, train
 
@@ -42,7 +42,7 @@ def test_the_manual_shows_the_table():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_balancer_and_the_monitor(family):
-    make = with_favourites(builder(family))
+    make = with_skewed_routing(moe_builder(family))
     rows = 2 if family == "megablocks" else 8  # its kernels are interpreted
     data = partial(token_batch, rows=rows)
 
@@ -66,7 +66,7 @@ def test_the_balancer_and_the_monitor(family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logged_load_is_the_true_one(family):
     torch.manual_seed(7)
-    make = builder(family)
+    make = moe_builder(family)
     monitor = [MoEMonitor(interval=1)]
     data = partial(token_batch, rows=2 if family == "megablocks" else 8)
     run = run_whole(1, model=make, data=data, guard={}, callbacks=monitor)
@@ -77,12 +77,12 @@ def test_the_logged_load_is_the_true_one(family):
 
 
 def test_phimoe_chooses_two_experts_whatever_its_config_says():
-    assert {router.top_k for router in find_routers(hugging_face("phimoe", num_experts_per_tok=4))} == {2}
+    assert {router.top_k for router in find_routers(hf_moe("phimoe", num_experts_per_tok=4))} == {2}
 
 
 def test_deepseek_is_balanced_in_its_own_bias_when_it_chooses_among_groups():
     def make():
-        model = hugging_face("deepseek_v3", n_routed_experts=8, n_group=4, topk_group=2)
+        model = hf_moe("deepseek_v3", n_routed_experts=8, n_group=4, topk_group=2)
         for gate in gates(model, experts=8):
             gate.e_score_correction_bias[:2] = 0.3
         return model
@@ -109,11 +109,11 @@ def test_a_copy_of_mixtrals_block_under_another_name_is_found():
 def test_the_zloss(family):
     data = partial(token_batch, rows=2, length=4)
     guard = {"loss": {"router_zloss": 0.5}}
-    run = train(1, model=builder(family), data=data, guard=guard)
-    without = train(1, model=builder(family), data=data, guard={})
+    run = train(1, model=moe_builder(family), data=data, guard=guard)
+    without = train(1, model=moe_builder(family), data=data, guard={})
 
     torch.manual_seed(7)
-    model, squares = builder(family)(), []
+    model, squares = moe_builder(family)(), []
     for gate in gates(model):
         gate.register_forward_pre_hook(lambda gate, x: squares.append((x[0] @ gate.weight.T).logsumexp(-1) ** 2))
     model(data(0))
@@ -124,7 +124,7 @@ def test_the_zloss(family):
 
 
 def with_aux_loss(family, weight):
-    model = hugging_face(family, weight, output_router_logits=True)
+    model = hf_moe(family, weight, output_router_logits=True)
     if family == "jetmoe":  # it does not read the option from its config
         model.model.forward = partial(model.model.forward, output_router_logits=True)
     return model

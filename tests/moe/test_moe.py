@@ -14,8 +14,8 @@ from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.moe.monitor import Load
 from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
-from tests.support.models import Net, edited, mixtral, qwen_moe, token_batch
-from tests.support.moe import gates, hugging_face, megablocks, torch_dmoe
+from tests.support.models import Net, edit_batches, mixtral, qwen_moe, token_batch
+from tests.support.moe import gates, hf_moe, megablocks, torch_dmoe
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, evaluator, fault, train
 
@@ -59,7 +59,7 @@ def figures(run, at=0):
 class TestMonitor:
     @pytest.mark.parametrize("name", MODELS)
     def test_it_counts_real_tokens_and_changes_nothing(self, name):
-        model, data = MODELS[name](), edited(small_batch, [0], pad_second_row)
+        model, data = MODELS[name](), edit_batches(small_batch, [0], pad_second_row)
         logits = {}
 
         def spy(state):
@@ -130,7 +130,7 @@ class TestMonitor:
             return train(12, guard=guard, optimizer=sgd, callbacks=[MoEMonitor(interval=2), *more], **options)
 
         collapsed = run(At("batch_start", collapse, [2]))
-        assert collapsed.story == [(7, "router_collapse", "warn")]
+        assert collapsed.timeline == [(7, "router_collapse", "warn")]
         assert [x["layer"] for x in collapsed.incidents[0]["details"]] == ["model.model.layers.1.block_sparse_moe"]
         assert figures(collapsed, -1) == pytest.approx({"max_load": 4, "dead_experts": 6, "entropy": 1 / 3})
         assert "add moe_balancer" in read_run(FOLDER).advice[0]
@@ -193,7 +193,7 @@ class TestRouterZLoss:
 
         guard = {"loss": {"router_zloss": 0.001}, "rollback": {"max_rollbacks": 1, "interval": 10}}
         run = train(60, model=mixtral, data=token_batch, guard=guard, callbacks=[At("batch_start", blow_up, [45])])
-        (rollback,) = run.having(action="rollback")
+        (rollback,) = run.incidents_with(action="rollback")
         assert rollback["cause"] == "divergence" and run.metrics[ZLOSS_KEY][-1] < 0.1
 
     def test_left_at_0_it_warns_once_and_changes_nothing(self):
@@ -245,8 +245,8 @@ def test_a_microbatch_of_only_padding_logs_finite_terms_and_trains_nothing():
         batch["attention_mask"][1] = 0
         batch["labels"][1] = -100
 
-    model = partial(hugging_face, "mixtral", 0.5, output_router_logits=True)
-    run = run_moe(model=model, data=edited(small_batch, [0], only_padding), guard={"loss": {"router_zloss": 0.1}})
+    model = partial(hf_moe, "mixtral", 0.5, output_router_logits=True)
+    run = run_moe(model=model, data=edit_batches(small_batch, [0], only_padding), guard={"loss": {"router_zloss": 0.1}})
     assert run.incidents == [] and run.is_finite
     assert all(math.isfinite(run.metrics[f"loss/train/{name}"][0]) for name in ("total", "aux_loss", "router_zloss"))
 

@@ -15,10 +15,10 @@ from composer.utils import ObjectStore, remote_uploader
 
 from composer_lossguard import SetupError, TrainingHalted
 from composer_lossguard.recovery import host_memory
-from tests.support.models import Net, regression_batch, wrapped
+from tests.support.models import Net, as_composer_model, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, read_incidents, train
-from tests.support.zoo import core, prose
+from tests.support.zoo import hf_llama, text_batch
 
 FROM_CHECKPOINTS = {"rollback": {"max_rollbacks": 2, "snapshots": 0}}
 REMOTE = {"save_folder": "s3://bucket/run", "save_interval": "4ba", "save_latest_filename": None}
@@ -66,7 +66,7 @@ def test_a_rollback_waits_for_an_upload_and_outlasts_a_passing_error(store):
 
     store.before_upload, store.before_download = partial(time.sleep, 1), fail_once
     run = train(guard=FROM_CHECKPOINTS, faults=[fault("nan_weight", 6)], **REMOTE)
-    assert not errors and len(run.having(action="rollback")) == 1
+    assert not errors and len(run.incidents_with(action="rollback")) == 1
     assert_same(run, train(without=[4, 5, 6]))
 
 
@@ -131,7 +131,9 @@ def test_the_memory_check_counts_a_full_checkpoint(monkeypatch):
 
 def test_early_signs_are_the_same_under_any_sharding():
     def signs(layout):
-        metrics = train(1, guard={}, model=lambda: wrapped(core()), data=prose, layout=layout).metrics
+        metrics = train(
+            1, guard={}, model=lambda: as_composer_model(hf_llama()), data=text_batch, layout=layout
+        ).metrics
         return {name: values[0] for name, values in metrics.items() if name.startswith("lossguard/stability/")}
 
     whole, *sharded = on_ranks(2, lambda: [signs(layout) for layout in ("ddp", "fsdp1", "fsdp1_flat")])[0]

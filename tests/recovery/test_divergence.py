@@ -17,10 +17,10 @@ from composer.optim import CosineAnnealingWarmRestartsScheduler, DecoupledAdamW
 from llmfoundry.registry import schedulers
 
 from composer_lossguard.cli.report.summary import read_run
-from tests.support.models import SMALL, Net, edited, regression_batch, wrapped
+from tests.support.models import SMALL, Net, as_composer_model, edit_batches, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, At, assert_same, barrier, fault, stopping_at, train
-from tests.support.zoo import core, prose
+from tests.support.zoo import hf_llama, text_batch
 
 PRESET = {"preset": "unattended"}
 wide = partial(regression_batch, rows=64)
@@ -65,7 +65,7 @@ class TestDamagedWeights:
     def test_they_are_rolled_back_exactly_after_two_spikes_and_four_probes(self, spikes):
         guarded = run(guard={**rolling(lr_factor=0.25), "spikes": spikes}, callbacks=corrupt(53))
         assert_same(guarded, run(without=range(50, 59)))
-        (rollback,) = guarded.having(action="rollback")
+        (rollback,) = guarded.incidents_with(action="rollback")
         comparison = comparison_of(rollback)
         assert (rollback["batch"], rollback["cause"], comparison["blame"]) == (58, "divergence", "weights")
         assert comparison["current_on_new"] > 5 * comparison["earlier_on_new"]
@@ -77,19 +77,19 @@ class TestDamagedWeights:
     @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
     @pytest.mark.parametrize(("snapshots", "fp16_scale"), [(2, None), (2, 4.0), (0, None)])
     def test_every_rank_goes_back_alike_to_a_snapshot_or_a_checkpoint(self, layout, snapshots, fp16_scale):
-        same = partial(train, 50, **run.keywords, layout=layout, fp16_scale=fp16_scale)
+        run_variant = partial(train, 50, **run.keywords, layout=layout, fp16_scale=fp16_scale)
         guard = {**rolling(snapshots=snapshots), "spikes": "clip"}
         saving = {} if snapshots else SAVING
         faults = [fault("divergence", 43, "all", magnitude=4, module="head")]
         for guarded, oracle in on_ranks(
-            2, lambda: (same(guard=guard, faults=faults, **saving), same(without=range(40, 49)))
+            2, lambda: (run_variant(guard=guard, faults=faults, **saving), run_variant(without=range(40, 49)))
         ):
             assert_same(guarded, oracle)
-            assert guarded.story[-1] == (48, "divergence", "rollback") and guarded.batches == 50
+            assert guarded.timeline[-1] == (48, "divergence", "rollback") and guarded.batches == 50
 
     def test_a_halt_says_what_was_tried_and_keeps_the_good_checkpoint(self):
         guarded = run(guard=rolling(1), callbacks=corrupt(41, 72), **SAVING)
-        assert [x[::2] for x in guarded.story if x[1] == "divergence"] == [(46, "rollback"), (77, "halt")]
+        assert [x[::2] for x in guarded.timeline if x[1] == "divergence"] == [(46, "rollback"), (77, "halt")]
         assert kept() == ["ep0-ba70-rank0.pt"]
         for words in ("ep0-ba70-rank0.pt", "no rollback", "batch 46", "Nothing points at the learning rate"):
             assert words in str(guarded.error)
@@ -98,7 +98,7 @@ class TestDamagedWeights:
         frozen = {"optimizer": partial(torch.optim.SGD, lr=1e-7), "callbacks": corrupt(45)}
         guarded = run(guard={}, **frozen, **SAVING)
         assert_same(guarded, run(**frozen))
-        assert len(guarded.having(cause="divergence", action="warn")) == 1
+        assert len(guarded.incidents_with(cause="divergence", action="warn")) == 1
         assert kept() == ["ep0-ba100-rank0.pt", "ep0-ba40-rank0.pt"]
         assert "ended diverged" in guarded.console[-1] and "ep0-ba40-rank0.pt" in guarded.console[-1]
 
@@ -108,7 +108,7 @@ class TestDamagedWeights:
 
 
 def harder(batches):
-    return edited(wide, batches, lambda batch: batch["y"].add_(3 * (-1) ** torch.arange(64)[:, None]))
+    return edit_batches(wide, batches, lambda batch: batch["y"].add_(3 * (-1) ** torch.arange(64)[:, None]))
 
 
 class TestChangedData:
@@ -116,7 +116,7 @@ class TestChangedData:
     def test_it_is_trained_on_and_spends_nothing(self, batches):
         guarded = run(guard={**PRESET, "spikes": "warn"}, data=harder(batches))
         assert_same(guarded, run(data=harder(batches)))
-        assert {x[1:] for x in guarded.story} == {("spike", "warn")}
+        assert {x[1:] for x in guarded.timeline} == {("spike", "warn")}
         assert len(guarded.incidents) <= 12
 
     def test_skipping_gives_way_to_a_lasting_shift_and_to_a_minority_source(self):
@@ -124,7 +124,7 @@ class TestChangedData:
         assert run(guard={"spikes": "skip"}, data=harder(range(40, 100, 8))).skipped == [40, 48, 56]
 
     def test_a_stretch_of_nan_data_keeps_the_weights(self):
-        broken = edited(wide, range(50, 66), lambda batch: batch["x"].fill_(math.nan))
+        broken = edit_batches(wide, range(50, 66), lambda batch: batch["x"].fill_(math.nan))
         guarded = run(guard=rolling(), data=broken)
         assert_same(guarded, run(without=range(50, 66)))
         assert comparison_of(guarded.incidents[10])["blame"] == "data"
@@ -135,8 +135,8 @@ def text_run(steps, rate, **options):
         return min(1, (int(state.timestamp.batch) + 1) / 40)
 
     settings = {
-        "model": lambda: wrapped(core(hidden_size=32)),
-        "data": partial(prose, rows=16, length=16),
+        "model": lambda: as_composer_model(hf_llama(hidden_size=32)),
+        "data": partial(text_batch, rows=16, length=16),
         "device_train_microbatch_size": 16,
         "optimizer": partial(torch.optim.AdamW, lr=rate, betas=(0.9, 0.95), weight_decay=0),
         "schedulers": warm_up,
@@ -152,7 +152,7 @@ class TestNoise:
             ids = change(batch["input_ids"], torch.Generator().manual_seed(int(batch["input_ids"].sum())))
             batch.update(input_ids=ids, labels=ids.clone())
 
-        return edited(partial(prose, rows=16, length=16), range(70, 85), edit)
+        return edit_batches(partial(text_batch, rows=16, length=16), range(70, 85), edit)
 
     @pytest.mark.parametrize(
         "noise",
@@ -163,11 +163,13 @@ class TestNoise:
         ids=["uniform", "shuffled"],
     )
     def test_it_is_trained_on_and_then_undone(self, noise):
-        same = partial(text_run, 120, 0.01, data=self.with_stretch(noise), schedulers=None)
-        guarded = same(guard=PRESET)
-        (rollback,) = guarded.having(action="rollback")
+        run_variant = partial(text_run, 120, 0.01, data=self.with_stretch(noise), schedulers=None)
+        guarded = run_variant(guard=PRESET)
+        (rollback,) = guarded.incidents_with(action="rollback")
         assert rollback["cause"] == "spike" and rollback["details"][0]["first_batch"] == 70
-        assert sum(guarded.losses[-8:]) < sum(same().losses[-8:]) and guarded.metrics["lossguard/lr_scale"][-1] == 1
+        assert (
+            sum(guarded.losses[-8:]) < sum(run_variant().losses[-8:]) and guarded.metrics["lossguard/lr_scale"][-1] == 1
+        )
 
     def test_a_new_language_with_as_high_a_loss_is_learnt(self):
         guarded = text_run(90, 0.01, guard=PRESET, data=self.with_stretch(lambda ids, _: ids + 30))
@@ -192,20 +194,22 @@ class TestTooHighARate:
     def test_a_model_whose_qk_norm_holds_its_logits_down_is_saved_too(self):
         def model():
             shape = {**SMALL, "hidden_size": 32, "num_hidden_layers": 1, "num_key_value_heads": 2, "head_dim": 16}
-            return wrapped(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**shape, use_cache=False)))
+            return as_composer_model(transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**shape, use_cache=False)))
 
         guarded = text_run(300, 1.0, model=model, guard=PRESET)
         assert last_loss(guarded) < 0.9 * last_loss(text_run(300, 1.0, model=model))
-        assert "weight_size" in [x["details"][0]["sign"] for x in guarded.having(cause="instability")]
+        assert "weight_size" in [x["details"][0]["sign"] for x in guarded.incidents_with(cause="instability")]
 
     def test_a_run_that_is_nearly_over_goes_back_to_its_best_weights_and_not_to_the_start(self):
-        same = partial(text_run, 95, 0.003, schedulers=lambda state, ssr=1.0: 300 ** (int(state.timestamp.batch) / 85))
-        guarded = same(guard=PRESET)
+        run_variant = partial(
+            text_run, 95, 0.003, schedulers=lambda state, ssr=1.0: 300 ** (int(state.timestamp.batch) / 85)
+        )
+        guarded = run_variant(guard=PRESET)
         assert restored(guarded) == [50]
-        assert guarded.losses[-1] < same().losses[-1]
+        assert guarded.losses[-1] < run_variant().losses[-1]
 
     def test_a_metric_that_sets_off_a_rollback_is_reported_once(self):
-        incidents = text_run(200, 0.5, guard=PRESET).having(cause="instability")
+        incidents = text_run(200, 0.5, guard=PRESET).incidents_with(cause="instability")
         batches = [x["batch"] for x in incidents if x["action"] == "rollback"]
         assert batches and not any(x["batch"] in batches for x in incidents if x["action"] == "warn")
 
@@ -213,19 +217,21 @@ class TestTooHighARate:
         used = []
         watch = At("after_train_batch", lambda state: used.append(state.optimizers[0].param_groups[0]["lr"]))
         guarded = text_run(200, 2.0, guard={**PRESET, "lr_scale": 0.5}, schedulers=None, callbacks=[watch])
-        rollback = guarded.having(action="rollback")[-1]
+        rollback = guarded.incidents_with(action="rollback")[-1]
         assert f"lowered from {used[rollback['batch']]:.3g} to {used[-1]:.3g}" in rollback["message"]
 
     def test_a_stalled_run_starts_again_only_if_it_has_the_time(self):
-        first = text_run(200, 0.5, guard=PRESET).having(action="rollback")[0]
+        first = text_run(200, 0.5, guard=PRESET).incidents_with(action="rollback")[0]
         assert first["cause"] == "instability" and first["details"][-1]["restored_batch"] == 0
-        same = partial(text_run, first["batch"] + 3, 0.5)
-        assert_same(same(guard=PRESET), same())
+        run_variant = partial(text_run, first["batch"] + 3, 0.5)
+        assert_same(run_variant(guard=PRESET), run_variant())
 
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})
         assert_same(guarded, text_run(40, 1.0))
-        (detail,) = (x["details"][0] for x in guarded.having(cause="instability") if "attention" in x["message"])
+        (detail,) = (
+            x["details"][0] for x in guarded.incidents_with(cause="instability") if "attention" in x["message"]
+        )
         assert detail["layer"] == "model.model.layers.0.self_attn" and "learning rate" in detail["remedy"]
 
     @staticmethod
@@ -233,11 +239,11 @@ class TestTooHighARate:
         return 1000 if int(state.timestamp.batch) >= 45 else 1
 
     def test_the_cut_and_the_spent_budget_survive_a_restart(self):
-        same = partial(run, guard={**PRESET, **rolling(8, lr_factor=0.25)}, schedulers=self.jumping)
-        straight = same()
+        run_variant = partial(run, guard={**PRESET, **rolling(8, lr_factor=0.25)}, schedulers=self.jumping)
+        straight = run_variant()
         resuming = {"save_folder": "checkpoints", "save_interval": "70ba", "autoresume": True}
-        same(drive=stopping_at(70), **resuming)
-        resumed = same(keep_log=True, **resuming)
+        run_variant(drive=stopping_at(70), **resuming)
+        resumed = run_variant(keep_log=True, **resuming)
         assert_same(resumed, straight)
         assert resumed.metrics["lossguard/rollbacks"][0] == 2
         assert resumed.metrics["lossguard/lr_scale"][-1] == pytest.approx(1e-3)
@@ -254,7 +260,7 @@ class TestTooHighARate:
             "callbacks": [watch, *corrupt(41, 50, event="after_train_batch")],
         }
         guarded = run(guard=rolling(lr_factor=0.25), **options)
-        first, second = guarded.having(action="rollback")
+        first, second = guarded.incidents_with(action="rollback")
         assert "lowered" not in first["message"] and "set divergence: ignore" in second["message"]
         after = used[second["batch"] + 1 :]
         assert 0 < after[0] < after[5] < max(after) <= 0.25 * max(used) * 1.0001
@@ -263,13 +269,13 @@ class TestTooHighARate:
 class TestWarmRestarts:
     def test_the_rise_after_a_restart_is_left_alone(self):
         def few(index):
-            return prose(index % 4, rows=16, length=16)
+            return text_batch(index % 4, rows=16, length=16)
 
-        same = partial(text_run, 200, 0.03, data=few, schedulers=CosineAnnealingWarmRestartsScheduler("80ba"))
-        stock = same()
+        run_variant = partial(text_run, 200, 0.03, data=few, schedulers=CosineAnnealingWarmRestartsScheduler("80ba"))
+        stock = run_variant()
         assert median(stock.losses[160:176]) > 2 * median(stock.losses[144:160])
-        guarded = same(guard=PRESET)
-        assert not guarded.having(action="rollback") and guarded.metrics["lossguard/lr_scale"][-1] == 1
+        guarded = run_variant(guard=PRESET)
+        assert not guarded.incidents_with(action="rollback") and guarded.metrics["lossguard/lr_scale"][-1] == 1
 
 
 class TestLrScale:
@@ -287,17 +293,17 @@ class TestLrScale:
         assert scaled.metrics["lr-DecoupledAdamW/group0"] == lower.metrics["lr-DecoupledAdamW/group0"]
 
     def test_a_checkpoint_neither_overrides_it_nor_applies_it_twice(self):
-        same = partial(
+        run_variant = partial(
             train, 12, optimizer=self.at(0.04), save_folder="checkpoints", save_interval="4ba", autoresume=True
         )
         for stop in (4, 8, 12):
-            resumed = same(guard={"lr_scale": 0.25}, drive=stopping_at(stop))
+            resumed = run_variant(guard={"lr_scale": 0.25}, drive=stopping_at(stop))
         assert_same(resumed, train(12, optimizer=self.at(0.01)))
 
     def test_a_new_rate_that_the_checkpoint_overrides_is_called_out(self):
-        same = partial(train, guard={}, save_folder="checkpoints", save_interval="4ba", autoresume=True)
-        same(optimizer=self.at(0.04), drive=stopping_at(4))
-        (line,) = same(optimizer=self.at(0.01)).console
+        run_variant = partial(train, guard={}, save_folder="checkpoints", save_interval="4ba", autoresume=True)
+        run_variant(optimizer=self.at(0.04), drive=stopping_at(4))
+        (line,) = run_variant(optimizer=self.at(0.01)).console
         assert "0.04, has overridden the configured 0.01" in line and "lr_scale: 0.25" in line
 
 
@@ -322,20 +328,20 @@ def test_a_clipped_spike_has_the_usual_norm(layout):
         return train(40, **run.keywords, guard={"spikes": "clip"}, **options), before
 
     for guarded, used in on_ranks(2, norms):
-        (incident,) = guarded.having(action="clip")
+        (incident,) = guarded.incidents_with(action="clip")
         usual = next(x["expected"] for x in incident["details"] if x.get("signal") == "grad_norm")
         assert used[38] == pytest.approx(usual, rel=1e-4) and guarded.metrics["lossguard/grad_norm"][38] > 10 * usual
 
 
 def test_a_spike_that_the_run_has_clipped_enough_is_left_as_it_is():
-    def same(**options):
+    def run_variant(**options):
         return train(
             40, **run.keywords, faults=[fault("spike", 38)], algorithms=[GradientClipping("norm", 1.0)], **options
         )
 
-    guarded = same(guard={"spikes": "clip"})
-    assert_same(guarded, same())
-    assert guarded.story == [(38, "spike", "warn")]
+    guarded = run_variant(guard={"spikes": "clip"})
+    assert_same(guarded, run_variant())
+    assert guarded.timeline == [(38, "spike", "warn")]
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1"])
@@ -349,15 +355,15 @@ def test_a_restart_in_the_middle_of_a_skip_streak_recovers_from_the_good_checkpo
     }
 
     def runs():
-        same = partial(train, 26, layout=layout)
-        same(guard=rolling(), callbacks=[wreck], drive=stopping_at(17), **saving)
-        resumed = same(guard=rolling(), keep_log=True, **saving)
+        run_variant = partial(train, 26, layout=layout)
+        run_variant(guard=rolling(), callbacks=[wreck], drive=stopping_at(17), **saving)
+        resumed = run_variant(guard=rolling(), keep_log=True, **saving)
         about = json.loads((FOLDER / "run.json").read_text())
         barrier()
         shutil.rmtree(FOLDER, ignore_errors=True)
-        return resumed, same(without=range(8, 21)), about
+        return resumed, run_variant(without=range(8, 21)), about
 
     for resumed, oracle, about in on_ranks(2, runs):
         assert_same(resumed, oracle)
-        assert "ep0-ba8" in resumed.having(action="rollback")[0]["message"]
+        assert "ep0-ba8" in resumed.incidents_with(action="rollback")[0]["message"]
         assert [start["batch"] for start in about["starts"]] == [0, 16]

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 from composer_lossguard.core.setup import run_length
 from tests.recovery.test_divergence import PRESET, comparison_of, corrupt, restored, rolling, run, text_run
-from tests.support.models import Net, edited, llama, regression_batch, token_batch
+from tests.support.models import Net, edit_batches, llama, regression_batch, token_batch
 from tests.support.training import At, assert_same, fault, stopping_at, train
 
 
@@ -40,8 +40,8 @@ def tell_step(state):
     ids=["a weight that jumps", "a weight that is annealed", "a loss that rises from 0"],
 )
 def test_a_changing_objective_is_not_rolled_back(change):
-    same = partial(run, model=partial(Scheduled, change), callbacks=[At("batch_start", tell_step)])
-    assert_same(same(guard={**PRESET, "spikes": "warn"}), same())
+    run_variant = partial(run, model=partial(Scheduled, change), callbacks=[At("batch_start", tell_step)])
+    assert_same(run_variant(guard={**PRESET, "spikes": "warn"}), run_variant())
 
 
 def test_pruning_is_not_rolled_back():
@@ -78,15 +78,15 @@ def test_a_rollback_works_after_a_layer_was_frozen_and_a_group_added():
         state.model.head.requires_grad_(False)
         state.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(2))]})
 
-    same = partial(run, callbacks=[At("batch_start", change, [42])])
-    guarded = same(guard=rolling(), faults=[fault("nan_weight", 53)])
+    run_variant = partial(run, callbacks=[At("batch_start", change, [42])])
+    guarded = run_variant(guard=rolling(), faults=[fault("nan_weight", 53)])
     assert restored(guarded) == [50]
-    assert_same(guarded, same(without=range(50, 54)))
+    assert_same(guarded, run_variant(without=range(50, 54)))
 
 
 @pytest.mark.parametrize(("empty", "halts"), [(range(5, 25), False), (range(60), True)], ids=["a stretch", "all"])
 def test_batches_with_no_labels(empty, halts):
-    data = edited(token_batch, empty, lambda batch: batch["labels"].fill_(-100))
+    data = edit_batches(token_batch, empty, lambda batch: batch["labels"].fill_(-100))
     guarded = train(60, guard=PRESET, model=llama, data=data)
     assert (guarded.error is not None) == halts and not restored(guarded)
 
@@ -111,10 +111,10 @@ def test_a_rise_by_less_than_the_divergence_ratio_is_left_alone():
         for weight in state.model.parameters():
             weight.data.mul_(0.8)
 
-    same = partial(text_run, 100, 0.01, callbacks=[At("batch_start", shrink, [70])])
-    guarded = same(guard={**PRESET, "spikes": "warn"})
+    run_variant = partial(text_run, 100, 0.01, callbacks=[At("batch_start", shrink, [70])])
+    guarded = run_variant(guard={**PRESET, "spikes": "warn"})
     assert 1.1 * fmean(guarded.losses[60:70]) < max(guarded.losses[70:75])
-    assert_same(guarded, same())
+    assert_same(guarded, run_variant())
 
 
 def test_mixup_is_left_alone():
@@ -125,12 +125,12 @@ def test_mixup_is_left_alone():
     def classifier():
         return ComposerClassifier(torch.nn.Linear(4, 4), num_classes=4)
 
-    def same(**options):
+    def run_variant(**options):
         adam = partial(torch.optim.Adam, lr=0.1)
         settings = {"data": classes, "optimizer": adam, "device_train_microbatch_size": 32}
         return train(200, model=classifier, algorithms=[MixUp()], **settings, **options)
 
-    guarded = same(guard=PRESET)
+    guarded = run_variant(guard=PRESET)
     assert max(guarded.losses[100:]) > 1.5 * median(guarded.losses[100:])
     assert not restored(guarded)
 
@@ -151,15 +151,15 @@ def test_steps_that_fail_only_with_the_trained_weights_lower_the_rate_though_row
 
     adam = partial(torch.optim.Adam, lr=1.0)
     guarded = train(60, guard=PRESET, model=partial(Net, nan_once_grown), optimizer=adam)
-    first, second = guarded.having(action="rollback")[:2]
+    first, second = guarded.incidents_with(action="rollback")[:2]
     assert comparison_of(first)["blame"] == "weights"
     assert "learning rate was lowered" in second["message"]
 
 
 def test_a_restart_under_suspicion_still_rolls_back():
-    same = partial(run, guard=rolling(), save_folder="saved", save_interval="5ba", autoresume=True)
-    same(callbacks=corrupt(52), drive=stopping_at(56))
-    assert restored(same(keep_log=True)) == [50]
+    run_variant = partial(run, guard=rolling(), save_folder="saved", save_interval="5ba", autoresume=True)
+    run_variant(callbacks=corrupt(52), drive=stopping_at(56))
+    assert restored(run_variant(keep_log=True)) == [50]
 
 
 def test_the_length_of_a_run_in_epochs_is_right_after_a_resume_with_another_batch_size():

@@ -5,7 +5,16 @@ import torch
 from composer.metrics import LanguageCrossEntropy
 from safetensors.torch import load_file
 
-from tests.support.models import Net, Recomputing, edited, is_at, llama, nan_in_row, regression_batch, token_batch
+from tests.support.models import (
+    CheckpointedNet,
+    Net,
+    edit_batches,
+    is_at,
+    llama,
+    nan_in_row,
+    regression_batch,
+    token_batch,
+)
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, assert_same, fault, train
 
@@ -40,7 +49,7 @@ def test_retry_equals_a_run_that_never_had_the_glitch(layout, fp16_scale):
     for guarded, healthy in on_ranks(2, lambda: (run(guard=RETRY, faults=faults), run())):
         assert_same(guarded, healthy)
         assert (guarded.rng, guarded.losses, guarded.skipped) == (healthy.rng, healthy.losses, [])
-        assert guarded.story == [(0, "transient", "retry"), (2, "transient", "retry")]
+        assert guarded.timeline == [(0, "transient", "retry"), (2, "transient", "retry")]
 
 
 @pytest.mark.parametrize("batch", [0, 1])
@@ -48,7 +57,7 @@ def test_retry_around_the_step_where_ddp_regroups_its_buckets(batch):
     glitch = [fault("nan_loss", batch, 1, transient=True)]
     for guarded, stock in on_ranks(3, lambda: (train(4, guard={"replay": "retry"}, faults=glitch), train(4))):
         assert_same(guarded, stock)
-        assert guarded.story == [(batch, "transient", "retry")]
+        assert guarded.timeline == [(batch, "transient", "retry")]
 
 
 def test_retry_counts_train_metrics_once():
@@ -70,7 +79,7 @@ def test_diagnose_only_reports_a_glitch_and_calls_out_a_repeating_host():
     faults = [fault("nan_loss", batch, transient=True) for batch in (1, 4)]
     run = train(guard=DIAGNOSE, faults=faults)
     assert_same(run, train(without=[1, 4]))
-    assert run.story == [(1, "transient", "skip"), (4, "transient", "skip")]
+    assert run.timeline == [(1, "transient", "skip"), (4, "transient", "skip")]
     assert ["number 2" in x["message"] for x in run.incidents] == [False, True]
 
 
@@ -99,7 +108,7 @@ def test_the_random_state_ends_as_without_a_replay():
 
 
 def test_bad_data_is_told_from_a_bad_module():
-    run = train(guard=DIAGNOSE, data=edited(regression_batch, [2], nan_in_row(6)))
+    run = train(guard=DIAGNOSE, data=edit_batches(regression_batch, [2], nan_in_row(6)))
     assert place(run.incidents[0], "module", "microbatch", "rows", "nonfinite_input") == ["body.0", 1, [2], True]
 
 
@@ -119,14 +128,16 @@ def test_attention_masks_are_not_mistaken_for_the_fault():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_activation_checkpointing(reentrant):
-    run = train(guard=DIAGNOSE, model=partial(Recomputing, reentrant), faults=[fault("nan_grad", 2, module="body.4")])
+    run = train(
+        guard=DIAGNOSE, model=partial(CheckpointedNet, reentrant), faults=[fault("nan_grad", 2, module="body.4")]
+    )
     assert place(run.incidents[0], "module", "pass") == ["body.4", "backward"]
 
 
 def test_a_compiled_model():
     run = partial(train, 4, compile_config={"backend": "aot_eager"})
     for guard in (DIAGNOSE, RETRY):
-        diagnosed = run(guard=guard, data=edited(regression_batch, [2], nan_in_row(1)))
+        diagnosed = run(guard=guard, data=edit_batches(regression_batch, [2], nan_in_row(1)))
         assert_same(diagnosed, run(without=[2]))
         assert place(diagnosed.incidents[0], "module", "rows") == ["body.0", [1]]
     assert_same(run(guard=RETRY, faults=[fault("nan_loss", 2, transient=True)]), run())

@@ -11,7 +11,7 @@ from torch_optimizer import Lookahead
 
 from composer_lossguard import SetupError, TrainingHalted
 from composer_lossguard.recovery import host_memory
-from tests.support.models import Measured, Net, regression_batch
+from tests.support.models import Net, NetWithMetrics, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, evaluator, fault, train
 
@@ -21,7 +21,7 @@ def rolling(max_rollbacks=2, interval=4, **more):
 
 
 def actions(run):
-    return [(batch, action) for batch, _, action in run.story]
+    return [(batch, action) for batch, _, action in run.timeline]
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
@@ -72,14 +72,14 @@ def test_damage_found_at_a_checkpoint_after_an_evaluation(layout):
     def run(**options):
         held_out = evaluator([regression_batch(30)], "1ba")
         averaging = [EMA(half_life="3ba")] if layout == "ddp" else []
-        return train(model=Measured, layout=layout, eval_dataloader=held_out, algorithms=averaging, **options)
+        return train(model=NetWithMetrics, layout=layout, eval_dataloader=held_out, algorithms=averaging, **options)
 
     saving = {"save_folder": "checkpoints", "save_interval": "6ba", "callbacks": [At("batch_end", ruin, [6], rank=1)]}
     for guarded, oracle in on_ranks(
         2, lambda: (run(guard=rolling(), **saving), run(without=[4, 5], save_folder="other", save_interval="6ba"))
     ):
         assert_same(guarded, oracle)
-        assert guarded.story == [(5, "nonfinite_state", "rollback")]
+        assert guarded.timeline == [(5, "nonfinite_state", "rollback")]
 
 
 def test_when_the_rollbacks_run_out_every_rank_halts_with_the_checkpoint_intact():
@@ -105,12 +105,12 @@ def test_frozen_weights_are_not_copied(layout):
         for module in trainer.state.model.modules():
             getattr(module, "reshard", lambda: None)()
 
-    same = partial(train, model=Adapted, layout=layout, drive=fit_and_reshard)
+    run_variant = partial(train, model=Adapted, layout=layout, drive=fit_and_reshard)
     faults = [fault("nan_weight", 6, "all", module="head")]
-    results = on_ranks(2, lambda: (same(guard=rolling(), faults=faults), same(without=[4, 5, 6])))
+    results = on_ranks(2, lambda: (run_variant(guard=rolling(), faults=faults), run_variant(without=[4, 5, 6])))
     for guarded, oracle in results:
         assert_same(guarded, oracle)
-    assert "2 snapshots of about 0.1 kB" in results[0][0].opening[0]
+    assert "2 snapshots of about 0.1 kB" in results[0][0].startup_lines[0]
 
 
 def test_a_weight_that_is_unfrozen_after_a_snapshot_goes_back_too():
@@ -142,11 +142,11 @@ def test_no_snapshot_is_taken_during_a_spike_in_the_gradient_norm():
         return mse + 1000 * (mse - mse.detach()) if int(batch["index"][0]) == 39 else mse
 
     guarded = train(44, model=partial(Net, steep), guard=rolling(interval=10), faults=[fault("nan_weight", 42)])
-    assert "from before batch 30" in guarded.having(action="rollback")[0]["message"]
+    assert "from before batch 30" in guarded.incidents_with(action="rollback")[0]["message"]
 
 
 def test_the_size_of_the_snapshots_is_stated():
-    (line,) = train(guard=rolling()).opening
+    (line,) = train(guard=rolling()).startup_lines
     assert f"2 snapshots of about {3 * 4 * sum(p.numel() for p in Net().parameters()) / 1000:.1f} kB" in line
 
 

@@ -8,9 +8,9 @@ from composer_lossguard.reporting.advice import advise
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.facts import Facts
 from tests.recovery.test_divergence import text_run
-from tests.support.models import wrapped
-from tests.support.training import fault, tells, train
-from tests.support.zoo import core, prose
+from tests.support.models import as_composer_model
+from tests.support.training import fault, mentions, train
+from tests.support.zoo import hf_llama, text_batch
 
 
 def advice(**options):
@@ -19,11 +19,11 @@ def advice(**options):
 
 def spoilt(edit, **config):
     def build():
-        model = core(**config)
+        model = hf_llama(**config)
         edit(model)
-        return wrapped(model)
+        return as_composer_model(model)
 
-    return {"guard": {}, "model": build, "data": prose}
+    return {"guard": {}, "model": build, "data": text_batch}
 
 
 def test_weights_that_were_nan_before_the_first_step():
@@ -43,7 +43,7 @@ def test_an_eps_that_float16_cannot_hold():
 
 def test_the_module_is_found_without_replay_and_kept_in_the_message():
     run = train(14, guard={}, faults=[fault("nan_loss", 2, repeat=20, module="body.4")])
-    assert tells(str(run.error).splitlines()[0], "forward", "'body.4'")
+    assert mentions(str(run.error).splitlines()[0], "forward", "'body.4'")
     assert "replay" not in str(run.error)
 
 
@@ -62,7 +62,7 @@ def test_a_cut_is_suggested_only_with_evidence_against_the_learning_rate():
 
 def test_no_setting_is_named_that_the_model_lacks():
     run = text_run(40, 1.0, guard={})
-    (alarm,) = [x for x in run.having(cause="instability") if "attention logit" in x["message"]]
+    (alarm,) = [x for x in run.incidents_with(cause="instability") if "attention logit" in x["message"]]
     assert alarm["advice"] == "Lower the learning rate."
     assert not [line for line in run.console if "qk_ln" in line or "clip_qkv" in line]
 

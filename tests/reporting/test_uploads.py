@@ -20,7 +20,7 @@ from tests.support.ranks import on_ranks
 from tests.support.training import (
     FOLDER,
     At,
-    Recording,
+    RecordingLogger,
     assert_same,
     build,
     evaluator,
@@ -46,7 +46,7 @@ def report(folder):
 def test_a_resume_on_a_new_node_loses_no_record_and_repeats_none():
     run = partial(train, 12, guard={"replay": "diagnose"}, faults=FAULTS, **RESUMING)
     first = run(drive=stopping_at(7))
-    assert str(BESIDE.absolute()) in first.opening[0] and batches(BESIDE) == [1, 5]
+    assert str(BESIDE.absolute()) in first.startup_lines[0] and batches(BESIDE) == [1, 5]
     run()  # it begins by deleting the local folder
     assert batches(BESIDE) == batches(FOLDER) == [1, 5, 9]
     assert {line.split(",")[0] for line in (BESIDE / "history.csv").read_text().split()} == {
@@ -79,7 +79,7 @@ def test_a_slow_or_failing_store_neither_stalls_nor_ends_training():
             raise ConnectionError("the store is down")
 
     last_step = At("batch_end", lambda state: may_answer.set(), [8])
-    run = train(guard={}, faults=FAULTS, loggers=[Recording(), Stuck()], callbacks=[last_step])
+    run = train(guard={}, faults=FAULTS, loggers=[RecordingLogger(), Stuck()], callbacks=[last_step])
     assert_same(run, train(without=[1, 5]))
     assert was_waiting and all(was_waiting) and sum("the store is down" in line for line in run.console) == 1
 
@@ -128,7 +128,9 @@ def test_mlflow():
         logger = MLFlowLogger(
             tracking_uri=Path("mlruns").absolute().as_uri(), log_system_metrics=False, synchronous=True
         )
-        return train(40, guard={}, faults=[*FAULTS, fault("spike", 38)], loggers=[Recording(), logger]).opening
+        return train(
+            40, guard={}, faults=[*FAULTS, fault("spike", 38)], loggers=[RecordingLogger(), logger]
+        ).startup_lines
 
     ((opening,),) = on_ranks(1, run)  # MLflow keeps its run in globals
     (copy,) = Path("mlruns").glob("*/*/artifacts/lossguard")
@@ -142,7 +144,7 @@ def test_wandb(monkeypatch):
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(Path.cwd()))
-    on_ranks(1, lambda: train(guard={}, faults=FAULTS, loggers=[Recording(), WandBLogger()]).error)
+    on_ranks(1, lambda: train(guard={}, faults=FAULTS, loggers=[RecordingLogger(), WandBLogger()]).error)
     (run,) = Path("wandb").glob("offline-run-*")
     assert batches(run / "files/lossguard") == [1, 5]
     assert b"lossguard/incidents.jsonl" in next(run.glob("*.wandb")).read_bytes(), "it is listed for `wandb sync`"
@@ -179,8 +181,8 @@ def test_s3(bucket):
 
     evaluating = {"model": Scripted, "eval_dataloader": evaluator([regression_batch(99)], "4ba")}
     run = train(12, guard=guard, faults=faults, drive=drive, **saving, **evaluating)
-    assert "s3://bucket/run/lossguard" in run.opening[0]
-    assert "checkpoint s3://bucket/run/ep0-ba4-rank0.pt" in run.having(action="rollback")[0]["message"]
+    assert "s3://bucket/run/lossguard" in run.startup_lines[0]
+    assert "checkpoint s3://bucket/run/ep0-ba4-rank0.pt" in run.incidents_with(action="rollback")[0]["message"]
     assert "Last good checkpoint: s3://bucket/run/ep0-ba8-rank0.pt" in str(run.error)
     assert {"run/ep0-ba8-rank0.pt", "run/latest-rank0.pt.symlink", "run/lossguard/history.csv"} <= set(bucket())
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from composer.trainer import trainer as trainer_module
 
-from tests.support.models import Net, edited, is_at, nan_in_row, regression_batch
+from tests.support.models import Net, edit_batches, is_at, nan_in_row, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, train
 
@@ -47,10 +47,10 @@ def out_of_memory_and_oracle(event, guard, data, without):
 @pytest.mark.parametrize("guard", [{}, {"replay": "diagnose"}, {"skip_backward": True}], ids=str)
 def test_one_rank_runs_out_of_memory_in_a_bad_step(event, guard):
     """`after_backward` is just before the verdict, and `after_train_batch` just after it."""
-    data = edited(regression_batch, [2], nan_in_row(0), rank=0)
+    data = edit_batches(regression_batch, [2], nan_in_row(0), rank=0)
     for guarded, oracle in out_of_memory_and_oracle(event, guard, data, without=[2]):
         assert_same(guarded, oracle)
-        assert (guarded.extra, guarded.story) == (oracle.extra, [(2, "nonfinite_loss", "skip")])
+        assert (guarded.extra, guarded.timeline) == (oracle.extra, [(2, "nonfinite_loss", "skip")])
         assert guarded.metrics["lossguard/skipped_total"] == [0, 0, 1, 1, 1]
 
 
@@ -113,7 +113,7 @@ class TestUnderFsdp1:
     @pytest.mark.parametrize("where", ["before_forward", "forward", "backward", "after_backward", "after_train_batch"])
     def test_a_bad_step(self, layout, where):
         """Batch 6 comes after Composer has taken its handshakes away."""
-        data = edited(regression_batch, [2, 6], nan_in_row(0), rank=0)
+        data = edit_batches(regression_batch, [2, 6], nan_in_row(0), rank=0)
         guards = [{}, {"replay": "diagnose"}]
         if where != "backward":  # a pass that is spared cannot run out of memory
             guards.append({"skip_backward": True})

@@ -11,7 +11,7 @@ from composer.callbacks import NaNMonitor, OptimizerMonitor
 from torch import nn
 
 from composer_lossguard import FaultInjector, LossGuard, LossSanitizer, MoEMonitor, SetupError
-from tests.support.models import Net, Recomputing, regression_batch
+from tests.support.models import CheckpointedNet, Net, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, fault, fingerprint, train, wrapped_methods
 
@@ -45,7 +45,7 @@ def test_bfloat16_weights():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(reentrant):
-    check_on_two_ranks(partial(train, model=partial(Recomputing, reentrant, batch_norm=True)))
+    check_on_two_ranks(partial(train, model=partial(CheckpointedNet, reentrant, batch_norm=True)))
 
 
 def test_torch_compile():
@@ -134,7 +134,7 @@ def test_optimizers_that_move_the_weights_between_closures(kind, closure, batch)
         2, lambda: (run(guard={}, callbacks=in_closure(closure, batch, rank=1)), run(without=[batch]))
     ):
         assert_same(guarded, oracle)
-        assert guarded.story == [(batch, "nonfinite_loss", "skip")]
+        assert guarded.timeline == [(batch, "nonfinite_loss", "skip")]
 
 
 def test_sam_under_fp16():

@@ -8,10 +8,10 @@ import torch
 from composer_lossguard import MoEBalancer
 from composer_lossguard.moe import quantiles
 from tests.support.fake_gpu import FakeGpu, LabellingDevice, label_model
-from tests.support.models import edited, mixtral, token_batch, wrapped
+from tests.support.models import as_composer_model, edit_batches, mixtral, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, fault, train
-from tests.support.zoo import core
+from tests.support.zoo import hf_llama
 
 PRESET = {"preset": "unattended", "rollback": {"interval": 2}}
 
@@ -23,7 +23,7 @@ def bad_id(batch):
 PATHS = {
     "healthy": ([], {"guard": {}}),
     "skip": (["skip"], {"guard": {}, "faults": [fault("nan_loss", 3, 1)]}),
-    "drop": (["drop"], {"guard": PRESET, "data": edited(token_batch, [3], bad_id)}),
+    "drop": (["drop"], {"guard": PRESET, "data": edit_batches(token_batch, [3], bad_id)}),
     "replay": (["retry"], {"guard": PRESET, "faults": [fault("nan_loss", 3, 1, transient=True)]}),
     "rollback": (["rollback"], {"guard": PRESET, "faults": [fault("nan_weight", 3, 1)]}),
 }
@@ -37,7 +37,7 @@ def watched(layers=1, callbacks=(), **options):
     """The actions taken, the errors, and the syncs of step 3."""
     gpu, totals = FakeGpu(), []
     marks = [At("before_dataloader", lambda state: totals.append(gpu.syncs.total()), [3, 4])]
-    settings = {"model": lambda: wrapped(core(num_hidden_layers=layers)), "data": token_batch, **options}
+    settings = {"model": lambda: as_composer_model(hf_llama(num_hidden_layers=layers)), "data": token_batch, **options}
     with gpu:
         run = train(
             5, device=LabellingDevice(), callbacks=[At("after_load", label_model), *marks, *callbacks], **settings

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from composer_lossguard import LossGuard, LossSanitizer, MoEMonitor
-from tests.support.models import Measured, mixtral, regression_batch, token_batch
+from tests.support.models import NetWithMetrics, mixtral, regression_batch, token_batch
 from tests.support.training import FOLDER, At, assert_same, build, evaluator, train, wrapped_methods
 
 
@@ -27,8 +27,8 @@ def test_a_callback_may_evaluate_at_the_last_checkpoint(kind, event):
         trainer.state.callbacks.insert(0, At(event, lambda _: trainer.eval(evaluator([regression_batch(50)], 1)), [3]))
         trainer.fit()
 
-    same = partial(train, model=Measured, max_duration="3ba", drive=drive)
-    assert_same(same(callbacks=[kind()]), same())
+    run_variant = partial(train, model=NetWithMetrics, max_duration="3ba", drive=drive)
+    assert_same(run_variant(callbacks=[kind()]), run_variant())
 
 
 def test_an_error_that_a_callback_catches_does_not_end_the_fit():
@@ -42,7 +42,7 @@ def test_an_error_that_a_callback_catches_does_not_end_the_fit():
         trainer.state.callbacks[:0] = [failing, At("batch_end", evaluate, [8])]
         trainer.fit()
 
-    assert train(guard={}, model=Measured, drive=drive).error is None
+    assert train(guard={}, model=NetWithMetrics, drive=drive).error is None
     assert read_status()["status"] == "finished"
 
 
@@ -51,7 +51,7 @@ def test_an_error_that_a_callback_catches_does_not_end_the_fit():
 )
 def test_an_error_at_any_event_is_recorded_and_the_next_fit_is_guarded(event):
     failing = At(event, fail)
-    trainer = build(guard={}, model=Measured, eval_dataloader=evaluator([regression_batch(50)], "2ba"))
+    trainer = build(guard={}, model=NetWithMetrics, eval_dataloader=evaluator([regression_batch(50)], "2ba"))
     trainer.state.callbacks.append(failing)
     with pytest.raises(KeyError):
         trainer.fit()

@@ -83,7 +83,7 @@ def test_a_collapsing_scale_halts_every_rank():
     )
     (message,) = {str(run.error) for run, _ in results}
     guarded, stock = results[0]
-    assert guarded.story == [(4, "scale_collapse", "halt")]
+    assert guarded.timeline == [(4, "scale_collapse", "halt")]
     for part in ("scale_collapse", "backward pass is at fault", "body.0.weight", "bf16"):
         assert part in message
     assert stock.extra == 8.0 / 2**11
@@ -91,14 +91,14 @@ def test_a_collapsing_scale_halts_every_rank():
 
 def test_a_forward_fault_under_a_collapsed_scale_says_so():
     run = train(guard={}, fp16_scale=0.5, faults=[fault("nan_loss", 1)])
-    assert run.story == [(1, "scale_collapse", "halt")]
+    assert run.timeline == [(1, "scale_collapse", "halt")]
     assert "forward pass is at fault" in str(run.error)
 
 
 def test_a_dry_run_reports_the_collapse_once_and_is_stock():
     run = partial(train, fp16_scale=4.0, faults=[fault("nan_grad", 1, repeat=100)])
     dry = run(guard={"action": "warn"})
-    assert dry.story == [(3, "scale_collapse", "warn")]
+    assert dry.timeline == [(3, "scale_collapse", "warn")]
     assert dry.state == run().state
 
 

@@ -8,10 +8,10 @@ import torch
 from composer.algorithms import GradientClipping
 
 from tests.runs.test_memory import STEPS
-from tests.support.models import edited, llama, token_batch, wrapped
+from tests.support.models import as_composer_model, edit_batches, llama, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, fault, train
-from tests.support.zoo import core, own_ignore_index, prose
+from tests.support.zoo import hf_llama, own_ignore_index, text_batch
 
 GPUS = torch.cuda.device_count()  # this does not initialise CUDA, so ranks can still be forked
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a GPU and -m gpu")]
@@ -32,16 +32,16 @@ def run(**options):
 @pytest.mark.parametrize("precision", ["fp32", "amp_fp16", "amp_bf16"])
 @pytest.mark.parametrize(("layout", "ranks"), [("ddp", 1), ("ddp", 2), ("fsdp1", 2), ("fsdp2", 2)])
 def test_healthy_runs_skips_retries_and_rollbacks(precision, layout, ranks):
-    same = partial(run, precision=precision, layout=layout)
+    run_variant = partial(run, precision=precision, layout=layout)
     rolling = {"rollback": {"max_rollbacks": 1, "interval": 2}}
 
     def pairs():
-        stock = same()
+        stock = run_variant()
         return [
-            (same(guard={}), stock),
-            (same(guard={}, faults=[fault("nan_loss", 2, ranks - 1)]), same(without=[2])),
-            (same(guard={"replay": "retry"}, faults=[fault("nan_loss", 2, transient=True)]), stock),
-            (same(guard=rolling, faults=[fault("nan_weight", 3)]), same(without=[2, 3])),
+            (run_variant(guard={}), stock),
+            (run_variant(guard={}, faults=[fault("nan_loss", 2, ranks - 1)]), run_variant(without=[2])),
+            (run_variant(guard={"replay": "retry"}, faults=[fault("nan_loss", 2, transient=True)]), stock),
+            (run_variant(guard=rolling, faults=[fault("nan_weight", 3)]), run_variant(without=[2, 3])),
         ]
 
     for results in on_gpus(ranks, pairs):
@@ -51,7 +51,7 @@ def test_healthy_runs_skips_retries_and_rollbacks(precision, layout, ranks):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_bad_token_never_reaches_a_kernel(device):
-    bad = edited(token_batch, [2], lambda batch: batch["input_ids"][1, 1].fill_(999))
+    bad = edit_batches(token_batch, [2], lambda batch: batch["input_ids"][1, 1].fill_(999))
 
     def data(index):
         return {key: value.to(device) for key, value in bad(index).items()}
@@ -80,8 +80,8 @@ def text_run(steps, **options):
     return train(
         steps,
         device="gpu",
-        model=lambda: wrapped(core(hidden_size=32)),
-        data=partial(prose, rows=16, length=16),
+        model=lambda: as_composer_model(hf_llama(hidden_size=32)),
+        data=partial(text_batch, rows=16, length=16),
         **options,
     )
 
@@ -89,10 +89,16 @@ def text_run(steps, **options):
 @pytest.mark.parametrize("precision", ["fp32", "amp_fp16", "amp_bf16"])
 def test_the_preset_leaves_a_healthy_run_alone_and_rolls_damage_back(precision):
     guard = {"preset": "unattended", "health": {"interval": 25}}
-    same = partial(text_run, 60, precision=precision, deterministic_mode=True)
+    run_variant = partial(text_run, 60, precision=precision, deterministic_mode=True)
     damage = [fault("divergence", 53, module="model.lm_head", magnitude=2)]
     ((healthy, stock, damaged, oracle),) = on_gpus(
-        1, lambda: (same(guard=guard), same(), same(guard=guard, faults=damage), same(without=range(50, 54)))
+        1,
+        lambda: (
+            run_variant(guard=guard),
+            run_variant(),
+            run_variant(guard=guard, faults=damage),
+            run_variant(without=range(50, 54)),
+        ),
     )
     assert_same(healthy, stock)
     assert healthy.incidents == [] and healthy.metrics["lossguard/stability/attention_logit"][-1] > 0
@@ -102,8 +108,8 @@ def test_the_preset_leaves_a_healthy_run_alone_and_rolls_damage_back(precision):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("model", [llama, own_ignore_index])
 def test_a_row_with_a_bad_id_is_dropped(device, model):
-    bad = edited(prose, [2], lambda batch: batch["input_ids"][1, 1].fill_(999))
-    good = edited(prose, [2], lambda batch: batch.update({key: x[[0, 2, 3]] for key, x in batch.items()}))
+    bad = edit_batches(text_batch, [2], lambda batch: batch["input_ids"][1, 1].fill_(999))
+    good = edit_batches(text_batch, [2], lambda batch: batch.update({key: x[[0, 2, 3]] for key, x in batch.items()}))
     guard = {"rows": "drop"}
     ((guarded, oracle),) = on_gpus(
         1,
@@ -112,7 +118,7 @@ def test_a_row_with_a_bad_id_is_dropped(device, model):
             run(model=model, data=good),
         ),
     )
-    assert guarded.story == [(2, "bad_token", "drop")] and guarded.losses == pytest.approx(oracle.losses, rel=1e-5)
+    assert guarded.timeline == [(2, "bad_token", "drop")] and guarded.losses == pytest.approx(oracle.losses, rel=1e-5)
 
 
 class Loader(list):
@@ -123,19 +129,19 @@ def heavy(recomputes=False, size=8, **options):
     """The allocator's peak, and the microbatch size at the end."""
 
     def model():
-        made = core(
+        made = hf_llama(
             vocab_size=8192, hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8
         )
         if recomputes:
             made.gradient_checkpointing_enable({"use_reentrant": False})
-        return wrapped(made)
+        return as_composer_model(made)
 
     def drive(trainer):
         torch.cuda.reset_peak_memory_stats()
         trainer.fit()
         return torch.cuda.max_memory_allocated(), trainer.state.device_train_microbatch_size
 
-    loader = Loader(prose(at, rows=32, length=512) for at in range(4))
+    loader = Loader(text_batch(at, rows=32, length=512) for at in range(4))
     return train(
         4,
         device="gpu",

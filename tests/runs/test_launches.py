@@ -21,12 +21,12 @@ from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.report.summary import read_run
 from tests.support.datasets import text_loader, write_shards
 from tests.support.models import tokenizer
-from tests.support.tools import MEGABLOCKS_PATHS, ROOT, finish, need_megablocks, start
+from tests.support.tools import MEGABLOCKS_PATHS, ROOT, require_megablocks, start_process, wait_for_process
 from tests.support.training import fault, read_incidents
 
 
 def test_the_demo():
-    code, output = finish(start(["lossguard", "demo", "--out", "out"]))
+    code, output = wait_for_process(start_process(["lossguard", "demo", "--out", "out"]))
     assert code == 0, output
     acted = [
         (x["cause"], x["action"])
@@ -61,7 +61,7 @@ def test_check_then_train_on_real_shards():
         CliRunner().invoke(app, ["check", "train.yaml", "--limit", "20", "--quarantine", "quarantine.txt"]).exit_code
         == 1
     )
-    code, output = finish(start(train_command("train.yaml", ranks=2)))
+    code, output = wait_for_process(start_process(train_command("train.yaml", ranks=2)))
     assert code == 0, output
     records = read_incidents(Path("cpu/lossguard"))
     assert {(x["cause"], x["action"], x["details"][0]["sample"]) for x in records} == {
@@ -73,7 +73,7 @@ def test_check_then_train_on_real_shards():
 
 def test_the_cpu_moe_example_exports_weights_that_are_balanced_without_the_plugin():
     write_data(Path())
-    code, output = finish(start(train_command(str(ROOT / "yamls" / "cpu_moe.yaml"), ranks=2)))
+    code, output = wait_for_process(start_process(train_command(str(ROOT / "yamls" / "cpu_moe.yaml"), ranks=2)))
     assert code == 0, output
     assert read_run(Path("cpu_moe")).verdict == "healthy"
 
@@ -90,7 +90,7 @@ def test_the_cpu_moe_example_exports_weights_that_are_balanced_without_the_plugi
 
 def train_megablocks(weight, callbacks):
     """The example YAML, made small enough for interpreted kernels."""
-    need_megablocks()
+    require_megablocks()
     write_data(Path())
     config = yaml.safe_load((ROOT / "yamls" / "megablocks_weight0.yaml").read_text())
     config.update(max_seq_len=16, max_duration="3ba", global_train_batch_size=2, precision="fp32")
@@ -100,7 +100,9 @@ def train_megablocks(weight, callbacks):
     Path("train.yaml").write_text(yaml.safe_dump(config))
     rows = Path("data/train.jsonl").read_text().splitlines()[:16]
     Path("data/train.jsonl").write_text("\n".join(rows))
-    return finish(start(train_command("train.yaml", ranks=2), PYTHONPATH=os.pathsep.join(MEGABLOCKS_PATHS)))
+    return wait_for_process(
+        start_process(train_command("train.yaml", ranks=2), PYTHONPATH=os.pathsep.join(MEGABLOCKS_PATHS))
+    )
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.01])
@@ -126,7 +128,7 @@ from tests.support.training import fault, train
 guard = {"max_consecutive_skips": 1, "max_skip_fraction": 1}
 run = train(guard=guard, faults=[fault("nan_loss", 1, 1), fault("nan_loss", 4, 1, repeat=2)])
 with open(f"rank{os.environ['RANK']}.json", "w") as file:
-    json.dump([run.state, train(4, without=[1]).state, str(run.error), run.story], file)
+    json.dump([run.state, train(4, without=[1]).state, str(run.error), run.timeline], file)
 """
 
 
@@ -134,16 +136,16 @@ def test_two_nodes():
     Path("node.py").write_text("import composer; composer.utils.dist.initialize_dist('cpu', 120)" + NODE)
     meeting = ["--world_size", "2", "--master_addr", "127.0.0.1", "--master_port", str(free_port())]
     nodes = [
-        start(
+        start_process(
             [sys.executable, "-m", "composer", "-n", "1", "--node_rank", node, *meeting, "node.py"],
             PYTHONPATH=str(ROOT),
         )
         for node in "01"
     ]
-    for code, output in [finish(node) for node in nodes]:
+    for code, output in [wait_for_process(node) for node in nodes]:
         assert code == 0, output
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    state, oracle, error, story = first
+    state, oracle, error, timeline = first
     assert state == oracle and "batch 5" in error and "halted" in error
-    assert [batch for batch, _, _ in story] == [1, 4, 5]
+    assert [batch for batch, _, _ in timeline] == [1, 4, 5]

@@ -12,7 +12,7 @@ from composer.optim import CosineAnnealingWithWarmupScheduler
 from composer_lossguard import MoEBalancer, MoEMonitor, TrainingHalted
 from composer_lossguard.cli.report.page import write_page
 from composer_lossguard.cli.report.summary import read_run
-from tests.support.models import Measured, edited, llama, mixtral, regression_batch, token_batch
+from tests.support.models import NetWithMetrics, edit_batches, llama, mixtral, regression_batch, token_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import FOLDER, evaluator, fault, state_tensors, train
 
@@ -47,11 +47,11 @@ def draw_guard(pick):
 def draw_run(chance, ranks):
     """A function that gives new options for `train`, since callbacks and algorithms serve one Trainer."""
     pick = chance.choice
-    model = pick([Measured, partial(Measured, batch_norm=True, dropout=0.1), llama, mixtral])
+    model = pick([NetWithMetrics, partial(NetWithMetrics, batch_norm=True, dropout=0.1), llama, mixtral])
     has_tokens = model in (llama, mixtral)
     data = token_batch if has_tokens else regression_batch
     if has_tokens:
-        data = edited(data, chance.sample(range(STEPS), pick([0, 3, 20])), lambda x: x["labels"].fill_(-100))
+        data = edit_batches(data, chance.sample(range(STEPS), pick([0, 3, 20])), lambda x: x["labels"].fill_(-100))
     faults = [
         fault(
             pick(IN_ANY_MODEL + ("bad_token",) * has_tokens),
@@ -72,7 +72,7 @@ def draw_run(chance, ranks):
         "data": data,
         "optimizer": partial(torch.optim.AdamW, lr=pick([0.01, 0.01, 3.0])),
         "schedulers": pick([None, CosineAnnealingWithWarmupScheduler("4ba")]),
-        "layout": pick(["ddp", "fsdp2"]) if ranks > 1 and model in (Measured, llama) else "ddp",
+        "layout": pick(["ddp", "fsdp2"]) if ranks > 1 and model in (NetWithMetrics, llama) else "ddp",
         "fp16_scale": None if has_tokens else pick([None, None, 4.0]),
         "device_train_microbatch_size": pick([2, 4]),
         **pick([{}, {**saving, "save_overwrite": True}]),

@@ -5,7 +5,7 @@ from functools import cache, partial
 import pytest
 
 from composer_lossguard import LossSanitizer
-from tests.support.memory import Allocator, Tower, wide_batch
+from tests.support.memory import Allocator, DeepMlp, wide_batch
 from tests.support.training import fault, train
 
 STEPS = {
@@ -27,7 +27,7 @@ def measured(depth, recomputes=False, capacity=None, steps=3, **options):
             trainer.fit()
         return allocator.peak, trainer.state.device_train_microbatch_size
 
-    return train(steps, model=partial(Tower, depth, recomputes), data=wide_batch, drive=drive, **options)
+    return train(steps, model=partial(DeepMlp, depth, recomputes), data=wide_batch, drive=drive, **options)
 
 
 @cache

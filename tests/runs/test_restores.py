@@ -47,8 +47,8 @@ def images(index):
     "options", [{"guard": FROM_SNAPSHOTS}, {"guard": FROM_CHECKPOINTS, **SAVING}], ids=["snapshot", "checkpoint"]
 )
 def test_a_rollback_keeps_the_memory_format_that_a_fused_optimizer_relies_on(options):
-    same = partial(train, 6, model=ChannelsLast, data=images, optimizer=partial(torch.optim.AdamW, fused=True))
-    assert_same(same(faults=[fault("nan_weight", 3)], **options), same(without=[2, 3]))
+    run_variant = partial(train, 6, model=ChannelsLast, data=images, optimizer=partial(torch.optim.AdamW, fused=True))
+    assert_same(run_variant(faults=[fault("nan_weight", 3)], **options), run_variant(without=[2, 3]))
 
 
 class Scaled(nn.Module):
@@ -75,8 +75,12 @@ def test_a_skipped_first_step_keeps_the_cast_that_fsdp1_gave_the_buffers(guard, 
         return {buffer.dtype for buffer in trainer.state.model.buffers()}
 
     precision = {"mixed_precision": {"param_dtype": "bf16", "reduce_dtype": "fp32", "buffer_dtype": "bf16"}}
-    same = partial(train, 3, model=partial(with_buffers, is_saved), layout="fsdp1", fsdp=precision, drive=buffer_types)
-    for guarded, oracle in on_ranks(2, lambda: (same(guard=guard, faults=[fault("nan_loss", 0)]), same(without=[0]))):
+    run_variant = partial(
+        train, 3, model=partial(with_buffers, is_saved), layout="fsdp1", fsdp=precision, drive=buffer_types
+    )
+    for guarded, oracle in on_ranks(
+        2, lambda: (run_variant(guard=guard, faults=[fault("nan_loss", 0)]), run_variant(without=[0]))
+    ):
         assert guarded.extra == oracle.extra == {torch.bfloat16}
         assert_same(guarded, oracle)
 
@@ -86,12 +90,14 @@ def test_hybrid_sharding_rolls_back_from_an_object_store(store):  # noqa: F811
         # Composer fixes the first when it is imported, which is before the fork, and takes CUDA for the second.
         composer.utils.checkpoint._TORCH_DISTRIBUTED_CHECKPOINTS_FILENAME = f"__{dist.get_global_rank()}_0.distcp"
         dist.get_device = lambda *_: DeviceCPU()
-        same = partial(train, layout="fsdp1_hybrid")
-        return same(guard=FROM_CHECKPOINTS, faults=[fault("nan_weight", 6)], **REMOTE), same(without=[4, 5, 6])
+        run_variant = partial(train, layout="fsdp1_hybrid")
+        return run_variant(guard=FROM_CHECKPOINTS, faults=[fault("nan_weight", 6)], **REMOTE), run_variant(
+            without=[4, 5, 6]
+        )
 
     for run, oracle in on_ranks(4, work):
         assert_same(run, oracle)
-        assert len(run.having(action="rollback")) == 1
+        assert len(run.incidents_with(action="rollback")) == 1
 
 
 def state_around_a_failed_rollback(spoil, **options):

@@ -11,14 +11,14 @@ from composer_lossguard.curves.spike_rule import Spike
 from composer_lossguard.libraries.ranks import all_equal
 from composer_lossguard.reporting.causes import Action
 from tests.support.ranks import on_ranks
-from tests.support.scenarios import differences, draw
+from tests.support.scenarios import failed_checks, random_scenario
 from tests.support.training import assert_same, fault, train
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_random_faults_against_the_oracle(seed):
-    scenario = draw(seed, ranks=2, steps=8, faults=3)
-    assert on_ranks(2, lambda: differences(scenario)) == [[], []], scenario
+    scenario = random_scenario(seed, ranks=2, steps=8, faults=3)
+    assert on_ranks(2, lambda: failed_checks(scenario)) == [[], []], scenario
 
 
 def test_eight_ranks():

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from composer_lossguard.core.gradients import GradientCheck
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.train_state import TrainState
-from tests.support.models import Measured, Net, regression_batch
+from tests.support.models import Net, NetWithMetrics, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, assert_same, build, evaluator, fault, train
 
@@ -45,7 +45,7 @@ def test_healthy_runs_skips_and_the_gradient_norm(layout, ranks):
         assert_same(healthy, stock)
         assert healthy.metrics["lossguard/grad_norm"][0] == pytest.approx(norm, rel=1e-5)
         assert_same(guarded, oracle)
-        assert [cause for _, cause, _ in guarded.story] == ["nonfinite_loss", "nonfinite_grad", "nonfinite_loss"]
+        assert [cause for _, cause, _ in guarded.timeline] == ["nonfinite_loss", "nonfinite_grad", "nonfinite_loss"]
         assert not control.is_finite
 
 
@@ -118,7 +118,7 @@ def test_the_norm_of_dtensors_on_several_meshes():
 
 
 def test_the_norm_after_an_evaluation_that_comes_first():
-    class Rooted(Measured):
+    class Rooted(NetWithMetrics):
         def __init__(self):
             super().__init__()
             del self.head._fsdp_wrap

@@ -7,10 +7,10 @@ import torch
 from composer import DataSpec
 from composer.algorithms import GradientClipping
 
-from tests.support.models import edited, llama, regression_batch
+from tests.support.models import edit_batches, llama, regression_batch
 from tests.support.ranks import on_ranks
 from tests.support.training import At, evaluator, train
-from tests.support.zoo import ZOO, prose
+from tests.support.zoo import ZOO, text_batch
 
 # Every health check is due by then, at this interval.
 STEPS, HEALTH = 52, {"interval": 25}
@@ -44,8 +44,8 @@ def test_experiments_and_looks_leave_no_trace_on_two_ranks(layout):
 
 def test_alibi_evaluates_past_the_position_table():
     def run(**options):
-        longer = evaluator([prose(90, length=12)], "2ba")
-        settings = {**ZOO["alibi past the position table"](), "data": prose}
+        longer = evaluator([text_batch(90, length=12)], "2ba")
+        settings = {**ZOO["alibi past the position table"](), "data": text_batch}
         return train(2, eval_dataloader=longer, **settings, **options)
 
     assert_untouched(run(guard={}), run())
@@ -53,7 +53,7 @@ def test_alibi_evaluates_past_the_position_table():
 
 def test_ids_that_a_microbatch_transform_maps():
     def run(**options):
-        stored = [{**prose(index), "input_ids": prose(index)["input_ids"] + 1000} for index in range(3)]
+        stored = [{**text_batch(index), "input_ids": text_batch(index)["input_ids"] + 1000} for index in range(3)]
         loader = DataSpec(stored, microbatch_transforms=lambda x: {**x, "input_ids": x["input_ids"] - 1000})
         return train(3, train_dataloader=loader, **ZOO["llama"](), **options)
 
@@ -90,7 +90,7 @@ def test_an_embedding_that_is_resized_in_mid_run(size):
         state.optimizers[0].state.clear()
 
     def run(**options):
-        data = edited(prose, range(4, 8), lambda batch: batch["input_ids"][0, 1].fill_(size - 1))
+        data = edit_batches(text_batch, range(4, 8), lambda batch: batch["input_ids"][0, 1].fill_(size - 1))
         return train(8, model=llama, data=data, callbacks=[At("batch_start", resize, [3])], **options)
 
     assert_untouched(run(guard={"preset": "unattended"}), run())

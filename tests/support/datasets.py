@@ -25,7 +25,7 @@ def write_shards(folder, samples, bad=(), column="ndarray:int32", edit=lambda sa
             writer.write({"tokens": tokens.tobytes() if column == "bytes" else tokens.astype(column.partition(":")[2])})
 
 
-def words(tokens):
+def as_text(tokens):
     return " ".join(f"w{token}" for token in tokens)
 
 
@@ -33,7 +33,7 @@ def examples(count, too_long=(), bad=()):
     """With a tokenizer that is larger than the model, the word w70 is a bad id."""
     for sample in range(count):
         prompt, response = tokens_of(sample, 40 if sample in too_long else 2), tokens_of(sample + 1000, 2 + sample % 3)
-        yield {"prompt": words(prompt), "response": words([70, *response] if sample in bad else response)}
+        yield {"prompt": as_text(prompt), "response": as_text([70, *response] if sample in bad else response)}
 
 
 def write_examples(folder, rows, is_streaming):
@@ -67,7 +67,7 @@ def finetuning_loader(is_streaming, **dataset):
     return {**text_loader(), "name": "finetuning", "dataset": dataset}
 
 
-def built(loader, rows=4):
+def build_loader(loader, rows=4):
     from llmfoundry.data import build_dataloader
 
     return build_dataloader(json.loads(json.dumps(loader)), tokenizer(72), rows)

@@ -31,7 +31,7 @@ class Allocator(TorchDispatchMode):
         return result
 
 
-class Tower(ComposerModel):
+class DeepMlp(ComposerModel):
     def __init__(self, depth, recomputes=False):
         super().__init__()
         self.recomputes = recomputes

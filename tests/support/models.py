@@ -34,7 +34,7 @@ class Net(ComposerModel):
         return self.shape_loss(mse, self, batch) if self.shape_loss else mse
 
 
-class Recomputing(Net):
+class CheckpointedNet(Net):
     def __init__(self, reentrant, **options):
         super().__init__(**options)
         self.reentrant = reentrant
@@ -43,7 +43,7 @@ class Recomputing(Net):
         return self.head(checkpoint(self.body, batch["x"].clone().requires_grad_(), use_reentrant=self.reentrant))
 
 
-class Measured(Net):
+class NetWithMetrics(Net):
     outputs = staticmethod(lambda predictions, batch: predictions)
 
     def get_metrics(self, is_train=False):
@@ -74,7 +74,7 @@ def token_batch(index, rows=4, length=8, rank=None):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
-def edited(make_batch, at, edit, rank=None):
+def edit_batches(make_batch, at, edit, rank=None):
     """`make_batch`, with `edit` applied to the batches numbered `at`, on one rank or on all."""
 
     def make(index):
@@ -116,24 +116,26 @@ SMALL = {
 }
 
 
-def wrapped(model, **kwargs):
+def as_composer_model(model, **kwargs):
     model._fsdp_wrap = True
     return HuggingFaceModel(model, tokenizer(), **kwargs)
 
 
 def llama(**kwargs):
-    return wrapped(transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, use_cache=False)), **kwargs)
+    return as_composer_model(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, use_cache=False)), **kwargs
+    )
 
 
 def mixtral(**config):
     settings = {**SMALL, "num_key_value_heads": 2, "num_local_experts": 4, "use_cache": False, **config}
-    return wrapped(transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)))
+    return as_composer_model(transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings)))
 
 
 def qwen_moe(**config):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
     settings = {**SMALL, "num_key_value_heads": 2, "shared_expert_intermediate_size": 8, **experts, **config}
-    return wrapped(transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**settings)))
+    return as_composer_model(transformers.Qwen2MoeForCausalLM(transformers.Qwen2MoeConfig(**settings)))
 
 
 def mpt(**config):

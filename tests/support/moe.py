@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import nn
 
-from tests.support.models import SMALL, mpt, wrapped
-from tests.support.tools import need_megablocks
+from tests.support.models import SMALL, as_composer_model, mpt
+from tests.support.tools import require_megablocks
 
 EXPERTS, TOP_K, WIDTH = 4, 2, SMALL["hidden_size"]
 
@@ -43,7 +43,7 @@ CONFIGS = {
 }
 
 
-def hugging_face(model_type, aux_weight=0.0, **changes):
+def hf_moe(model_type, aux_weight=0.0, **changes):
     settings = {**copy.deepcopy(CONFIGS[model_type]), **changes}
     if model_type == "dbrx":
         settings["ffn_config"]["moe_loss_weight"] = aux_weight
@@ -53,11 +53,11 @@ def hugging_face(model_type, aux_weight=0.0, **changes):
     for name, weight in model.named_parameters():
         if "experts." in name:  # some families leave these as whatever was in memory
             nn.init.normal_(weight, std=0.02)
-    return wrapped(model)
+    return as_composer_model(model)
 
 
 def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
-    need_megablocks()
+    require_megablocks()
     settings = {"ffn_type": kind, "device": "cpu", "moe_world_size": 1, "moe_loss_weight": weight}
     settings |= {"mlp_impl": "grouped", "moe_num_experts": EXPERTS, "moe_top_k": TOP_K, **more}
 
@@ -78,13 +78,13 @@ def torch_dmoe(**more):
     return lambda: mpt(ffn_config={**settings, **more}, no_bias=True)
 
 
-def builder(family):
+def moe_builder(family):
     """Return a function that builds a model of this row of the table, with no balancing loss."""
     if family == "megablocks":
         return megablocks()
     if family == "torch_dmoe":
         return torch_dmoe()
-    return partial(hugging_face, family)
+    return partial(hf_moe, family)
 
 
 def gates(model, experts=EXPERTS):
@@ -93,7 +93,7 @@ def gates(model, experts=EXPERTS):
     return [module for module in found if module.weight.shape == (experts, WIDTH)]
 
 
-def with_favourites(make):
+def with_skewed_routing(make):
     """Return a function that builds the model with weights in which every token prefers experts 0 and 1."""
 
     def build():

@@ -24,7 +24,7 @@ OPTIMIZERS = {
 }
 
 
-def draw(seed, ranks, steps, faults):
+def random_scenario(seed, ranks, steps, faults):
     chance = random.Random(seed)
     microbatches = chance.choice([1, 2, 4])
     is_fp16 = chance.random() < 0.25
@@ -51,7 +51,7 @@ def draw(seed, ranks, steps, faults):
     }
 
 
-def differences(scenario):
+def failed_checks(scenario):
     """On each rank: what sets the guarded run apart from one that never saw the skipped batches."""
 
     def run(**options):
@@ -78,6 +78,6 @@ def differences(scenario):
         "error": guarded.error is None,
         "state": guarded.state == oracle.state and oracle.is_finite,
         "skips": guarded.skipped == skipped,
-        "records": [batch for batch, _, _ in guarded.story] == [planted["batch"] for planted in faults],
+        "records": [batch for batch, _, _ in guarded.timeline] == [planted["batch"] for planted in faults],
     }
     return [name for name, holds in checks.items() if not holds]

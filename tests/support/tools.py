@@ -16,13 +16,13 @@ ROOT = Path(__file__).parents[2]
 MEGABLOCKS_PATHS = [str(ROOT / ".cache" / "megablocks"), str(ROOT / "tests" / "megablocks_cpu")]
 
 
-def need(is_there, how_to_get_it):
+def require(is_there, how_to_get_it):
     if not is_there:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(how_to_get_it)
 
 
-def need_megablocks():
-    need(Path(MEGABLOCKS_PATHS[0], "megablocks").is_dir(), "run scripts/get_megablocks.sh")
+def require_megablocks():
+    require(Path(MEGABLOCKS_PATHS[0], "megablocks").is_dir(), "run scripts/get_megablocks.sh")
 
 
 def make_megablocks_importable():
@@ -32,7 +32,7 @@ def make_megablocks_importable():
         import interpreted_triton  # noqa: F401
 
 
-def start(command, **environment):
+def start_process(command, **environment):
     return subprocess.Popen(
         command,
         env={**offline_environment(Path.cwd()), **environment},
@@ -43,7 +43,7 @@ def start(command, **environment):
     )
 
 
-def finish(process, idle_limit=120):
+def wait_for_process(process, idle_limit=120):
     """Exit code and output. After a hang the launcher gets the signal on which it ends its ranks."""
     progress = Progress([process.pid])
     while progress.seconds_idle() < idle_limit:

@@ -24,7 +24,7 @@ from composer_lossguard import FaultInjector, LossGuard, LossGuardError
 from tests.support.models import Net, regression_batch
 
 FOLDER = Path("run/lossguard")
-OPENING = "lossguard: on, with preset"
+STARTUP_PREFIX = "lossguard: on, with preset"
 FSDP1 = {
     "fsdp1": {"use_orig_params": True},
     "fsdp1_flat": {"use_orig_params": False},
@@ -32,7 +32,7 @@ FSDP1 = {
 }
 
 
-class Recording(LoggerDestination):
+class RecordingLogger(LoggerDestination):
     def __init__(self):
         self.metrics, self.uploads = {}, {}
 
@@ -74,7 +74,7 @@ class Run:
     rng: str
     batches: int
     metrics: dict
-    opening: list
+    startup_lines: list
     """The line that each fit begins with. It is not in `console`."""
     console: list
     incidents: list
@@ -94,11 +94,11 @@ class Run:
     def anonymous_incidents(self):
         return [{key: value for key, value in x.items() if key not in ("run", "start")} for x in self.incidents]
 
-    def having(self, **wanted):
+    def incidents_with(self, **wanted):
         return [x for x in self.incidents if all(x[key] == value for key, value in wanted.items())]
 
     @property
-    def story(self):
+    def timeline(self):
         return [(incident["batch"], incident["cause"], incident["action"]) for incident in self.incidents]
 
 
@@ -196,7 +196,7 @@ def build(
         "optimizers": optimizer(net.parameters()),
         "parallelism_config": _parallelism(layout, device, dict(fsdp)),
         "callbacks": callbacks,
-        "loggers": [Recording()],
+        "loggers": [RecordingLogger()],
         "device": device,
         "precision": "fp32",
         "run_name": "run",
@@ -245,8 +245,8 @@ def train(steps=8, *, drive=Trainer.fit, keep_log=False, **options):
         rng=digest(torch.get_rng_state()),
         batches=int(trainer.state.timestamp.batch),
         metrics=recording.metrics,
-        opening=[line for line in console.lines if line.startswith(OPENING)],
-        console=[line for line in console.lines if not line.startswith(OPENING)],
+        startup_lines=[line for line in console.lines if line.startswith(STARTUP_PREFIX)],
+        console=[line for line in console.lines if not line.startswith(STARTUP_PREFIX)],
         incidents=read_incidents(),
         uploads=recording.uploads,
         error=error,
@@ -264,7 +264,7 @@ def fault(kind, batch, rank=0, **more):
     return {"kind": kind, "batch": batch, "rank": rank, **more}
 
 
-def tells(message, *facts):
+def mentions(message, *facts):
     return all(str(fact) in str(message) for fact in facts)
 
 

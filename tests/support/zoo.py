@@ -13,12 +13,22 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.support.models import SMALL, VOCABULARY, Net, llama, mixtral, mpt, regression_batch, tokenizer, wrapped
+from tests.support.models import (
+    SMALL,
+    VOCABULARY,
+    Net,
+    as_composer_model,
+    llama,
+    mixtral,
+    mpt,
+    regression_batch,
+    tokenizer,
+)
 
 ONE_LAYER = {**SMALL, "num_hidden_layers": 1}
 
 
-def prose(index, rows=4, length=8, rank=None):
+def text_batch(index, rows=4, length=8, rank=None):
     """Each token mostly follows from the one before, so that it can be learnt but not perfectly."""
     generator = torch.Generator().manual_seed(1000 * index + (dist.get_global_rank() if rank is None else rank))
     ids = torch.randint(3, 19, (rows, length), generator=generator)
@@ -28,15 +38,15 @@ def prose(index, rows=4, length=8, rank=None):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
-def changed(change, **options):
+def text_batches_with(change, **options):
     def make(index):
-        batch = prose(index, **options)
+        batch = text_batch(index, **options)
         return {**batch, **(change(batch, index) or {})}
 
     return make
 
 
-class Custom(ComposerModel):
+class CustomLossModel(ComposerModel):
     """`compute(model, batch)` gives the loss."""
 
     def __init__(self, compute, **parts):
@@ -52,7 +62,7 @@ class Custom(ComposerModel):
         return outputs
 
 
-def core(**config):
+def hf_llama(**config):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**ONE_LAYER, "use_cache": False, **config}))
 
 
@@ -60,22 +70,24 @@ def gpt2(**options):
     config = transformers.GPT2Config(
         VOCABULARY, n_positions=8, n_embd=16, n_layer=1, n_head=2, attn_implementation="eager"
     )
-    return wrapped(transformers.GPT2LMHeadModel(config), **options)
+    return as_composer_model(transformers.GPT2LMHeadModel(config), **options)
 
 
 def bert(head, **config):
     settings = transformers.BertConfig(**ONE_LAYER, max_position_embeddings=8, **config)
-    return wrapped(getattr(transformers, f"BertFor{head}")(settings))
+    return as_composer_model(getattr(transformers, f"BertFor{head}")(settings))
 
 
 def t5():
     config = transformers.T5Config(VOCABULARY, 16, 8, 32, 1, num_heads=2, decoder_start_token_id=0)
-    return wrapped(transformers.T5ForConditionalGeneration(config))
+    return as_composer_model(transformers.T5ForConditionalGeneration(config))
 
 
 def llava():
     vision = transformers.CLIPVisionConfig(8, 8, 8, 1, 2, image_size=4, patch_size=4)
-    config = transformers.LlavaConfig(vision, core().config, image_token_index=VOCABULARY - 1, vision_feature_layer=-1)
+    config = transformers.LlavaConfig(
+        vision, hf_llama().config, image_token_index=VOCABULARY - 1, vision_feature_layer=-1
+    )
     model = transformers.LlavaForConditionalGeneration(config)
     model.vision_tower.requires_grad_(False)
     return HuggingFaceModel(model)
@@ -95,7 +107,7 @@ def masked(batch, index):
 
 
 def lora():
-    return HuggingFaceModel(core(), tokenizer(), peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+    return HuggingFaceModel(hf_llama(), tokenizer(), peft_config=peft.LoraConfig(task_type="CAUSAL_LM", r=2))
 
 
 def own_placeholder():
@@ -105,7 +117,7 @@ def own_placeholder():
         ids = batch["input_ids"]
         return model.lm(ids.clamp(min=0) if (ids < 0).any() else ids, labels=batch["labels"]).loss
 
-    return Custom(compute, lm=core())
+    return CustomLossModel(compute, lm=hf_llama())
 
 
 def own_ignore_index():
@@ -113,7 +125,7 @@ def own_ignore_index():
         logits = model.head(model.table(batch["input_ids"][:, :-1]))
         return functional.cross_entropy(logits.mT, batch["labels"][:, 1:], ignore_index=-1)
 
-    return Custom(compute, table=nn.Embedding(VOCABULARY, 8), head=nn.Linear(8, VOCABULARY))
+    return CustomLossModel(compute, table=nn.Embedding(VOCABULARY, 8), head=nn.Linear(8, VOCABULARY))
 
 
 def distillation():
@@ -128,7 +140,7 @@ def distillation():
     teacher = transformers.BertModel(
         transformers.BertConfig(**{**ONE_LAYER, "vocab_size": 8}, max_position_embeddings=4)
     )
-    return Custom(compute, student=core(), teacher=teacher)
+    return CustomLossModel(compute, student=hf_llama(), teacher=teacher)
 
 
 def prefix_lm():
@@ -139,7 +151,7 @@ def prefix_lm():
             batch["input_ids"], sees.log().expand(len(batch["labels"]), 1, 8, 8), labels=batch["labels"]
         ).loss
 
-    return Custom(compute, lm=core())
+    return CustomLossModel(compute, lm=hf_llama())
 
 
 def torch_transformer():
@@ -148,7 +160,7 @@ def torch_transformer():
         return functional.cross_entropy(model.head(hidden)[:, :-1].mT, batch["labels"][:, 1:])
 
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
-    return Custom(compute, table=nn.Embedding(VOCABULARY, 8), layer=layer, head=nn.Linear(8, VOCABULARY))
+    return CustomLossModel(compute, table=nn.Embedding(VOCABULARY, 8), layer=layer, head=nn.Linear(8, VOCABULARY))
 
 
 class LateMask(Net):
@@ -206,28 +218,29 @@ def _slowly(state, ssr=1.0):
     return int(state.timestamp.batch) / 1e5
 
 
-def _entry(model, data=prose, make_algorithms=list, **more):
+def _entry(model, data=text_batch, make_algorithms=list, **more):
     optimizer = partial(torch.optim.AdamW, lr=3e-3)
     return lambda: {"model": model, "data": data, "algorithms": make_algorithms(), "optimizer": optimizer, **more}
 
 
 ZOO = {
     "llama": _entry(partial(llama, use_logits=True, metrics=[LanguageCrossEntropy()])),
-    "llama, warming up from 0": _entry(lambda: wrapped(core()), schedulers=_slowly),
+    "llama, warming up from 0": _entry(lambda: as_composer_model(hf_llama()), schedulers=_slowly),
     "gpt2 with dropout": _entry(gpt2),
     "mpt": _entry(partial(mpt, n_layers=1)),
     "t5": _entry(t5),
-    "masked lm": _entry(partial(bert, "MaskedLM"), changed(masked)),
+    "masked lm": _entry(partial(bert, "MaskedLM"), text_batches_with(masked)),
     "classifier": _entry(
-        partial(bert, "SequenceClassification"), changed(lambda x, _: {"labels": x["labels"][:, 0] % 2})
+        partial(bert, "SequenceClassification"), text_batches_with(lambda x, _: {"labels": x["labels"][:, 0] % 2})
     ),
     "regressor": _entry(
-        partial(bert, "SequenceClassification", num_labels=1), changed(lambda x, _: {"labels": x["labels"][:, 0] / 19})
+        partial(bert, "SequenceClassification", num_labels=1),
+        text_batches_with(lambda x, _: {"labels": x["labels"][:, 0] / 19}),
     ),
-    "llava": _entry(llava, changed(with_image)),
+    "llava": _entry(llava, text_batches_with(with_image)),
     "mixtral": _entry(partial(mixtral, num_hidden_layers=1, num_local_experts=8, output_router_logits=True)),
     "lora": _entry(lora),
-    "alibi past the position table": _entry(gpt2, partial(prose, length=12), lambda: [algorithms.Alibi(12, 1.0)]),
+    "alibi past the position table": _entry(gpt2, partial(text_batch, length=12), lambda: [algorithms.Alibi(12, 1.0)]),
     "ema and clipping": _entry(
         Net, regression_batch, lambda: [algorithms.EMA("5ba"), algorithms.GradientClipping("norm", 1.0)]
     ),
@@ -235,15 +248,17 @@ ZOO = {
     "sam": _entry(Net, regression_batch, lambda: [algorithms.SAM()]),
     "mixup and label smoothing": _entry(convnet, images, lambda: [algorithms.MixUp(), algorithms.LabelSmoothing()]),
     "own placeholder id": _entry(
-        own_placeholder, changed(lambda x, at: x["input_ids"][0, 2].fill_(-200 if at > 2 else 5) and {})
+        own_placeholder, text_batches_with(lambda x, at: x["input_ids"][0, 2].fill_(-200 if at > 2 else 5) and {})
     ),
-    "own ignore index": _entry(own_ignore_index, changed(lambda x, _: x["labels"][:, -1].fill_(-1).any() and {})),
+    "own ignore index": _entry(
+        own_ignore_index, text_batches_with(lambda x, _: x["labels"][:, -1].fill_(-1).any() and {})
+    ),
     "distillation with unlabelled batches": _entry(
         distillation,
-        changed(lambda x, at: {"labels": x["labels"].fill_(-100)} if at % 3 == 1 else {}),
+        text_batches_with(lambda x, at: {"labels": x["labels"].fill_(-100)} if at % 3 == 1 else {}),
         optimizer=_students,
     ),
-    "prefix lm": _entry(prefix_lm, changed(lambda x, _: x["labels"][:, :4].fill_(-100).any() and {})),
+    "prefix lm": _entry(prefix_lm, text_batches_with(lambda x, _: x["labels"][:, :4].fill_(-100).any() and {})),
     "torch's transformer": _entry(torch_transformer),
     "selective checkpointing": _entry(keeping_its_products),
     "masks built late": _entry(
