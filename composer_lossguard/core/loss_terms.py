@@ -17,6 +17,11 @@ from composer_lossguard.utils.graph import attach, leaves
 from composer_lossguard.utils.text import listed
 
 TOTAL = "total"
+# llm-foundry's MoE models return these terms: the cross-entropy, and MegaBlocks' load-balancing loss.
+_MAIN_TERM = "loss"
+_BALANCING_TERM = "lbl"
+# numpy's codes for the dtypes that hold real numbers: bool, int, unsigned int and float.
+_REAL_NUMPY_KINDS = "biuf"
 
 
 @dataclass
@@ -29,26 +34,32 @@ class Loss:
 
     @property
     def trained(self) -> dict[str, Tensor]:
-        """The terms that the backward pass starts from."""
-        return {TOTAL: self.terms[TOTAL]} if TOTAL in self.terms else self.terms
+        """The terms that the backward pass starts from: the total if there is one, and otherwise all."""
+        if TOTAL in self.terms:
+            return {TOTAL: self.terms[TOTAL]}
+        return self.terms
 
     def total(self) -> Tensor:
-        """The total, in the very arithmetic that Composer would use."""
+        """Return the total, computed with the same operations as Composer's, so that it rounds the same."""
         if self.form == "dict" and TOTAL in self.terms:
             return self.terms[TOTAL]
-        total = torch.zeros(1, device=next(iter(self.terms.values())).device)
+        first_term = next(iter(self.terms.values()))
+        total = torch.zeros(1, device=first_term.device)
         for term in self.terms.values():
             total.add_(term.mean())
         return total
 
     def with_terms(self, terms: Mapping[str, Tensor]) -> "Loss":
-        """The same total, with more terms to log."""
+        """Return a loss with the same total, and with more terms to log."""
         return Loss({**self.terms, TOTAL: self.total(), **terms}, "dict")
 
     def for_composer(self) -> Any:
+        """Return the terms in their form: as a tensor, a tuple or a dict."""
         if self.form == "single":
             return self.terms[TOTAL]
-        return tuple(self.terms.values()) if self.form == "sequence" else self.terms
+        if self.form == "sequence":
+            return tuple(self.terms.values())
+        return self.terms
 
 
 @dataclass
@@ -57,9 +68,9 @@ class RepairContext:
 
     device: torch.device
     announce: Callable[[str, str], None]
-    """Takes the kind of a repair and its description."""
+    """Tells the user of a repair. It takes the kind of the repair and its description."""
     anchors: Callable[[], Sequence[Tensor]] = tuple
-    """Tensors through which a backward pass makes the collectives that the other ranks make."""
+    """Returns tensors through which a backward pass makes the collectives that the other ranks make."""
     is_distributed: bool = False
     needs_every_gradient: bool = False
     """DDP waits for the gradient of every parameter that the forward pass used."""
@@ -67,96 +78,65 @@ class RepairContext:
 
 
 class TermRepair:
-    """Repairs one loss at a time. It raises LossError for what it cannot, or may not, repair."""
+    """Repairs one loss at a time, in three stages: `read`, `weigh` and `finish`.
+
+    Each stage raises LossError for what it cannot repair, and under `loss.strict` for what it could.
+    """
 
     def __init__(self, options: LossOptions, context: RepairContext) -> None:
         self._options = options
-        self._run = context
+        self._context = context
 
     def read(self, raw: Any) -> Loss:
-        """Make every term a floating-point tensor."""
+        """Turn what the model's `loss()` returned into a Loss whose terms are all floating-point tensors."""
         loss = self._unpack(raw)
-        if TOTAL in loss.terms and loss.terms[TOTAL] is None and len(loss.terms) > 1:
-            self._repairing("no_total", "loss term 'total' is None", "the sum of the other terms is used")
+        total_is_none = TOTAL in loss.terms and loss.terms[TOTAL] is None
+        if total_is_none and len(loss.terms) > 1:
+            self._report_repair("no_total", "loss term 'total' is None", "the sum of the other terms is used")
             del loss.terms[TOTAL]
         loss.terms = {name: self._as_tensor(name, term) for name, term in loss.terms.items()}
         return loss
 
     def weigh(self, loss: Loss) -> Loss:
-        """Apply `weights`, and drop the terms whose configured weight is 0."""
-        weights = self._options.weights
-        if not weights:
-            if not (self._run.balancing_loss_is_off and loss.terms.keys() >= {"loss", "lbl"}):
-                return loss
-            self._run.announce("zero_weight", f"loss term 'lbl' has weight 0 in the model; {self._fate_of_zero_terms}")
-            if loss.terms.keys() <= {TOTAL, "loss", "lbl"}:
-                loss.terms[TOTAL] = loss.terms["loss"].mean()
-            return self._without(loss.terms, ["lbl"])
-        if unknown := [name for name in weights if name not in loss.terms]:
-            raise LossError(
-                f"loss.weights names the unknown term {unknown[0]!r}; the model returns "
-                + listed([repr(name) for name in loss.terms], shown=16)
-            )
-        parts = [weight * loss.terms[name].mean() for name, weight in weights.items() if weight]
-        total = sum(parts[1:], parts[0])
-        left_out = {name: term for name, term in loss.terms.items() if term.requires_grad and not weights.get(name)}
-        for name in left_out:
-            if name not in weights and name != TOTAL:
-                text = f"loss term {name!r} carries a gradient but is not in loss.weights, so it is only logged"
-                self._run.announce(f"unlisted {name}", text)
-        if left_out and self._run.needs_every_gradient:
-            # Straight to the parameters: a zero sent through the terms themselves could meet an inf.
-            total = attach(total, list(leaves(left_out.values()) - leaves([total])))
-        zeros = [name for name, weight in weights.items() if not weight and name != TOTAL]
-        if self._run.balancing_loss_is_off and "lbl" in loss.terms and "lbl" not in weights:
-            zeros.append("lbl")
-        if zeros:
-            self._run.announce("zero_weight", f"loss term {zeros[0]!r} has weight 0; {self._fate_of_zero_terms}")
-        return self._without({**loss.terms, TOTAL: total}, zeros)
+        """Apply `loss.weights`, and drop the terms whose weight is 0, there or in the model's config."""
+        if self._options.weights:
+            return self._apply_weights(loss, self._options.weights)
+        if self._context.balancing_loss_is_off and _MAIN_TERM in loss.terms and _BALANCING_TERM in loss.terms:
+            return self._drop_balancing_term(loss)
+        return loss
 
     def finish(self, loss: Loss) -> Loss:
-        """Make every term a scalar, and the total something that Composer can scale in place and train on."""
-        terms = loss.terms = {name: term if term.numel() == 1 else term.mean() for name, term in loss.terms.items()}
+        """Make every term a scalar, and the total a tensor that Composer can scale in place and train on."""
+        terms = {}
+        for name, term in loss.terms.items():
+            if term.numel() != 1:
+                term = term.mean()
+            terms[name] = term
+        loss.terms = terms
+
         trained = loss.trained
-        first = next(iter(trained))
         if not any(term.requires_grad for term in trained.values()):
-            self._require_zero(loss)
-            self._repairing("no_gradient", f"loss term {first!r} has no gradient", "the microbatch contributes zero")
-            terms[first] = attach(terms[first], self._run.anchors())
+            self._repair_constant(loss)
         elif all(term.is_leaf for term in trained.values()):
-            if loss.form == "dict" and first == TOTAL:
-                self._repairing("leaf", "loss term 'total' is a leaf tensor", "Composer gets a copy")
-            if self._run.is_distributed and not any(isinstance(x, torch.nn.Parameter) for x in trained.values()):
-                terms[first] = attach(terms[first], self._run.anchors())
+            self._repair_leaves(loss)
+
+        # Composer scales a dict's total in place, which would also change a term that is the same tensor.
         if loss.form == "dict" and TOTAL in terms:
             terms[TOTAL] = terms[TOTAL].clone()
         return loss
 
-    @property
-    def _fate_of_zero_terms(self) -> str:
-        return "it is dropped" if self._options.zero_terms == "drop" else "it is logged as 0"
-
-    def _without(self, terms: dict[str, Tensor], zeros: list[str]) -> Loss:
-        for name in zeros:
-            if self._options.zero_terms == "keep":
-                terms[name] = torch.zeros((), device=self._run.device)
-            else:
-                del terms[name]
-        return Loss(terms, "dict")
-
-    def _repairing(self, kind: str, problem: str, remedy: str) -> None:
-        if self._options.strict:
-            raise LossError(f"{problem}, and loss.strict forbids repairing it")
-        self._run.announce(kind, f"{problem}; {remedy}")
-
     def _unpack(self, raw: Any) -> Loss:
-        kind = type(raw).__name__
-        if is_model_output(raw) or (hasattr(raw, "loss") and not isinstance(raw, Mapping | tuple)):
+        """Find the terms in what the model's `loss()` returned, and name them."""
+        is_whole_output = is_model_output(raw) or (hasattr(raw, "loss") and not isinstance(raw, Mapping | tuple))
+        if is_whole_output:
+            kind = type(raw).__name__
             if getattr(raw, "loss", None) is None:
                 raise LossError(f"the model's loss() returned a {kind} with no loss in it. Does the batch have labels?")
-            self._repairing("model_output", f"the loss is a whole {kind}", "its .loss is used")
+            self._report_repair("model_output", f"the loss is a whole {kind}", "its .loss is used")
             return self._unpack(raw.loss)
-        if raw is None or (isinstance(raw, Mapping | tuple | list) and not raw):
+
+        is_empty = isinstance(raw, Mapping | tuple | list) and not raw
+        if raw is None or is_empty:
             raise LossError(f"the model's loss() returned {raw!r}, which holds no loss")
         if isinstance(raw, Mapping):
             return Loss({str(name): term for name, term in raw.items()}, "dict")
@@ -165,33 +145,129 @@ class TermRepair:
         return Loss({TOTAL: raw}, "single")
 
     def _as_tensor(self, name: str, term: Any) -> Tensor:
+        """Return one term as a floating-point tensor on the run's device."""
+        device = self._context.device
         subject = f"loss term {name!r}"
         if term is None:
-            self._repairing("none", f"{subject} is None", "it becomes 0")
-            return torch.zeros((), device=self._run.device)
+            self._report_repair("none", f"{subject} is None", "it becomes 0")
+            return torch.zeros((), device=device)
         if isinstance(term, numbers.Real):
-            self._repairing("number", f"{subject} is of type {type(term).__name__}", "it becomes a tensor")
-            return torch.full((), float(term), device=self._run.device)
-        if isinstance(term, np.ndarray | np.bool_) and term.dtype.kind in "biuf":
-            self._repairing("number", f"{subject} is a numpy {type(term).__name__}", "it becomes a tensor")
+            self._report_repair("number", f"{subject} is of type {type(term).__name__}", "it becomes a tensor")
+            return torch.full((), float(term), device=device)
+        if isinstance(term, np.ndarray | np.bool_) and term.dtype.kind in _REAL_NUMPY_KINDS:
+            self._report_repair("number", f"{subject} is a numpy {type(term).__name__}", "it becomes a tensor")
             term = torch.tensor(term, dtype=torch.float32)
-        if not isinstance(term, Tensor) or term.is_complex():
-            kind = term.dtype if isinstance(term, Tensor) else type(term).__name__
-            raise LossError(f"{subject} is of type {kind}, which cannot be repaired: return a real tensor or a number")
+
+        if not isinstance(term, Tensor):
+            raise _unrepairable_type(subject, type(term).__name__)
+        if term.is_complex():
+            raise _unrepairable_type(subject, term.dtype)
         if not term.is_floating_point():
-            self._repairing("integer", f"{subject} is a {term.dtype} tensor", "it becomes float32")
+            self._report_repair("integer", f"{subject} is a {term.dtype} tensor", "it becomes float32")
             term = term.float()
         if term.numel() != 1:
-            self._repairing("shape", f"{subject} has shape {tuple(term.shape)}", "its mean is used")
-        return term.to(self._run.device, non_blocking=self._run.device.type != "cpu")
+            self._report_repair("shape", f"{subject} has shape {tuple(term.shape)}", "its mean is used")
+        return term.to(device, non_blocking=device.type != "cpu")
 
-    def _require_zero(self, loss: Loss) -> None:
-        """A constant 0 is how models say "nothing to learn here". Any other constant has lost its gradient."""
+    def _drop_balancing_term(self, loss: Loss) -> Loss:
+        """Take out the load-balancing term of a model whose own config gives it weight 0."""
+        self._announce_zero_weight(f"loss term {_BALANCING_TERM!r} has weight 0 in the model")
+        has_no_other_terms = loss.terms.keys() <= {TOTAL, _MAIN_TERM, _BALANCING_TERM}
+        if has_no_other_terms:
+            loss.terms[TOTAL] = loss.terms[_MAIN_TERM].mean()
+        return self._drop_terms(loss.terms, [_BALANCING_TERM])
+
+    def _apply_weights(self, loss: Loss, weights: Mapping[str, float]) -> Loss:
+        """Return a loss whose total is the weighted sum of the terms that `weights` names."""
+        for name in weights:
+            if name not in loss.terms:
+                known = listed(list(map(repr, loss.terms)), shown=16)
+                raise LossError(f"loss.weights names the unknown term {name!r}; the model returns {known}")
+
+        weighted_terms = [weight * loss.terms[name].mean() for name, weight in weights.items() if weight]
+        total = sum(weighted_terms[1:], start=weighted_terms[0])
+
+        left_out = self._left_out_terms(loss, weights)
+        if left_out and self._context.needs_every_gradient:
+            # The zeros go straight to the parameters: sent through the terms themselves, they could meet an inf.
+            unreached_parameters = leaves(left_out) - leaves([total])
+            total = attach(total, list(unreached_parameters))
+
+        zero_terms = [name for name, weight in weights.items() if not weight and name != TOTAL]
+        if self._context.balancing_loss_is_off and _BALANCING_TERM in loss.terms and _BALANCING_TERM not in weights:
+            zero_terms.append(_BALANCING_TERM)
+        if zero_terms:
+            self._announce_zero_weight(f"loss term {zero_terms[0]!r} has weight 0")
+        return self._drop_terms({**loss.terms, TOTAL: total}, zero_terms)
+
+    def _left_out_terms(self, loss: Loss, weights: Mapping[str, float]) -> list[Tensor]:
+        """Return the terms that carry a gradient and get no weight. Announce those that `weights` does not name."""
+        left_out = []
+        for name, term in loss.terms.items():
+            if not term.requires_grad or weights.get(name):
+                continue
+            left_out.append(term)
+            if name not in weights and name != TOTAL:
+                text = f"loss term {name!r} carries a gradient but is not in loss.weights, so it is only logged"
+                self._context.announce(f"unlisted {name}", text)
+        return left_out
+
+    def _announce_zero_weight(self, problem: str) -> None:
+        if self._options.zero_terms == "drop":
+            self._context.announce("zero_weight", f"{problem}; it is dropped")
+        else:
+            self._context.announce("zero_weight", f"{problem}; it is logged as 0")
+
+    def _drop_terms(self, terms: dict[str, Tensor], names: list[str]) -> Loss:
+        """Remove the named terms, or replace them by 0 under `zero_terms: keep`."""
+        for name in names:
+            if self._options.zero_terms == "keep":
+                terms[name] = torch.zeros((), device=self._context.device)
+            else:
+                del terms[name]
+        return Loss(terms, "dict")
+
+    def _repair_constant(self, loss: Loss) -> None:
+        """Give a loss without a gradient a backward pass that leaves zeros.
+
+        Models return a constant 0 when a batch has nothing to learn from. Any other finite constant has lost its
+        gradient by mistake, and is an error.
+        """
+        name = next(iter(loss.trained))
         value = float(loss.total())
         if value != 0 and math.isfinite(value):
-            has_gradient = [repr(name) for name, term in loss.terms.items() if term.requires_grad]
-            hint = f" loss.weights can rebuild it from {listed(has_gradient)}." if has_gradient else ""
-            raise LossError(
-                f"loss term {next(iter(loss.trained))!r} has no gradient, so nothing would train. "
-                f"Was it detached, or turned into a number with .item()?{hint}"
-            )
+            raise _lost_gradient(name, loss)
+        self._report_repair("no_gradient", f"loss term {name!r} has no gradient", "the microbatch contributes zero")
+        loss.terms[name] = attach(loss.terms[name], self._context.anchors())
+
+    def _repair_leaves(self, loss: Loss) -> None:
+        """Connect a loss of leaf tensors to the model, so that its backward pass joins the other ranks' collectives."""
+        trained = loss.trained
+        name = next(iter(trained))
+        if loss.form == "dict" and name == TOTAL:
+            self._report_repair("leaf", "loss term 'total' is a leaf tensor", "Composer gets a copy")
+        has_parameter = any(isinstance(term, torch.nn.Parameter) for term in trained.values())
+        if self._context.is_distributed and not has_parameter:
+            loss.terms[name] = attach(loss.terms[name], self._context.anchors())
+
+    def _report_repair(self, kind: str, problem: str, remedy: str) -> None:
+        """Announce a repair that is about to be made, or raise LossError under `loss.strict`."""
+        if self._options.strict:
+            raise LossError(f"{problem}, and loss.strict forbids repairing it")
+        self._context.announce(kind, f"{problem}; {remedy}")
+
+
+def _unrepairable_type(subject: str, kind: object) -> LossError:
+    return LossError(f"{subject} is of type {kind}, which cannot be repaired: return a real tensor or a number")
+
+
+def _lost_gradient(name: str, loss: Loss) -> LossError:
+    """Return the error for a trained term without a gradient. It names the other terms that still have one."""
+    text = (
+        f"loss term {name!r} has no gradient, so nothing would train. "
+        "Was it detached, or turned into a number with .item()?"
+    )
+    with_gradient = [repr(other) for other, term in loss.terms.items() if term.requires_grad]
+    if with_gradient:
+        text += f" loss.weights can rebuild it from {listed(with_gradient)}."
+    return LossError(text)
