@@ -1,1 +1,1 @@
-"""Every use of a private name of a host library. tests/libraries/test_private_names.py pins each one."""
+"""Every use of a private name of Composer, torch or another library. tests/libraries pins each one."""

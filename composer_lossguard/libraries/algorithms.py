@@ -1,4 +1,4 @@
-"""The algorithm that a callback injects, and the ordering that both depend on."""
+"""The algorithm that each callback adds to the Trainer, to get events first and to keep state in checkpoints."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +16,8 @@ class InjectedAlgorithm(Algorithm):
     """
 
     def __init__(self, handlers: Mapping[Event, Callable[[], None]], stored: Stateful | None = None) -> None:
-        self._handlers, self._stored = handlers, stored
+        self._handlers = handlers
+        self._stored = stored
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -28,14 +29,19 @@ class InjectedAlgorithm(Algorithm):
         self._handlers[event]()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"repr": repr(self), **(self._stored.state_dict() if self._stored else {})}
+        state: dict[str, Any] = {"repr": repr(self)}
+        if self._stored:
+            state.update(self._stored.state_dict())
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._stored:
             self._stored.load_state_dict(state)
 
     def inject(self, state: State) -> None:
-        state.algorithms[:] = [other for other in state.algorithms if type(other) is not type(self)] + [self]
+        """Append this algorithm to the Trainer's, and remove any earlier one of the same class."""
+        others = [other for other in state.algorithms if type(other) is not type(self)]
+        state.algorithms[:] = [*others, self]
 
 
 # Checkpoints find an algorithm's state by its class name, so these names never change.
@@ -56,9 +62,11 @@ class MoEBalancerAlgorithm(InjectedAlgorithm):
 
 
 def has_balancer(state: State) -> bool:
+    """Return whether the run uses `moe_balancer`."""
     return any(isinstance(algorithm, MoEBalancerAlgorithm) for algorithm in state.algorithms)
 
 
 def run_last(callback: Callback, state: State) -> None:
-    """From the next event on, see the batch and the loss after every other callback has changed them."""
-    state.callbacks[:] = [other for other in state.callbacks if other is not callback] + [callback]
+    """Move a callback to the end of the list, so that it sees the batch and the loss after all others change them."""
+    others = [other for other in state.callbacks if other is not callback]
+    state.callbacks[:] = [*others, callback]

@@ -1,4 +1,4 @@
-"""The private names of Composer's Trainer.
+"""Uses the private names of Composer's Trainer.
 
 The guard wraps methods of the Trainer instance, because only there can it leave a step, run it again,
 and reach the loss dict in the same way with and without fp16.
@@ -24,6 +24,7 @@ from composer_lossguard.utils.patching import Patches, absent
 
 TOTAL_KEY = "loss/train/total"
 
+# The methods that are wrapped, and the parameters that each must have after `self`.
 _TRAINER_METHODS = {
     "_train_batch": ["use_grad_scaling"],
     "_train_microbatches": ["microbatches", "total_loss_dict", "ddp_sync"],
@@ -33,25 +34,35 @@ _TRAINER_METHODS = {
 
 
 def missing_methods(*names: str) -> list[str]:
-    return [
-        f"Trainer.{name}({', '.join(_TRAINER_METHODS[name])})"
-        for name in names
-        if not hasattr(Trainer, name)
-        or list(inspect.signature(getattr(Trainer, name)).parameters)[1:] != _TRAINER_METHODS[name]
-    ]
+    """Return the expected signature of each of these methods that the Trainer lacks, or has with other parameters."""
+    missing = []
+    for name in names:
+        expected = _TRAINER_METHODS[name]
+        if _parameter_names(name) != expected:
+            missing.append(f"Trainer.{name}({', '.join(expected)})")
+    return missing
+
+
+def _parameter_names(method_name: str) -> list[str] | None:
+    """Return the parameters of a Trainer method after `self`, or None if there is no such method."""
+    if not hasattr(Trainer, method_name):
+        return None
+    signature = inspect.signature(getattr(Trainer, method_name))
+    return list(signature.parameters)[1:]
 
 
 def missing_names() -> list[str]:
-    """What this module relies on and the installed Composer lacks."""
-    others = absent((trainer_module, "OOM_FOUND_ON_OTHER_RANK"), (DataSpec, "_default_transforms"))
-    return missing_methods(*_TRAINER_METHODS) + others
+    """Return the names that this module relies on and the installed Composer lacks."""
+    attributes = absent((trainer_module, "OOM_FOUND_ON_OTHER_RANK"), (DataSpec, "_default_transforms"))
+    return missing_methods(*_TRAINER_METHODS) + attributes
 
 
 def running_trainer(state: State) -> Trainer:
-    """The Trainer that is firing the current event. Composer gives callbacks no handle on it."""
+    """Find the Trainer that is firing the current event on the call stack. Composer does not pass it to callbacks."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method:
             candidate = frame.f_locals.get("self")
             if isinstance(candidate, Trainer) and candidate.state is state:
                 return candidate
@@ -60,27 +71,38 @@ def running_trainer(state: State) -> Trainer:
 
 
 def wrap_batch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Around one batch, with its optimizer step and its retries after running out of memory."""
+    """Wrap the training of one batch, with its optimizer step and its retries after running out of memory."""
     patches.wrap(trainer, "_train_batch", wrapper)
 
 
 def wrap_attempt(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
-    """Around the forward and backward passes of all microbatches, and clipping."""
+    """Wrap one attempt at a batch: the forward and backward passes of all its microbatches, and clipping."""
     patches.wrap(trainer, "_train_microbatches", wrapper)
 
 
 def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
+    """Wrap the forward and backward pass of one microbatch."""
     patches.wrap(trainer, "_train_microbatch", wrapper)
 
 
 def hold_back(patches: Patches, trainer: Trainer, delayed: Event) -> None:
-    """Swallow an event, for the caller to fire later."""
-    patches.wrap(trainer.engine, "run_event", lambda run, event: None if event is delayed else run(event))
+    """Stop the Trainer from firing an event, so that the caller can fire it later."""
+
+    def run_event(run: Callable[..., Any], event: Event) -> Any:
+        if event is delayed:
+            return None
+        return run(event)
+
+    patches.wrap(trainer.engine, "run_event", run_event)
 
 
 def between_events(patches: Patches, trainer: Trainer, install: Callable[[Patches], None]) -> None:
-    """Keep what `install` puts on the model there, except while an event runs: a callback may copy or evaluate it."""
-    installed, depth = patches.enter_context(Patches()), 0
+    """Apply `install`'s patches now, remove them before each event, and apply them again after it.
+
+    A callback may copy or evaluate the model during an event, and must not meet the patches.
+    """
+    installed = patches.enter_context(Patches())
+    depth = 0  # Events nest, as when a callback runs an evaluation.
 
     def run_event(run: Callable[..., Any], event: Event) -> Any:
         nonlocal depth
@@ -90,7 +112,7 @@ def between_events(patches: Patches, trainer: Trainer, install: Callable[[Patche
             result = run(event)
         finally:
             depth -= 1
-        if not depth:
+        if depth == 0:
             install(installed)
         return result
 
@@ -121,29 +143,35 @@ def on_failure(state: State, failed: Callable[[BaseException], None]) -> None:
 
 def out_of_memory_handshake(state: State) -> None:
     """Join Composer's auto microbatching handshake, where a rank that ran out of memory is waiting."""
-    if state.auto_microbatching:
-        out_of_memory, finished = (state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8)) for _ in range(2))
-        dist.all_reduce(out_of_memory, reduce_operation="MAX")
-        dist.all_reduce(finished, reduce_operation="MIN")
-        if out_of_memory.item():
-            raise RuntimeError(trainer_module.OOM_FOUND_ON_OTHER_RANK)
+    if not state.auto_microbatching:
+        return
+    out_of_memory = state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8))
+    finished = state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8))
+    dist.all_reduce(out_of_memory, reduce_operation="MAX")
+    dist.all_reduce(finished, reduce_operation="MIN")
+    if out_of_memory.item():
+        raise RuntimeError(trainer_module.OOM_FOUND_ON_OTHER_RANK)
 
 
 def composer_model(state: State) -> nn.Module:
-    return state.model.module if isinstance(state.model, DistributedDataParallel) else state.model
+    """Return the user's ComposerModel, without DDP's wrapper."""
+    if isinstance(state.model, DistributedDataParallel):
+        return state.model.module
+    return state.model
 
 
 def device_of(state: State) -> torch.device:
+    """Return the torch device that this rank trains on."""
     return state.device.tensor_to_device(torch.zeros(())).device
 
 
 def transforms_microbatches(spec: DataSpec) -> bool:
-    """Whether the model may get other values than the batch holds."""
+    """Return whether the user has set a transform, so that the model may get other values than the batch holds."""
     return spec.microbatch_transforms != spec._default_transforms
 
 
 class BatchFeed:
-    """How the Trainer turns a batch into what the model gets."""
+    """Turns a batch into microbatches for the model, in the same way as the Trainer."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._state = trainer.state
@@ -155,22 +183,33 @@ class BatchFeed:
         """False if the user's own function splits batches, as it may to keep pairs together."""
 
     def split(self, batch: Any) -> Sequence[Any]:
+        """Split a batch into microbatches of the current size."""
         return self._spec.split_batch(batch, self._state.device_train_microbatch_size)
 
     def prepare(self, microbatch: Any) -> Any:
-        return self._spec.microbatch_transforms(self._state.device.batch_to_device(microbatch))
+        """Move a microbatch to the device, and apply the user's transforms."""
+        on_device = self._state.device.batch_to_device(microbatch)
+        return self._spec.microbatch_transforms(on_device)
 
     def samples_in(self, batch: Any) -> float:
-        """Under sequence parallelism, each of the ranks that share a row counts a fraction of it."""
+        """Count a batch's samples. Under sequence parallelism, each rank that shares a row counts a fraction of it."""
         return self._spec.get_num_samples_in_batch(batch)
 
     def discount(self, patches: Patches, microbatches: Sequence[Any], copies: Sequence[int]) -> None:
-        """Make Composer's total of samples or tokens count rows once that are there twice, and filler not at all."""
-        by_identity = dict(zip(map(id, microbatches), copies, strict=True))
+        """Make Composer count the samples and tokens of repeated rows once, and those of filler not at all.
 
-        def count(original: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
-            counted, times = original(batch, **kwargs), by_identity.get(id(batch), 1)
-            return counted if times == 1 else counted // times if times else counted * 0
+        `copies` says how many times each microbatch holds its rows, and is 0 for filler.
+        """
+        copies_by_id = dict(zip(map(id, microbatches), copies, strict=True))
 
-        for name in ("get_num_samples_in_batch", "get_num_tokens_in_batch"):
-            patches.wrap(self._spec, name, count)
+        def count_once(count: Callable[..., Any], batch: Any, **kwargs: Any) -> Any:
+            total = count(batch, **kwargs)
+            repeats = copies_by_id.get(id(batch), 1)
+            if repeats == 1:
+                return total
+            if repeats == 0:
+                return total * 0  # This keeps its type.
+            return total // repeats
+
+        patches.wrap(self._spec, "get_num_samples_in_batch", count_once)
+        patches.wrap(self._spec, "get_num_tokens_in_batch", count_once)

@@ -1,4 +1,4 @@
-"""What the guard knows of MegaBlocks. It is never imported here: a model that uses it has done that."""
+"""Reads MegaBlocks' routers and global state. It never imports MegaBlocks: a model that uses it has done that."""
 
 import sys
 from typing import Any
@@ -10,17 +10,23 @@ _MOE = "megablocks.layers.moe"
 
 
 def is_router(module: nn.Module) -> bool:
+    """Return whether the module is one of MegaBlocks' routers."""
     return _ROUTER in sys.modules and isinstance(module, sys.modules[_ROUTER].LearnedRouter)
 
 
+def _routers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if is_router(module)]
+
+
 def configured_zloss_weight(model: nn.Module) -> float:
-    routers = (module for module in model.modules() if is_router(module))
-    return max((getattr(router.args, "moe_zloss_weight", 0) for router in routers), default=0)
+    """Return the largest `moe_zloss_weight` of the model's routers, or 0 if it has none."""
+    weights = [getattr(router.args, "moe_zloss_weight", 0) for router in _routers(model)]
+    return max(weights, default=0)
 
 
 def expert_parallel_routers(model: nn.Module) -> list[Any]:
-    routers: list[Any] = [module for module in model.modules() if is_router(module)]
-    return [router for router in routers if router.args.moe_expert_model_parallelism]
+    """Return the routers whose experts are spread over several ranks."""
+    return [router for router in _routers(model) if router.args.moe_expert_model_parallelism]
 
 
 def saved_scores() -> list[Tensor]:
@@ -30,10 +36,12 @@ def saved_scores() -> list[Tensor]:
 
 def clear_router_logits() -> None:
     """Empty the list that grows on every forward pass when `moe_zloss_weight` is set."""
-    if clear := getattr(sys.modules.get(_ROUTER), "clear_router_zloss", None):
+    clear = getattr(sys.modules.get(_ROUTER), "clear_router_zloss", None)
+    if clear is not None:
         clear()
 
 
 def clear_routing_counts() -> None:
+    """Empty the list of counts and scores that the layers save for the balancing loss."""
     if _MOE in sys.modules:
         sys.modules[_MOE].clear_load_balancing_loss()

@@ -20,11 +20,11 @@ _POLL_SECONDS = 0.2
 
 
 class Ranks:
-    """This rank, and its way to the others."""
+    """Knows this process's rank and device, and makes collectives over all ranks."""
 
     def __init__(self, device: torch.device, handshake: Callable[[], None] = lambda: None) -> None:
-        """`handshake` raises as Composer expects if another rank has run out of memory."""
         self._handshake = handshake
+        """Raises as Composer expects if another rank has run out of memory."""
         self._in_batch = False
         self.rank = dist.get_global_rank()
         self.count = dist.get_world_size()
@@ -35,6 +35,7 @@ class Ranks:
 
     @contextmanager
     def inside_batch(self) -> Iterator[None]:
+        """Mark the training of a batch, during which another rank may be waiting in the out-of-memory handshake."""
         self._in_batch = True
         try:
             yield
@@ -42,21 +43,26 @@ class Ranks:
             self._in_batch = False
 
     def join_oom_handshake(self) -> None:
+        """Join Composer's out-of-memory handshake. Inside a batch it must come before each collective."""
         if self._in_batch and self.count > 1:
             self._handshake()
 
     def sum(self, values: Mapping[str, float | Tensor], **also_read: float | Tensor) -> dict[str, float]:
-        """Sum scalars over the ranks with one all-reduce and one host sync, which also reads `also_read`."""
-        everything = {**values, **also_read}
-        on_host = [0.0 if isinstance(value, Tensor) else value for value in everything.values()]
-        vector = torch.tensor(on_host, dtype=self.sum_dtype).to(self.device, non_blocking=True)
-        for index, value in enumerate(everything.values()):
+        """Sum scalars over the ranks, with one all-reduce and one host sync.
+
+        The scalars of `also_read` are not summed. The same sync reads this rank's own, and the result includes them.
+        """
+        scalars = {**values, **also_read}
+        numbers = [0.0 if isinstance(value, Tensor) else value for value in scalars.values()]
+        vector = torch.tensor(numbers, dtype=self.sum_dtype).to(self.device, non_blocking=True)
+        for index, value in enumerate(scalars.values()):
             if isinstance(value, Tensor):
-                vector[index] = value
+                vector[index] = value  # Copying on the device needs no sync.
         self.sum_in_place(vector[: len(values)])
-        return dict(zip(everything, vector.tolist(), strict=True))
+        return dict(zip(scalars, vector.tolist(), strict=True))
 
     def sum_in_place(self, values: Tensor) -> Tensor:
+        """All-reduce a tensor in place, with no host sync, and return it."""
         self.join_oom_handshake()
         dist.all_reduce(values)
         # If gloo's thread held the last reference, freeing it while Python exits would abort a finished run.
@@ -64,37 +70,46 @@ class Ranks:
         return values
 
     def highest(self, values: Tensor) -> list[Any]:
-        """Of each value over the ranks. It joins no handshake, so a rank that has just failed can call it."""
+        """Return each value's maximum over the ranks. It joins no handshake, so a rank that has failed can call it."""
         dist.all_reduce(values, reduce_operation="MAX")
         return values.tolist()
 
     def wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
-        """Wait for every rank, in short collectives that cannot time out. False if the time runs out first."""
+        """Wait until `is_done()` holds on every rank, and return False if the time runs out first.
+
+        It polls with short collectives, since one long wait could run into the process group's timeout.
+        """
         deadline = time.monotonic() + seconds
-        while (sums := self.sum({"busy": not is_done(), "late": time.monotonic() > deadline}))["busy"]:
-            if sums["late"]:
+        while True:
+            counts = self.sum({"busy": not is_done(), "late": time.monotonic() > deadline})
+            if not counts["busy"]:
+                return True
+            if counts["late"]:
                 return False
             time.sleep(_POLL_SECONDS)
-        return True
 
     def total(self, value: float | Tensor) -> float:
+        """Sum one scalar over the ranks."""
         return self.sum({"value": value})["value"]
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's object, in the order of the ranks."""
         self.join_oom_handshake()
         return dist.all_gather_object(value)
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """Return the object that the source rank has passed."""
         self.join_oom_handshake()
-        box = [value]
-        dist.broadcast_object_list(box, src=source)
-        return box[0]
+        objects = [value]
+        dist.broadcast_object_list(objects, src=source)
+        return objects[0]
 
 
 def all_equal(total: float, total_of_squares: float, count: int) -> bool:
-    """Whether `count` whole numbers with these sums are all the same: their variance is exactly zero."""
+    """Return whether `count` whole numbers with these sums are all the same. Their variance is then exactly zero."""
     return int(total) ** 2 == count * int(total_of_squares)
 
 
 def ranks_of(state: State) -> Ranks:
+    """Create the `Ranks` of a Trainer's run."""
     return Ranks(device_of(state), partial(out_of_memory_handshake, state))

@@ -1,4 +1,4 @@
-"""Composer's and llm-foundry's checkpoint savers, and reading a checkpoint back in mid-run."""
+"""Wraps Composer's and llm-foundry's checkpoint savers, and loads a checkpoint in the middle of a run."""
 
 import os
 from collections.abc import Callable, Container, Sequence
@@ -18,171 +18,232 @@ from composer_lossguard.utils.patching import Patches, absent
 
 
 def missing_names() -> list[str]:
+    """Return the names that this module relies on and the installed Composer lacks."""
     return absent((CheckpointSaver, "_save_checkpoint"), (CheckpointSaver, "_rotate_checkpoints"))
 
 
 def uri_of(remote_folder: str, name: str) -> str:
+    """Return the URI of an object in the same bucket as `remote_folder`."""
     scheme, bucket, _ = parse_uri(remote_folder)
-    return f"{scheme}://{bucket}/{name}" if bucket else f"{scheme}:/{name}"
+    if bucket:
+        return f"{scheme}://{bucket}/{name}"
+    return f"{scheme}:/{name}"
 
 
 class Saver:
-    """Any callback that writes checkpoints."""
+    """Wraps any callback that writes checkpoints."""
 
     can_be_loaded = False
 
     def __init__(self, callback: Any, state: State, logger: Logger) -> None:
-        self._callback, self._state, self._logger = callback, state, logger
+        self._callback = callback
+        self._state = state
+        self._logger = logger
 
     def wrap_save(self, patches: Patches, wrapper: Callable[..., Any]) -> None:
+        """Route each of the callback's saves through `wrapper`."""
         if not hasattr(self._callback, "_save_checkpoint"):
             name = type(self._callback).__name__
             raise SetupError(f"this version of {name} has no _save_checkpoint, so it cannot be guarded")
         patches.wrap(self._callback, "_save_checkpoint", wrapper)
 
     def next_path(self) -> str | None:
-        """What a save made now will be known by, or None if it does not last."""
+        """Return the name for a checkpoint that is saved now, or None if it will be deleted at once."""
         return f"what {type(self._callback).__name__} saved at batch {int(self._state.timestamp.batch)}"
 
 
 class ComposerSaver(Saver):
-    """Composer's own CheckpointSaver."""
+    """Wraps Composer's own CheckpointSaver."""
 
     can_be_loaded = True
 
     @property
     def store(self) -> Any | None:
-        """The object store of a remote folder."""
+        """The object store that it uploads to, or None if its folder is local."""
         uploader = self._callback.remote_uploader
-        return uploader.remote_backend if uploader is not None and self._callback.remote_file_name else None
+        if uploader is None or not self._callback.remote_file_name:
+            return None
+        return uploader.remote_backend
 
     @property
     def folder(self) -> str:
-        """A local path, or a prefix in `store`."""
+        """The folder that it saves to: a local path, or a prefix in `store`."""
         if self.store is None:
             return format_name_with_dist(self._callback.folder, self._state.run_name)
-        return str(PurePosixPath(self._callback.remote_file_name.format(self._state).lstrip("/")).parent)
+        object_name = self._callback.remote_file_name.format(self._state).lstrip("/")
+        return str(PurePosixPath(object_name).parent)
 
     @property
     def kept(self) -> int | None:
-        """How many of its checkpoints rotation leaves, if not all. Remote ones are never deleted."""
+        """How many checkpoints rotation keeps, or None if it sets no such limit. Remote ones are never deleted."""
         count = self._callback.num_checkpoints_to_keep
-        return count if count > 0 and self.store is None else None
+        if count > 0 and self.store is None:
+            return count
+        return None
 
     def uri(self, name: str) -> str:
-        return name if self.store is None else uri_of(self._callback.remote_uploader.remote_folder, name)
+        """Return the URI of an object in `store`. A local path is returned as it is."""
+        if self.store is None:
+            return name
+        return uri_of(self._callback.remote_uploader.remote_folder, name)
 
     def next_path(self) -> str | None:
-        """As `load_path` takes it: rank 0's file, or the folder of a sharded checkpoint."""
-        saver, state = self._callback, self._state
-        if self.store is None and saver.num_checkpoints_to_keep == 0:
+        """Return the `load_path` of a checkpoint that is saved now, or None if it will be deleted at once."""
+        if self.store is not None:
+            object_name = self._fill_in(self._callback.remote_file_name)
+            return self.uri(object_name.lstrip("/"))
+        if self._callback.num_checkpoints_to_keep == 0:
             return None
-        pattern = saver.filename if self.store is None else saver.remote_file_name
+        return self._fill_in(self._callback.filename)
+
+    def _fill_in(self, pattern: Any) -> str:
+        """Format a file name pattern for this batch, as rank 0's file or the folder of a sharded checkpoint."""
+        state = self._state
         name = pattern.format(state, keep_placeholders=True)
         if state.fsdp_sharded_state_dict_enabled:
             name = os.path.dirname(checkpoint.get_save_filename(state, name))
-        name = format_name_with_dist_and_time(name.replace("{rank}", "0"), state.run_name, state.timestamp)
-        return name if self.store is None else self.uri(name.lstrip("/"))
+        name = name.replace("{rank}", "0")
+        return format_name_with_dist_and_time(name, state.run_name, state.timestamp)
 
     def spare_from_rotation(self, patches: Patches, pinned: Callable[[], Container[str | None]]) -> None:
+        """Keep rotation from deleting the checkpoints that `pinned()` names at that time."""
         saver = self._callback
 
-        def rotate(original: Callable[..., None], sharding_enabled: bool = False) -> None:
-            due = saver.saved_checkpoints[: -saver.num_checkpoints_to_keep]
-            spared = [path for path in due if (os.path.dirname(path) if sharding_enabled else path) in pinned()]
+        def rotate_unpinned(rotate: Callable[..., None], sharding_enabled: bool = False) -> None:
+            expired = saver.saved_checkpoints[: -saver.num_checkpoints_to_keep]
+            spared = []
+            for path in expired:
+                load_path = os.path.dirname(path) if sharding_enabled else path
+                if load_path in pinned():
+                    spared.append(path)
+            # Hide them from the saver while it rotates, and then list them again as its oldest.
             saver.saved_checkpoints[:] = [path for path in saver.saved_checkpoints if path not in spared]
-            original(sharding_enabled=sharding_enabled)
+            rotate(sharding_enabled=sharding_enabled)
             saver.saved_checkpoints[:0] = spared
 
-        patches.wrap(saver, "_rotate_checkpoints", rotate)
+        patches.wrap(saver, "_rotate_checkpoints", rotate_unpinned)
 
     def rotates(self, path: str) -> bool:
-        """Whether this checkpoint is in the saver's folder, where it deletes the old ones."""
-        return self.kept is not None and os.path.abspath(path).startswith(os.path.abspath(self.folder) + os.sep)
+        """Return whether the checkpoint lies in a folder from which this saver deletes old ones."""
+        if self.kept is None:
+            return False
+        folder = os.path.abspath(self.folder) + os.sep
+        return os.path.abspath(path).startswith(folder)
 
     def rotate(self) -> None:
-        """Delete what was spared and is no longer pinned."""
+        """Delete the checkpoints that were spared and are no longer pinned."""
         if 0 <= self._callback.num_checkpoints_to_keep < len(self._callback.saved_checkpoints):
             self._callback._rotate_checkpoints(sharding_enabled=self._state.fsdp_sharded_state_dict_enabled)
 
     def finish_uploads(self) -> None:
-        """The files, and the `latest` link, which the saver sends only at the end of a fit."""
+        """Wait for the files to be uploaded, and upload the `latest` link, as the saver does at the end of a fit."""
         self._callback.fit_end(self._state, self._logger)
 
     @property
     def has_uploaded(self) -> bool:
-        """This rank's files. A failed upload is left for the saver to raise."""
-        checks = [check for check, _, _ in self._callback.symlink_upload_tasks]  # these look only every 30 seconds
-        return all(future.done() for future in self._callback.remote_uploader.futures if future not in checks)
+        """Whether the uploads of this rank's files have ended. A failed one is left for the saver to raise."""
+        # The tasks that wait to upload `latest` poll only every 30 seconds, so they are left out.
+        link_tasks = [task for task, _, _ in self._callback.symlink_upload_tasks]
+        uploads = [future for future in self._callback.remote_uploader.futures if future not in link_tasks]
+        return all(upload.done() for upload in uploads)
 
 
 def find_savers(state: State, logger: Logger) -> list[Saver]:
-    own = [ComposerSaver(x, state, logger) for x in state.callbacks if isinstance(x, CheckpointSaver)]
-    others = foundry.among(state.callbacks, "HuggingFaceCheckpointer", "MonolithicCheckpointSaver")
-    return [*own, *(Saver(callback, state, logger) for callback in others)]
+    """Return a wrapper for each callback that writes checkpoints, with Composer's own first."""
+    savers: list[Saver] = []
+    for callback in state.callbacks:
+        if isinstance(callback, CheckpointSaver):
+            savers.append(ComposerSaver(callback, state, logger))
+    for callback in foundry.among(state.callbacks, "HuggingFaceCheckpointer", "MonolithicCheckpointSaver"):
+        savers.append(Saver(callback, state, logger))
+    return savers
 
 
 def loaded_path(state: State) -> str | None:
-    """The checkpoint that the run began from, by a name that later saves will not move."""
+    """Return the checkpoint that the run began from. A link such as `latest` is resolved, since later saves move it."""
     if not state.load_path:
         return None
-    path = format_name_with_dist(str(state.load_path).replace("{rank}", "0"), state.run_name)
-    return os.path.join(os.path.dirname(path), os.readlink(path)) if os.path.islink(path) else path
+    pattern = str(state.load_path).replace("{rank}", "0")
+    path = format_name_with_dist(pattern, state.run_name)
+    if os.path.islink(path):
+        return os.path.join(os.path.dirname(path), os.readlink(path))
+    return path
 
 
 class CheckpointReader:
-    """Reads a checkpoint into a running Trainer. The clock, the data and the schedule go on."""
+    """Loads a checkpoint into a running Trainer, without rewinding the clock, the data or the schedule."""
 
     def __init__(self, state: State, logger: Logger, savers: list[Saver]) -> None:
-        self._state, self._logger = state, logger
-        own = [saver for saver in savers if isinstance(saver, ComposerSaver)]
-        self._remote = [saver for saver in own if saver.store is not None]
-        self.can_load_in_mid_run = not state.load_monolith_rank0_only  # such a load wraps the model anew
-        self.has_checkpoints = bool(own or state.load_path)
+        self._state = state
+        self._logger = logger
+        composer_savers = [saver for saver in savers if isinstance(saver, ComposerSaver)]
+        self._remote_savers = [saver for saver in composer_savers if saver.store is not None]
+        self.can_load_in_mid_run = not state.load_monolith_rank0_only  # Such a load wraps the model in FSDP again.
+        self.has_checkpoints = bool(composer_savers or state.load_path)
         self.has_full_checkpoints = self.has_checkpoints and not state.fsdp_sharded_state_dict_enabled
 
     def _locate(self, path: str) -> tuple[Any | None, str]:
-        saver = next((saver for saver in self._remote if path.startswith(saver.uri(""))), None)
-        return (saver.store, parse_uri(path)[2]) if saver else (None, path)
+        """Return the saver's object store that holds a checkpoint and its name there, or else None and the path."""
+        for saver in self._remote_savers:
+            if path.startswith(saver.uri("")):
+                _, _, object_name = parse_uri(path)
+                return saver.store, object_name
+        return None, path
 
     def is_remote(self, path: str) -> bool:
-        return self._locate(path)[0] is not None
+        """Return whether the checkpoint is in the object store of one of the run's savers."""
+        store, _ = self._locate(path)
+        return store is not None
 
     def has_uploaded(self) -> bool:
-        return all(saver.has_uploaded for saver in self._remote)
+        """Return whether this rank's uploads of checkpoints have all ended."""
+        return all(saver.has_uploaded for saver in self._remote_savers)
 
     def is_missing(self, path: str) -> bool:
+        """Return whether the checkpoint is known to be gone. A store that cannot be reached may still have it."""
         store, name = self._locate(path)
-        name = os.path.join(name, ".metadata") if self._state.fsdp_sharded_state_dict_enabled else name
+        if self._state.fsdp_sharded_state_dict_enabled:
+            name = os.path.join(name, ".metadata")
         try:
-            return not (store.get_object_size(name) if store else os.path.isfile(name))
-        except Exception as error:  # each store has errors of its own, which may pass
+            if store:
+                return not store.get_object_size(name)
+            return not os.path.isfile(name)
+        except Exception as error:  # Each store has its own exception types.
             return isinstance(error, FileNotFoundError)
 
     def read(self, path: str, besides_the_model: Sequence[str]) -> None:
-        """`besides_the_model` are keys of the State. Of the algorithms, only EMA and the MoE balancer go back."""
-        state, (store, name) = self._state, self._locate(path)
-        kept, loaded = {"model", "is_model_ddp", *besides_the_model}, set()
+        """Load the model from a checkpoint, and the parts of Composer's State that `besides_the_model` names.
 
-        def keep_only_what_goes_back(stored: dict[str, Any]) -> None:
+        Of the algorithms, only EMA and the MoE balancer load their state.
+        """
+        wanted_keys = {"model", "is_model_ddp", *besides_the_model}
+        loaded_keys: set[str] = set()
+
+        def drop_unwanted(stored: dict[str, Any]) -> None:
             stored.pop("rng", None)
-            stored["state"] = {key: value for key, value in stored["state"].items() if key in kept}
-            loaded.update(stored["state"])
+            stored["state"] = {key: value for key, value in stored["state"].items() if key in wanted_keys}
+            loaded_keys.update(stored["state"])
 
+        self._load(path, drop_unwanted)
+        if besides_the_model and "optimizers" not in loaded_keys:
+            # The optimizer's state was built up on the damaged weights, and must not outlive them.
+            for optimizer in self._state.optimizers:
+                optimizer.state.clear()
+
+    def _load(self, path: str, drop_unwanted: Callable[[dict[str, Any]], None]) -> None:
+        """Run Composer's loader on what `drop_unwanted` leaves of the checkpoint."""
+        store, name = self._locate(path)
         with Patches() as patches:
-            for algorithm in state.algorithms:
+            for algorithm in self._state.algorithms:
                 if not isinstance(algorithm, EMA | MoEBalancerAlgorithm):
                     patches.set(algorithm, "load_state_dict", lambda stored: None)
             # Given a hybrid mesh, Composer downloads on one replica and has only some ranks broadcast whole files,
             # through the GPU. Without one, each node downloads its own shards and all ranks make the same collectives.
-            patches.set(state, "device_mesh", None)
+            patches.set(self._state, "device_mesh", None)
             try:
                 checkpoint.load_checkpoint(
-                    name, state, self._logger, store, progress_bar=False, ignore_keys=keep_only_what_goes_back
+                    name, self._state, self._logger, store, progress_bar=False, ignore_keys=drop_unwanted
                 )
-            except CheckpointException as error:  # torch derives it from BaseException
+            except CheckpointException as error:  # torch derives it from BaseException.
                 cause, _ = next(iter(error.failures.values()))
                 raise OSError(f"{type(cause).__name__}: {cause}") from error
-        if besides_the_model and "optimizers" not in loaded:  # what damaged weights taught it must go
-            for optimizer in state.optimizers:
-                optimizer.state.clear()

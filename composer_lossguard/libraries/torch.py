@@ -1,4 +1,4 @@
-"""torch's private names, outside FSDP."""
+"""Uses the private names of torch, apart from FSDP's."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,11 +21,13 @@ from composer_lossguard.utils.tensors import local_values, tensors_in
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
 _MODULE_MACHINERY = {name for name in vars(nn.Module()) if "hook" in name} | {"_compiled_call_impl"}
 _COLLECTIVE_NAMESPACES = {"c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem"}
-_EQUAL_SIZES = ("allreduce", "allgather", "reduce_scatter", "alltoall_base", "broadcast")
+# The collectives to which every rank must pass a tensor of the same size.
+_EQUAL_SIZE_COLLECTIVES = ("allreduce", "allgather", "reduce_scatter", "alltoall_base", "broadcast")
 _NOT_COLLECTIVE = {"wait_tensor", "send", "recv_", "recv_any_source_"}
 
 
 def missing_names() -> list[str]:
+    """Return the names that this module relies on and the installed torch lacks."""
     return absent(
         (torch, "_foreach_norm"),
         (torch, "_foreach_copy_"),
@@ -38,12 +40,12 @@ def missing_names() -> list[str]:
 
 
 def clean_name(name: str) -> str:
-    """A module or parameter name without the parts that wrappers add."""
+    """Return a module's or a parameter's name without the parts that wrappers add."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """With no host sync."""
+    """Copy each source into its target, with no host sync."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
 
@@ -55,7 +57,7 @@ def scale_all(tensors: list[Tensor], factor: Tensor) -> None:
 
 
 def is_compiled(model: nn.Module) -> bool:
-    """Tell whether the model or one of its modules is compiled. A compiled function that it calls does not count."""
+    """Return whether the model or one of its modules is compiled. A compiled function that it calls does not count."""
     for module in model.modules():
         # `torch.compiler.disable` leaves the same mark as `torch.compile`, and a second one.
         is_marked = hasattr(module.forward, "_torchdynamo_orig_callable")
@@ -80,40 +82,44 @@ def forget_forward(model: nn.Module) -> None:
 
 
 def cancel_bucket_regrouping(model: nn.Module) -> None:
-    """DDP regroups its buckets after its first backward pass, which changes the order of every later sum."""
+    """Cancel the regrouping of buckets that follows DDP's first backward pass. It changes the order of later sums."""
     if isinstance(model, DistributedDataParallel) and not model._has_rebuilt_buckets:
         forget_forward(model)
 
 
 def broadcasts_buffers_next(model: nn.Module) -> bool:
-    """DDP copies rank 0's buffers at a forward pass only if the pass before it was synchronised."""
+    """Return whether DDP will broadcast rank 0's buffers at the next forward pass. It does after a synchronised one."""
     return isinstance(model, DistributedDataParallel) and model.require_forward_param_sync
 
 
 def set_broadcasts_buffers_next(model: nn.Module, value: bool) -> None:
+    """Set whether DDP will broadcast rank 0's buffers at the next forward pass."""
     if isinstance(model, DistributedDataParallel):
         model.require_forward_param_sync = value
 
 
 def norms(tensors: list[Tensor]) -> Tensor:
-    """As norm clipping computes them, but in float32 for half precision, which would overflow or round."""
-    widen = torch.float32 if tensors[0].dtype.itemsize < 4 else None
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=widen))
+    """Return each tensor's L2 norm as clipping computes it, but in float32 for types that would overflow or round."""
+    is_low_precision = tensors[0].dtype.itemsize < 4
+    dtype = torch.float32 if is_low_precision else None
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def saved_buffer_names(module: nn.Module) -> list[str]:
-    """The module's own buffers that a checkpoint holds."""
+    """Return the names of the module's own persistent buffers, which are those that a checkpoint holds."""
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
 def saved_buffers(owners: Mapping[nn.Module, str]) -> dict[str, Tensor]:
-    """By their full names, given each module's name."""
-    return {
-        f"{prefix}.{name}".lstrip("."): buffer
-        for module, prefix in owners.items()
-        for name in saved_buffer_names(module)
-        if (buffer := module._buffers[name]) is not None and not is_lazy(buffer)
-    }
+    """Return the persistent buffers of these modules by their full names. `owners` gives each module's name."""
+    buffers = {}
+    for module, prefix in owners.items():
+        for name in saved_buffer_names(module):
+            buffer = module._buffers[name]
+            if buffer is not None and not is_lazy(buffer):
+                full_name = f"{prefix}.{name}".lstrip(".")
+                buffers[full_name] = buffer
+    return buffers
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -132,63 +138,105 @@ def buffers_of(module: nn.Module) -> Mapping[str, Tensor | None]:
 
 
 def is_module_machinery(attribute: str) -> bool:
-    """Whether this is one of a module's tables of hooks, or its compiled code."""
+    """Return whether this attribute of a module is one of its tables of hooks, or its compiled code."""
     return attribute in _MODULE_MACHINERY
 
 
 def input_hooks(module: nn.Module) -> list[Any]:
+    """Return the module's forward pre-hooks."""
     return list(module._forward_pre_hooks.values())
 
 
 def is_in_backward() -> bool:
-    """Where a forward pass can only be activation checkpointing's recomputation."""
+    """Return whether a backward pass is running. A forward pass is then activation checkpointing's recomputation."""
     return torch._C._current_graph_task_id() != -1
 
 
 def outside_dispatch_modes() -> AbstractContextManager[Any]:
-    """For the guard's own work in a forward pass. Selective checkpointing would hand its results to the recompute."""
+    """Return a context that hides the guard's own operators in a forward pass from dispatch modes.
+
+    Selective checkpointing would otherwise save their results, and hand them to the recomputation.
+    """
     return _disable_current_modes()
 
 
 def unsynchronised_parameters(model: nn.Module) -> set[str]:
-    """Those that the model tells DDP to leave to each rank."""
+    """Return the names of the parameters and buffers that the model tells DDP to ignore."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
 
 
 def flash_attention_inputs(operator: str, args: Sequence[Any]) -> tuple[Tensor, Tensor] | None:
-    """Queries and keys as (row, position, head, width), if this is a forward operator of flash-attn 2.7 or later."""
+    """Return the queries and keys as (row, position, head, width), if this is flash-attn's forward operator.
+
+    flash-attn has such operators from version 2.7 on.
+    """
     if operator.startswith("_flash_attn_forward"):
         return args[0], args[1]
-    if operator.startswith("_flash_attn_varlen_forward"):  # all rows are joined, and args[5] is the longest
-        return args[0][None, : args[5]], args[1][None, : args[6]]
+    if operator.startswith("_flash_attn_varlen_forward"):
+        # All rows are concatenated here. Take as many positions as the longest has.
+        queries, keys, _, _, _, longest_query, longest_key = args[:7]
+        return queries[None, :longest_query], keys[None, :longest_key]
     return None
 
 
 def has_batch_norm(model: nn.Module) -> bool:
+    """Return whether the model has a batch norm layer of any kind."""
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
 def are_surely_finite(tensors: Sequence[Tensor]) -> bool:
-    """A few fused kernels clear a whole state. False may also mean that a norm overflowed."""
+    """Return True if a few fused kernels show that every value is finite.
+
+    False proves nothing: a norm may have overflowed, and float8 and meta tensors have no norm.
+    """
     groups = defaultdict(list)
-    for values in map(local_values, tensors):
+    for tensor in tensors:
+        values = local_values(tensor)
         if values.is_floating_point() or values.is_complex():
             groups[values.device, values.dtype].append(values)
-    return all(
-        dtype.itemsize > 1 and device.type != "meta" and norms(x).isfinite().all()
-        for (device, dtype), x in groups.items()
-    )
+
+    for (device, dtype), group in groups.items():
+        has_norm = dtype.itemsize > 1 and device.type != "meta"
+        if not has_norm or not norms(group).isfinite().all():
+            return False
+    return True
 
 
-def _describe(name: str, args: Any) -> str:
-    """The name, and the sizes where every rank must have the same. gloo aborts, and NCCL hangs, if they do not."""
-    objects = (x for x in args if isinstance(x, ScriptObject))
-    group = next((ProcessGroup.unbox(x) for x in objects if "ProcessGroup" in str(x._type())), None)
-    has_split_sizes = any(isinstance(x, list) and x and isinstance(x[0], int) for x in args)
-    is_of_all_ranks = group is not None and group.size() == get_world_size()
-    if has_split_sizes or not (is_of_all_ranks and name.strip("_").startswith(_EQUAL_SIZES)):
+def _describe_collective(name: str, args: Sequence[Any]) -> str:
+    """Return a collective's name, followed by its size if every rank must pass the same.
+
+    gloo aborts, and NCCL hangs, if such sizes differ.
+    """
+    group = _process_group_in(args)
+    spans_all_ranks = group is not None and group.size() == get_world_size()
+    has_split_sizes = any(_is_list_of_sizes(argument) for argument in args)
+    needs_equal_sizes = name.strip("_").startswith(_EQUAL_SIZE_COLLECTIVES) and not has_split_sizes
+    if not (spans_all_ranks and needs_equal_sizes):
         return name
-    return f"{name} {next((tensor.numel() for _, tensor in tensors_in(args)), 0)}"
+    sizes = (tensor.numel() for _, tensor in tensors_in(args))
+    return f"{name} {next(sizes, 0)}"
+
+
+def _process_group_in(args: Sequence[Any]) -> ProcessGroup | None:
+    """Return the process group among an operator's arguments, if there is one."""
+    for argument in args:
+        if isinstance(argument, ScriptObject) and "ProcessGroup" in str(argument._type()):
+            return ProcessGroup.unbox(argument)
+    return None
+
+
+def _is_list_of_sizes(argument: Any) -> bool:
+    return isinstance(argument, list) and len(argument) > 0 and isinstance(argument[0], int)
+
+
+def _written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
+    """Yield the tensors that an operator will write to, according to its schema."""
+    for index, parameter in enumerate(operator._schema.arguments):
+        if parameter.alias_info is None or not parameter.alias_info.is_write:
+            continue
+        argument = args[index] if index < len(args) else kwargs.get(parameter.name)
+        for _, tensor in tensors_in(argument):
+            yield tensor
 
 
 class OperatorHooks(TorchDispatchMode):
@@ -211,15 +259,13 @@ class OperatorHooks(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented  # DTensor and other wrappers come back here with their plain parts
+            return NotImplemented  # DTensor and other wrappers then dispatch again, with their plain tensors.
         kwargs = kwargs or {}
         if func.namespace in _COLLECTIVE_NAMESPACES and func._opname not in _NOT_COLLECTIVE:
-            self._before_collective(_describe(func._opname, args))
+            self._before_collective(_describe_collective(func._opname, args))
         if func._schema.is_mutable:
-            for index, parameter in enumerate(func._schema.arguments):
-                if parameter.alias_info is not None and parameter.alias_info.is_write:
-                    for _, tensor in tensors_in(args[index] if index < len(args) else kwargs.get(parameter.name)):
-                        self._before_write(tensor)
+            for tensor in _written_tensors(func, args, kwargs):
+                self._before_write(tensor)
         return func(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
-"""What the guard knows of Hugging Face models. They are recognised by their attributes."""
+"""Inspects Hugging Face models and their outputs by their attributes, without importing transformers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,46 +9,91 @@ from composer_lossguard.utils.tensors import is_plain
 
 
 def is_model_output(value: Any) -> bool:
+    """Return whether the value is a `transformers.ModelOutput`."""
     return isinstance(value, Mapping) and hasattr(value, "to_tuple")
 
 
 def shifts_labels(model: nn.Module) -> bool:
-    """Whether position 0 of the labels is never predicted, as in a causal language model."""
-    names = (type(module).__name__ for module in model.modules())
-    return getattr(model, "shift_labels", False) or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    """Return whether position 0 of the labels is never predicted, as in a causal language model."""
+    if getattr(model, "shift_labels", False):
+        return True
+    return any(type(module).__name__.endswith(("ForCausalLM", "LMHeadModel")) for module in model.modules())
 
 
 def logits_of(outputs: Any) -> Tensor | None:
-    """Per-token scores, from a model's output of any usual form."""
-    logits = outputs.get("logits") if isinstance(outputs, Mapping) else outputs
-    if type(outputs) in (tuple, list):
-        logits = next((x for x in outputs if isinstance(x, Tensor) and x.ndim > 1), None)
-    return logits.detach() if is_plain(logits) and logits.is_floating_point() and logits.ndim > 1 else None
+    """Return the detached logits from a model's output, which may be a mapping, a sequence or a tensor."""
+    if isinstance(outputs, Mapping):
+        logits = outputs.get("logits")
+    elif type(outputs) in (tuple, list):
+        logits = _first_matrix(outputs)
+    else:
+        logits = outputs
+    if is_plain(logits) and logits.is_floating_point() and logits.ndim > 1:
+        return logits.detach()
+    return None
+
+
+def _first_matrix(outputs: Sequence[Any]) -> Tensor | None:
+    """Return the first tensor with at least two dimensions. A scalar loss may come before the logits."""
+    for output in outputs:
+        if isinstance(output, Tensor) and output.ndim > 1:
+            return output
+    return None
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:
-    return any(getattr(vars(module).get("config"), "is_encoder_decoder", False) for module in model.modules())
+    """Return whether the config of any module says that it is an encoder-decoder."""
+    for module in model.modules():
+        config = vars(module).get("config")
+        if getattr(config, "is_encoder_decoder", False):
+            return True
+    return False
 
 
 def end_token_ids(model: nn.Module) -> list[int]:
-    """By the tokenizer and the configs. Generation stops at any of them."""
-    configs = (vars(module).get(name) for module in model.modules() for name in ("config", "generation_config"))
-    found = (getattr(source, "eos_token_id", None) for source in (getattr(model, "tokenizer", None), *configs))
-    return sorted({x for ids in found for x in (ids if isinstance(ids, list) else [ids]) if isinstance(x, int)})
+    """Return every `eos_token_id` of the tokenizer and the configs. Generation stops at any of them."""
+    sources = [getattr(model, "tokenizer", None)]
+    for module in model.modules():
+        sources.append(vars(module).get("config"))
+        sources.append(vars(module).get("generation_config"))
+
+    candidates: list[Any] = []
+    for source in sources:
+        setting = getattr(source, "eos_token_id", None)
+        if isinstance(setting, list):
+            candidates.extend(setting)
+        else:
+            candidates.append(setting)
+    return sorted({token for token in candidates if isinstance(token, int)})
 
 
 def untied_heads(model: nn.Module) -> list[str]:
-    """The output layers that should share the embedding's weight and do not, where either is trained."""
+    """Return the names of the output layers that should share the embedding's weight and do not."""
     names = {module: name for name, module in model.named_modules()}
     untied = set()
-    owner: Any
-    for owner in model.modules():
-        config = vars(owner).get("config")
-        if not (getattr(config, "tie_word_embeddings", False) and getattr(type(owner), "_tied_weights_keys", None)):
-            continue
-        head = owner.get_output_embeddings()
-        own, shared = (getattr(x, "weight", None) for x in (head, head is not None and owner.get_input_embeddings()))
-        is_apart = own is not None and shared is not None and own is not shared and own.shape == shared.shape
-        if is_apart and head in names and any(getattr(x, "requires_grad", False) for x in (own, shared)):
+    for module in model.modules():
+        head = _untied_head(module)
+        if head is not None and head in names:
             untied.add(names[head])
     return sorted(untied)
+
+
+def _untied_head(model: Any) -> nn.Module | None:
+    """Return the output layer of a model whose config ties its weights, if they are separate and either is trained."""
+    config = vars(model).get("config")
+    should_be_tied = getattr(config, "tie_word_embeddings", False) and getattr(type(model), "_tied_weights_keys", None)
+    if not should_be_tied:
+        return None
+    head = model.get_output_embeddings()
+    if head is None:
+        return None
+
+    head_weight = getattr(head, "weight", None)
+    embedding_weight = getattr(model.get_input_embeddings(), "weight", None)
+    if head_weight is None or embedding_weight is None:
+        return None
+    is_separate = head_weight is not embedding_weight and head_weight.shape == embedding_weight.shape
+    is_trained = getattr(head_weight, "requires_grad", False) or getattr(embedding_weight, "requires_grad", False)
+    if is_separate and is_trained:
+        return head
+    return None
