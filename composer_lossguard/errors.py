@@ -10,7 +10,7 @@ class OptionError(LossGuardError, ValueError):
 
 
 class SetupError(LossGuardError):
-    """The run combines things that the promises cannot be kept for."""
+    """The run has a combination of options, callbacks or library versions that cannot be guarded."""
 
 
 class LossError(LossGuardError):

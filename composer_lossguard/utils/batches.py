@@ -1,4 +1,4 @@
-"""Rows of a batch, whatever its containers."""
+"""Reads, selects and copies the rows of a batch, which may be a tensor or nested mappings, lists and tuples."""
 
 import copy
 import zlib
@@ -8,76 +8,136 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from composer_lossguard.utils.tensors import is_plain, tensors_in
+from composer_lossguard.utils.tensors import is_plain, sampling_stride, tensors_in
 
-# Batches with less than this are alike by chance.
-_LEAST_BYTES = 32
-_FLOATS_A_ROW = 1024
+# Smaller batches can be equal by chance.
+_MIN_CHECKSUM_BYTES = 32
+_CHECKSUM_FLOATS_PER_ROW = 1024
 
 
 def with_values(batch: Mapping[str, Any], changed: Mapping[str, Any]) -> Any:
-    """A shallow copy of the same type. The dataset's own batch is never written to."""
-    new: Any = copy.copy(batch) if hasattr(batch, "update") else dict(batch)
+    """Return a shallow copy of the batch with these values changed. It keeps its type, if that type is mutable."""
+    new: Any
+    if hasattr(batch, "update"):
+        new = copy.copy(batch)
+    else:
+        new = dict(batch)
     new.update(changed)
     return new
 
 
 def token_ids(batch: Any, key: str = "input_ids") -> Tensor | None:
-    """The batch's rows of whole numbers under that key, if it has them."""
-    ids = batch.get(key) if isinstance(batch, Mapping) else None
-    return ids if is_plain(ids) and ids.ndim == 2 and not ids.is_floating_point() else None
+    """Return the batch's value under `key` if it is a matrix of whole numbers, and otherwise None."""
+    if not isinstance(batch, Mapping):
+        return None
+    ids = batch.get(key)
+    if is_plain(ids) and ids.ndim == 2 and not ids.is_floating_point():
+        return ids
+    return None
 
 
 def row_count(batch: Any) -> int:
+    """Return the length of the batch's token ids, or else of its first tensor that is not a scalar."""
     ids = token_ids(batch)
-    return len(ids) if ids is not None else next((len(x) for _, x in tensors_in(batch) if x.ndim), 0)
+    if ids is not None:
+        return len(ids)
+    for _, tensor in tensors_in(batch):
+        if tensor.ndim > 0:
+            return len(tensor)
+    return 0
 
 
 def map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to each tensor, and to each list that a mapping holds, as Composer does to split a batch."""
+    """Return a batch of the same structure, with `change` applied to each column.
+
+    A column is a tensor, or a list or tuple inside the batch. Those are what Composer slices to split a batch.
+    """
     if isinstance(batch, Tensor):
         return change(batch)
     if isinstance(batch, Mapping):
-        changed = {k: change(x) if isinstance(x, list | tuple) else map_columns(x, change) for k, x in batch.items()}
+        changed = {key: _map_member(member, change) for key, member in batch.items()}
         return with_values(batch, changed)
     if type(batch) in (list, tuple):
-        return type(batch)(change(x) if isinstance(x, list | tuple) else map_columns(x, change) for x in batch)
+        return type(batch)(_map_member(member, change) for member in batch)
     return batch
 
 
+def _map_member(member: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to a list or tuple as a whole, and to the columns of anything else."""
+    if isinstance(member, list | tuple):
+        return change(member)
+    return map_columns(member, change)
+
+
 def has_rows(batch: Any) -> bool:
-    """Whether every column has one entry per row. The images of a multimodal batch, for one, may not."""
+    """Return whether every column has one entry per row. The images of a multimodal batch, for one, may not."""
     columns: list[Any] = []
     map_columns(batch, columns.append)
-    lengths = {len(x) if not isinstance(x, Tensor) or (is_plain(x) and x.ndim) else -1 for x in columns}
+    lengths = set()
+    for column in columns:
+        if isinstance(column, Tensor) and not _is_sliceable(column):
+            return False
+        lengths.add(len(column))
     return lengths == {row_count(batch)}
 
 
+def _is_sliceable(tensor: Tensor) -> bool:
+    return is_plain(tensor) and tensor.ndim > 0
+
+
 def take_rows(batch: Any, rows: Sequence[int]) -> Any:
-    return map_columns(batch, lambda x: x[list(rows)] if isinstance(x, Tensor) else [x[row] for row in rows])
+    """Return a batch of only these rows, in this order."""
+
+    def take(column: Any) -> Any:
+        if isinstance(column, Tensor):
+            return column[list(rows)]
+        return [column[row] for row in rows]
+
+    return map_columns(batch, take)
 
 
 def copy_to_host(batch: Any) -> Any:
-    return map_columns(batch, lambda x: x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else copy.deepcopy(x))
+    """Return a copy of the batch's columns in CPU memory, outside autograd."""
+    return map_columns(batch, _copy_column_to_cpu)
+
+
+def _copy_column_to_cpu(column: Any) -> Any:
+    if isinstance(column, Tensor):
+        return column.detach().to("cpu", copy=True)
+    return copy.deepcopy(column)
 
 
 def checksum(batch: Any) -> int:
-    """The sum of its rows' checksums, however they are dealt to the ranks. 0 if it cannot be read cheaply."""
+    """Return the sum of the rows' checksums, or 0 if the batch is tiny or reading it would need a host sync.
+
+    Summed over the ranks, it does not depend on which rank got which row.
+    """
     rows = row_count(batch)
-    columns = [x for _, x in tensors_in(batch) if is_plain(x) and x.ndim and len(x) == rows and x.numel()]
-    if not all(x.is_cpu for x in columns) or sum(x.nbytes for x in columns) < _LEAST_BYTES:
+    columns = []
+    size = 0
+    for _, tensor in tensors_in(batch):
+        if _is_sliceable(tensor) and len(tensor) == rows and tensor.numel() > 0:
+            if not tensor.is_cpu:
+                return 0
+            columns.append(tensor)
+            size += tensor.nbytes
+    if size < _MIN_CHECKSUM_BYTES:
         return 0
-    sums = [0] * rows
+
+    row_checksums = [0] * rows
     for column in columns:
         values = column.detach().reshape(rows, -1)
-        if values.is_floating_point():  # images are large, and differ all over
-            values = values[:, :: -(-values.shape[1] // _FLOATS_A_ROW) | 1].float()
-        sums = list(map(zlib.crc32, np.ascontiguousarray(values.numpy()), sums))
-    return sum(sums)
+        if values.is_floating_point():  # Images are large and differ all over, so a sample will do.
+            stride = sampling_stride(values.shape[1], _CHECKSUM_FLOATS_PER_ROW)
+            values = values[:, ::stride].float()
+        array = np.ascontiguousarray(values.numpy())
+        # Each row's checksum goes on from its value for the columns before.
+        row_checksums = list(map(zlib.crc32, array, row_checksums))
+    return sum(row_checksums)
 
 
 def deep_copy(batch: Any) -> Any:
-    """`copy.deepcopy`, which is slow for tensors, with a short cut for the usual dict of them."""
-    if type(batch) is dict and all(is_plain(x) and not x.requires_grad for x in batch.values()):
-        return {key: x.clone() for key, x in batch.items()}
+    """Return a deep copy of the batch. The usual dict of tensors is cloned, since `copy.deepcopy` is slow for it."""
+    if type(batch) is dict and all(is_plain(value) and not value.requires_grad for value in batch.values()):
+        return {key: tensor.clone() for key, tensor in batch.items()}
     return copy.deepcopy(batch)

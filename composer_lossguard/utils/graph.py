@@ -1,4 +1,4 @@
-"""Walking and extending the autograd graph."""
+"""Walks and extends the autograd graph."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -7,24 +7,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+_SUBTRACTIONS = ("SubBackward", "RsubBackward", "NegBackward")
+
 
 def nodes(tensors: Iterable[Tensor], is_known: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
-    """Each autograd node behind the tensors, once, without passing through the known ones."""
+    """Yield each autograd node that the tensors depend on, once. The walk stops before a node that `is_known`."""
     pending = [tensor.grad_fn for tensor in tensors]
     visited = set()
     while pending:
         node = pending.pop()
-        if node is not None and node not in visited and not is_known(node):
-            visited.add(node)
-            yield node
-            pending.extend(parent for parent, _ in node.next_functions)
+        if node is None or node in visited or is_known(node):
+            continue
+        visited.add(node)
+        yield node
+        for parent, _ in node.next_functions:
+            pending.append(parent)
 
 
 def leaves(tensors: Iterable[Tensor]) -> set[Tensor]:
-    """The tensors in which a backward pass from these would leave a gradient."""
+    """Return the tensors in which a backward pass from these would leave a gradient."""
     tensors = list(tensors)
-    own = {tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad}
-    return own | {node.variable for node in nodes(tensors) if hasattr(node, "variable")}
+    found = {tensor for tensor in tensors if tensor.is_leaf and tensor.requires_grad}
+    for node in nodes(tensors):
+        if hasattr(node, "variable"):  # Only the node that accumulates a leaf's gradient has one.
+            found.add(node.variable)
+    return found
 
 
 Edge = tuple[Any, int]
@@ -36,9 +43,11 @@ class Use(NamedTuple):
 
     edge: Edge
     is_subtracted: bool
+    """Whether the path goes through a subtraction or a negation."""
 
 
 def edges_of(tensors: Iterable[Tensor]) -> set[Edge]:
+    """Return the places in the graph of those tensors that have one."""
     return {(tensor.grad_fn, tensor.output_nr) for tensor in tensors if tensor.grad_fn is not None}
 
 
@@ -54,8 +63,9 @@ def find_uses(results: Iterable[Tensor], ends: Container[Edge]) -> list[Use]:
             uses.append(use)
         elif node is not None and visits[node] < 2:
             visits[node] += 1
-            subtracts = node.name().startswith(("SubBackward", "RsubBackward", "NegBackward"))
-            pending.extend(Use(edge, use.is_subtracted or subtracts) for edge in node.next_functions)
+            is_subtracted = use.is_subtracted or node.name().startswith(_SUBTRACTIONS)
+            for edge in node.next_functions:
+                pending.append(Use(edge, is_subtracted))
     return uses
 
 
@@ -69,9 +79,12 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, ...]:
-        return *gradient, *map(torch.zeros_like, ctx.anchors)
+        zeros = [torch.zeros_like(anchor) for anchor in ctx.anchors]
+        return *gradient, *zeros
 
 
 def attach(value: Tensor, anchors: Sequence[Tensor]) -> Tensor:
-    """`value`, with a backward pass that also sends exact zeros to the anchors, whatever they hold."""
-    return _Attach.apply(value, *anchors) if anchors else value
+    """Return `value` with a backward pass that also sends exact zeros to the anchors, even if they hold NaN."""
+    if not anchors:
+        return value
+    return _Attach.apply(value, *anchors)

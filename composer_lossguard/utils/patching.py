@@ -1,4 +1,4 @@
-"""Temporary changes to one object. Classes and modules are never patched."""
+"""Makes temporary changes to single objects. Classes and modules are never patched."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,10 @@ from torch.utils.hooks import RemovableHandle
 
 
 class Patches(ExitStack):
-    """Changes that `close()` takes back, newest first. It can be filled again afterwards."""
+    """Collects changes, and undoes them on `close()`, newest first. It can be used again afterwards."""
 
     def set(self, target: object, name: str, value: Any) -> None:
+        """Set an attribute in the instance's own dict, bypassing any `__setattr__` such as a module's."""
         attributes = vars(target)
         if name in attributes:
             self.callback(attributes.__setitem__, name, attributes[name])
@@ -21,14 +22,16 @@ class Patches(ExitStack):
 
     def wrap(self, target: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Route calls of a method through `wrapper`, which gets the original as its first argument."""
-        self.set(target, name, functools.partial(wrapper, getattr(target, name)))
+        original = getattr(target, name)
+        self.set(target, name, functools.partial(wrapper, original))
 
     def hook(self, handle: RemovableHandle) -> None:
+        """Remove a registered torch hook on `close()`."""
         self.callback(handle.remove)
 
 
 def absent(*needed: tuple[Any, str]) -> list[str]:
-    """Those of the (module or class, attribute) pairs that do not exist."""
+    """Return the dotted name of each (module or class, attribute) pair that does not exist."""
     return [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]
 
 

@@ -1,5 +1,6 @@
 """Small tensor helpers that the checks and the recovery share."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeGuard
@@ -10,27 +11,39 @@ from torch.nn.parameter import is_lazy
 
 try:
     from torch.distributed.tensor import DTensor
-except ImportError:  # before torch 2.5, where only `loss_sanitizer` runs
+except ImportError:  # It was private before torch 2.5, where only `loss_sanitizer` runs.
     from torch.distributed._tensor import DTensor
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor in nested mappings, lists and tuples, with its dotted path."""
+    """Yield every tensor in nested mappings, lists and tuples, after its dotted path."""
     if isinstance(value, Tensor):
         yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors_in(item, f"{path}.{key}" if path else str(key))
+        return
+
+    members: Iterable[tuple[Any, Any]]
+    if isinstance(value, Mapping):
+        members = value.items()
+    elif isinstance(value, list | tuple):
+        members = enumerate(value)
+    else:
+        return
+    for key, member in members:
+        member_path = f"{path}.{key}" if path else str(key)
+        yield from tensors_in(member, member_path)
 
 
 def local_part(tensor: Tensor) -> Tensor:
-    """What this rank holds of a tensor, in the tensor's own layout and outside autograd."""
+    """Return this rank's part of a tensor, detached and in the tensor's own layout."""
     tensor = tensor.detach()
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        return tensor.to_local()
+    return tensor
 
 
 def local_values(tensor: Tensor) -> Tensor:
-    """The dense values that this rank holds, outside autograd. Dense tensors are not copied."""
+    """Return the values that this rank holds, as a detached dense tensor. A dense tensor is not copied."""
+    # The usual case comes first, since this runs for many tensors in every step.
     if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
         return tensor.detach()
     if is_lazy(tensor):
@@ -38,64 +51,100 @@ def local_values(tensor: Tensor) -> Tensor:
     tensor = local_part(tensor)
     if tensor.is_sparse:
         tensor = tensor.coalesce()
-    return tensor.values() if tensor.is_nested or tensor.layout != torch.strided else tensor
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return tensor.values()
+    return tensor
 
 
 def is_plain(value: Any) -> TypeGuard[Tensor]:
-    """A dense tensor of no subclass."""
+    """Return whether the value is a dense tensor, and not of a subclass."""
     return type(value) is Tensor and value.layout == torch.strided and not value.is_nested
 
 
 def numpy_if_on_cpu(tensor: Tensor) -> Any:
-    """On a batch's few values numpy is several times quicker than torch, and reading its result is no sync."""
-    return tensor.numpy() if tensor.is_cpu else tensor
+    """Return a CPU tensor as a numpy array, and any other as it is. On few values numpy is several times quicker."""
+    if tensor.is_cpu:
+        return tensor.numpy()
+    return tensor
 
 
 def bounds(tensors: Sequence[Tensor]) -> list[tuple[float, float]]:
-    """Least and greatest value of each tensor; both NaN if it holds one. One host sync per device and dtype."""
-    groups = defaultdict(list)
-    for index, tensor in enumerate(map(local_values, tensors)):
-        if tensor.is_complex():
-            tensor = torch.view_as_real(tensor)
-        if tensor.is_floating_point() and tensor.numel() and not tensor.is_meta:
-            if tensor.element_size() == 1:  # float8 has no reductions
-                tensor = tensor.float()
-            groups[tensor.device, tensor.dtype].append((index, torch.stack(tensor.aminmax())))
+    """Return each tensor's least and greatest value, with one host sync for each device and dtype.
+
+    Both are NaN if the tensor holds a NaN, and both are 0 if it holds no floating-point values.
+    """
+    groups: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for index, tensor in enumerate(tensors):
+        values = local_values(tensor)
+        if values.is_complex():
+            values = torch.view_as_real(values)
+        if not values.is_floating_point() or values.numel() == 0 or values.is_meta:
+            continue
+        if values.element_size() == 1:  # float8 has no reductions.
+            values = values.float()
+        groups[values.device, values.dtype][index] = torch.stack(values.aminmax())
+
     found = [(0.0, 0.0)] * len(tensors)
     for group in groups.values():
-        for (index, _), (low, high) in zip(group, torch.stack([pair for _, pair in group]).tolist(), strict=True):
+        pairs = torch.stack(list(group.values())).tolist()
+        for index, (low, high) in zip(group, pairs, strict=True):
             found[index] = (low, high)
     return found
 
 
 def nonfinite_kind(low: float, high: float) -> str | None:
-    """`nan`, `inf` or `-inf` for a tensor with these bounds, or None if it is finite."""
-    if low != low or high != high:
+    """Return `nan`, `inf` or `-inf` for a tensor with these bounds, or None if it is finite."""
+    if math.isnan(low) or math.isnan(high):
         return "nan"
-    return "inf" if high == torch.inf else "-inf" if low == -torch.inf else None
+    if high == math.inf:
+        return "inf"
+    if low == -math.inf:
+        return "-inf"
+    return None
 
 
 def nonfinite(named: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:
-    """Name and kind of each tensor that is not finite."""
-    kinds = (nonfinite_kind(*pair) for pair in bounds([tensor for _, tensor in named]))
-    return [(name, kind) for (name, _), kind in zip(named, kinds, strict=True) if kind]
+    """Return the name of each tensor that is not finite, with its `nonfinite_kind`."""
+    all_bounds = bounds([tensor for _, tensor in named])
+    found = []
+    for (name, _), (low, high) in zip(named, all_bounds, strict=True):
+        kind = nonfinite_kind(low, high)
+        if kind is not None:
+            found.append((name, kind))
+    return found
+
+
+def sampling_stride(length: int, count: int) -> int:
+    """Return a stride that picks at most `count` of `length` values.
+
+    It is odd, so that it does not keep landing in the same columns of a matrix.
+    """
+    stride = math.ceil(length / count)
+    if stride % 2 == 0:
+        stride += 1
+    return stride
 
 
 def sample(values: Tensor, count: int) -> Tensor:
-    """A float32 copy of at most `count` values, evenly spread and the same ones each time."""
-    flat = values.reshape(-1) if values.is_contiguous() else values[(0,) * (values.ndim - 1)]
-    # An odd stride does not fall into step with the width of a matrix.
-    return flat[:: -(-len(flat) // count) | 1].real.to(torch.float32, copy=True)
+    """Return a float32 copy of at most `count` values, evenly spread and the same ones each time."""
+    if values.is_contiguous():
+        flat = values.reshape(-1)
+    else:  # Flattening it would copy all of it.
+        first_row = (0,) * (values.ndim - 1)
+        flat = values[first_row]
+    stride = sampling_stride(len(flat), count)
+    return flat[::stride].real.to(torch.float32, copy=True)
 
 
 def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    """Multiply each parameter's gradient in place."""
     for parameter in parameters:
         if parameter.grad is not None:
             parameter.grad.mul_(factor)
 
 
 def is_expanded(tensor: Tensor) -> bool:
-    """Such a view cannot be written to."""
-    return is_plain(tensor) and any(
-        not step and size > 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True)
-    )
+    """Return whether the tensor is a view that repeats its values, as `expand` makes. It cannot be written to."""
+    if not is_plain(tensor):
+        return False
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

@@ -1,4 +1,4 @@
-"""Text from users, and lines for the person who watches the run."""
+"""Decodes and escapes text from users, and words and prints messages."""
 
 import json
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 log = logging.getLogger("composer_lossguard")
 
+# The Unicode categories of control and format characters, surrogates, and line and paragraph separators.
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 
 
@@ -16,32 +17,49 @@ def printable(text: str, limit: int | None = None) -> str:
         text = text[: limit - 3] + "..."
     if text.isprintable():
         return text
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char for char in text)
+    return "".join(map(_escape, text))
+
+
+def _escape(character: str) -> str:
+    """Return an unprintable character as Python's escape sequence for it, and any other as it is."""
+    if unicodedata.category(character) in _UNPRINTABLE:
+        return ascii(character).strip("'")
+    return character
 
 
 def say(text: str) -> None:
+    """Log a line for the person who watches the run."""
     log.warning("lossguard: %s", printable(text))
 
 
 def listed(items: Sequence[object], shown: int = 4) -> str:
     """Join the first few items, and count the rest."""
-    head = items[:shown]
-    rest = len(items) - len(head)
-    return ", ".join(map(str, head)) + (f" and {rest} more" if rest > 0 else "")
+    text = ", ".join(map(str, items[:shown]))
+    if len(items) > shown:
+        text += f" and {len(items) - shown} more"
+    return text
 
 
 def named_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {listed(ranks)}"
+    """Return a phrase such as "rank 3" or "ranks 0, 1"."""
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {listed(ranks)}"
 
 
 def decode(content: bytes) -> str:
-    """UTF-8, or the UTF-16 that Windows' tools write. It drops what a crash or an old editor leaves at the end."""
-    return content.decode(json.detect_encoding(content), errors="replace").replace("\ufeff", "").rstrip("\0\x1a")
+    """Decode a file as UTF-8, or as the UTF-16 that Windows' tools write."""
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    text = text.replace("\ufeff", "")  # Byte order marks.
+    return text.rstrip("\0\x1a")  # A crash can leave zeros at the end, and an old editor Ctrl-Z.
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a phrase such as "1 step" or "1,200 steps"."""
+    if count != 1:
+        noun += "s"
+    return f"{count:,} {noun}"
 
 
 def one_line(error: object, limit: int | None = None) -> str:
+    """Return an error's message on one line, cut to `limit` characters."""
     return " ".join(str(error).split())[:limit]
