@@ -14,70 +14,117 @@ from composer_lossguard.errors import OptionError
 from composer_lossguard.utils.text import printable
 
 # YAML's spellings, which reach here as strings when they are quoted or given on the command line.
-_SPELLINGS = {"yes": "on", "true": "on", "no": "off", "false": "off", ".inf": "inf"}
-_SPELLINGS |= dict.fromkeys(["", "none", "~"], "null")
+_SPELLINGS = {
+    "yes": "on",
+    "true": "on",
+    "no": "off",
+    "false": "off",
+    ".inf": "inf",
+    "": "null",
+    "none": "null",
+    "~": "null",
+}
+# Among names that are about as close to a misspelt one, this favours those of the same section.
+_SAME_SECTION_BONUS = 0.15
 
 
 def word(value: Any) -> str:
-    """In lower case, and with one spelling each for `on`, `off`, `null` and `inf`."""
+    """Return a value as text in lower case, with one spelling each for `on`, `off`, `null` and `inf`."""
     text = str(value).strip().lower()
     return _SPELLINGS.get(text, text)
 
 
-def _reader(accepts: str, read: Callable[[Any], Any], words: Mapping[str, Any] | None = None) -> BeforeValidator:
-    """A key of `words` stands for its value. `read` takes anything else, and gives None for what it does not accept."""
+def _validator(
+    accepts: str, read: Callable[[Any], Any] | None = None, words: Mapping[str, Any] | None = None
+) -> BeforeValidator:
+    """Build the validator of one kind of option.
+
+    Args:
+        accepts: What the option accepts, as its error message says it.
+        read: Converts a value that is not among `words`. To refuse it, it returns None or raises a ValueError.
+        words: The words that the option accepts, each with the value that it stands for.
+    """
 
     def parse(value: Any) -> Any:
         if words and word(value) in words:
             return words[word(value)]
-        with suppress(ValueError):
-            if (result := read(value)) is not None:
-                return result
-        raise ValueError(accepts)
+        result = None
+        if read is not None:
+            with suppress(ValueError):
+                result = read(value)
+        if result is None:
+            raise ValueError(accepts)
+        return result
 
     return BeforeValidator(parse)
 
 
 def choice(*names: str, **synonyms: str) -> BeforeValidator:
-    return _reader("one of " + ", ".join(names), lambda _: None, {name: name for name in names} | synonyms)
+    """Accept one of the names, or a synonym for one."""
+    words = {name: name for name in names}
+    words.update(synonyms)
+    return _validator("one of " + ", ".join(names), words=words)
 
 
 def number(
     accepts: str, is_valid: Callable[[float], bool], words: Mapping[str, Any] | None = None, unit: str = ""
 ) -> BeforeValidator:
+    """Accept a number or a percentage for which `is_valid` holds. `unit` is a pattern for a suffix that it may have."""
+
     def read(value: Any) -> float | None:
         digits = re.sub(rf"\s*({unit})$", "", word(value))
-        parsed = float(digits[:-1]) / 100 if digits.endswith("%") else float(digits)
-        return None if math.isnan(parsed) or not is_valid(parsed) else int(parsed) if parsed.is_integer() else parsed
+        if digits.endswith("%"):
+            parsed = float(digits.removesuffix("%")) / 100
+        else:
+            parsed = float(digits)
+        if math.isnan(parsed) or not is_valid(parsed):
+            return None
+        if parsed.is_integer():
+            return int(parsed)
+        return parsed
 
-    return _reader(accepts, read, words)
+    return _validator(accepts, read, words)
+
+
+def _is_whole_from(minimum: int) -> Callable[[float], bool]:
+    return lambda value: value.is_integer() and value >= minimum
 
 
 def whole(minimum: int, also: str = "", words: Mapping[str, Any] | None = None) -> BeforeValidator:
-    return number(f"a whole number from {minimum} up{also}", lambda x: x.is_integer() and x >= minimum, words)
+    """Accept a whole number from `minimum` up. `also` is added to the error message, to mention the `words`."""
+    return number(f"a whole number from {minimum} up{also}", _is_whole_from(minimum), words)
 
 
 def batches(minimum: int, words: Mapping[str, Any] | None = None) -> BeforeValidator:
+    """Accept a count of batches, such as `100`, `100ba` or `100 steps`."""
     accepts = f"a count of batches from {minimum} up, such as {max(minimum, 100)}ba"
-    return number(accepts, lambda x: x.is_integer() and x >= minimum, words, unit="ba|batch|batches|steps?")
+    return number(accepts, _is_whole_from(minimum), words, unit="ba|batch|batches|steps?")
 
 
 def text(accepts: str, pattern: str) -> BeforeValidator:
-    def read(value: Any) -> str | None:
-        is_valid = isinstance(value, str | os.PathLike) and re.fullmatch(pattern, str(value).strip())
-        return str(value).strip() if is_valid else None
+    """Accept a string or a path that matches the pattern. `off` and `null` stand for None."""
 
-    return _reader(accepts, read, {"off": None, "null": None})
+    def read(value: Any) -> str | None:
+        if not isinstance(value, str | os.PathLike):
+            return None
+        stripped = str(value).strip()
+        if not re.fullmatch(pattern, stripped):
+            return None
+        return stripped
+
+    return _validator(accepts, read, {"off": None, "null": None})
 
 
 def _read_names(value: Any) -> list[str] | None:
+    """Read a list of names, or a string that has commas between them."""
     items = value.split(",") if isinstance(value, str) else value
-    is_valid = isinstance(items, Sequence) and all(isinstance(item, str) for item in items)
-    return [item.strip() for item in items if item.strip()] if is_valid else None
+    if not isinstance(items, Sequence) or not all(isinstance(item, str) for item in items):
+        return None
+    return [item.strip() for item in items if item.strip()]
 
 
-names = _reader("a list of names", _read_names)
-flag = _reader("true or false", lambda _: None, {"on": True, "1": True, "off": False, "0": False})
+names = _validator("a list of names", _read_names)
+flag = _validator("true or false", words={"on": True, "1": True, "off": False, "0": False})
 
 
 class Section(BaseModel):
@@ -87,65 +134,67 @@ class Section(BaseModel):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        """What a single word in place of the section stands for."""
+        """Return the options that a single word, given in place of the section, stands for."""
         return value
 
     @classmethod
     def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Values that stand in for the defaults, as a preset's do."""
+        """Return the values that replace the defaults, as a preset's do. The user's own values override them."""
         return {}
 
     @model_validator(mode="before")
     @classmethod
     def _read(cls, value: Any) -> Any:
+        """Merge the user's values over the preset's, before pydantic validates them."""
         given = cls.as_mapping(value)
         for key, preset in cls.beneath(given).items():
-            if inner := subsection(cls.model_fields[key].annotation):
-                with suppress(ValueError):  # the section itself reports it, under its own name
-                    given[key] = {**preset, **inner.as_mapping(given.get(key))}
-            else:
+            inner = subsection(cls.model_fields[key].annotation)
+            if inner is None:
                 given.setdefault(key, preset)
+            else:
+                with suppress(ValueError):  # The inner section raises it again, under its own name.
+                    given[key] = {**preset, **inner.as_mapping(given.get(key))}
         return given
 
     @classmethod
     def as_mapping(cls, value: Any) -> dict[str, Any]:
+        """Return what the user gave for this section as a dict, without the options that were left empty."""
         if isinstance(value, bool | str):
             value = cls.shorthand(value)
         if value is None:
             return {}
         if not isinstance(value, Mapping):
             raise ValueError("a section with the keys " + ", ".join(cls.model_fields))
-        return {str(key): item for key, item in value.items() if item is not None or key not in cls.model_fields}
+        given = {}
+        for key, item in value.items():
+            is_unknown = key not in cls.model_fields  # It is kept even if empty, so that it is reported.
+            if item is not None or is_unknown:
+                given[str(key)] = item
+        return given
 
 
 SectionT = TypeVar("SectionT", bound=Section)
 
 
 def subsection(annotation: Any) -> type[Section] | None:
-    """The section that a field holds, alone or in a list."""
-    candidates = (annotation, *get_args(annotation))
-    return next((c for c in candidates if type(c) is type(Section) and issubclass(c, Section)), None)
+    """Return the section class in a field's annotation, alone or in a list, or None for a plain option."""
+    for candidate in (annotation, *get_args(annotation)):
+        # On Python 3.10, `list[int]` passes for a class, and `issubclass` then raises.
+        is_model_class = type(candidate) is type(Section)
+        if is_model_class and issubclass(candidate, Section):
+            return candidate
+    return None
 
 
 def option_paths(section: type[Section], prefix: str = "") -> list[str]:
+    """Return the dotted path of every option and inner section."""
     paths = []
     for name, field in section.model_fields.items():
         paths.append(prefix + name)
-        if inner := subsection(field.annotation):
+        inner = subsection(field.annotation)
+        if inner is not None:
             paths += option_paths(inner, f"{prefix}{name}.")
     return paths
-
-
-def _nearest(section: type[Section], location: tuple[Any, ...]) -> str:
-    *parents, key = (part for part in location if isinstance(part, str))
-    prefix = "".join(f"{parent}." for parent in parents)
-
-    def likeness(path: str) -> float:
-        ratio = max(difflib.SequenceMatcher(None, key.lower(), x).ratio() for x in (path, path.rpartition(".")[2]))
-        is_sibling = path.startswith(prefix) and "." not in path[len(prefix) :]
-        return ratio + 0.15 * is_sibling
-
-    return max(option_paths(section), key=likeness)
 
 
 def parse_options(section: type[SectionT], owner: str, given: Mapping[str, Any]) -> SectionT:
@@ -153,16 +202,42 @@ def parse_options(section: type[SectionT], owner: str, given: Mapping[str, Any])
     try:
         return section.model_validate(given)
     except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                problems.append(f"unknown option '{key}'; the nearest is '{_nearest(section, problem['loc'])}'")
-            elif problem["type"] == "missing":
-                problems.append(f"'{key}' is required")
-            else:
-                accepts = problem.get("ctx", {}).get("error") or f"no such value ({problem['msg']})"
-                # A URL that was written in place of its variable's name is a secret.
-                got = "something else" if key.startswith("alerts") else printable(repr(problem["input"]), 80)
-                problems.append(f"'{key}' accepts {accepts}, but got {got}")
-        raise OptionError(printable(f"{owner}: " + "; ".join(problems))) from None
+        problems = [_describe_problem(section, problem) for problem in error.errors()]
+        message = f"{owner}: " + "; ".join(problems)
+        raise OptionError(printable(message)) from None
+
+
+def _describe_problem(section: type[Section], problem: Mapping[str, Any]) -> str:
+    """Put one of pydantic's errors into words."""
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return f"unknown option '{key}'; the nearest is '{_nearest_option(section, problem['loc'])}'"
+    if problem["type"] == "missing":
+        return f"'{key}' is required"
+
+    accepts = problem.get("ctx", {}).get("error")
+    if not accepts:
+        accepts = f"no such value ({problem['msg']})"
+    if key.startswith("alerts"):  # A URL that was written in place of its variable's name is a secret.
+        got = "something else"
+    else:
+        got = printable(repr(problem["input"]), 80)
+    return f"'{key}' accepts {accepts}, but got {got}"
+
+
+def _nearest_option(section: type[Section], location: tuple[Any, ...]) -> str:
+    """Return the path of the option whose name is closest to the unknown one at pydantic's `location`."""
+    keys = [part for part in location if isinstance(part, str)]  # The other parts are indices in lists.
+    unknown = keys[-1].lower()
+    prefix = "".join(f"{parent}." for parent in keys[:-1])
+
+    def likeness(path: str) -> float:
+        _, _, name = path.rpartition(".")
+        like_path = difflib.SequenceMatcher(None, unknown, path).ratio()
+        like_name = difflib.SequenceMatcher(None, unknown, name).ratio()
+        score = max(like_path, like_name)
+        if path == prefix + name:
+            score += _SAME_SECTION_BONUS
+        return score
+
+    return max(option_paths(section), key=likeness)
