@@ -14,12 +14,18 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.tensors import numpy_if_on_cpu
 
-_COUNTED = ("labels", "as_input", "as_next_input", "on_padding", "endings", "labelled_endings")
-_ENOUGH_LABELS, _PADDING_SHARE = 32, 0.02
+_COUNT_NAMES = ("labels", "as_input", "as_next_input", "on_padding", "endings", "labelled_endings")
+# Fewer labels than this prove nothing.
+_MIN_LABELS = 32
+# Labels are shifted already if more than the first share equal the next input, and less than the second their own.
+_SHARE_AS_NEXT_INPUT = 0.9
+_SHARE_AS_INPUT = 0.5
+# Padding is trained on if it is more than this share of the labels.
+_MAX_PADDING_SHARE = 0.02
 
 
 class BadLabels(Monitor):
-    """Counts over the first batches of a causal language model whose own loss shifts the labels."""
+    """Compares labels with inputs in the first batches of a causal language model whose own loss shifts the labels."""
 
     cause = Cause.BAD_LABELS
     section = "bad_labels"
@@ -29,53 +35,86 @@ class BadLabels(Monitor):
         vocabulary = run.vocabulary
         # A loss of the user's own may shift and mask as it likes.
         self._applies = vocabulary.indexes_directly and vocabulary.shifts_labels and not vocabulary.is_encoder_decoder
-        self._ends = end_token_ids(run.train_state.model)
-        padding = getattr(vocabulary.tokenizer, "pad_token_id", None)
-        self._padding = None if padding in self._ends else padding
-        self._counts: Counter[str] = Counter(dict.fromkeys(_COUNTED, 0))
+        self._end_ids = end_token_ids(run.train_state.model)
+        self._padding_id = getattr(vocabulary.tokenizer, "pad_token_id", None)
+        if self._padding_id in self._end_ids:
+            # The id cannot tell padding from the end of a text, so only the attention mask does.
+            self._padding_id = None
+        self._counts: Counter[str] = Counter(dict.fromkeys(_COUNT_NAMES, 0))
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if step.count > self.run.window:
             return
-        # A rank that does not count still joins the sum: a hook of the user's may be on one rank alone.
-        ids, labels, mask = (token_ids(step.batch, key) for key in ("input_ids", "labels", "attention_mask"))
-        if self._applies and ids is not None and labels is not None and "shift_labels" not in step.batch:
-            mask = mask if mask is not None and mask.shape == ids.shape else torch.ones_like(ids)
-            if ids.shape == labels.shape and ids.device == labels.device == mask.device:
-                self._counts.update(self._count(*map(numpy_if_on_cpu, (ids, labels, mask))))
+        if self._applies:
+            self._add_batch(step.batch)
+        # A rank that has counted nothing still joins the sum: a hook of the user's may be on one rank alone.
         if step.is_due and step.count > 1:
-            yield from map(self.incident, self._mistakes(self.run.ranks.sum(self._counts)))
+            counts = self.run.ranks.sum(self._counts)
+            yield from map(self.incident, self._find_mistakes(counts))
+
+    def _add_batch(self, batch: Any) -> None:
+        """Add a batch to the counts, if it has one label for each input and leaves the shift to the model."""
+        ids = token_ids(batch, "input_ids")
+        labels = token_ids(batch, "labels")
+        if ids is None or labels is None or "shift_labels" in batch:
+            return
+        mask = token_ids(batch, "attention_mask")
+        if mask is None or mask.shape != ids.shape:
+            mask = torch.ones_like(ids)
+        if ids.shape == labels.shape and ids.device == labels.device == mask.device:
+            counts = self._count(numpy_if_on_cpu(ids), numpy_if_on_cpu(labels), numpy_if_on_cpu(mask))
+            self._counts.update(counts)
 
     def _count(self, ids: Any, labels: Any, mask: Any) -> dict[str, Any]:
-        is_label, is_real = labels != self.run.options.tokens.ignore_index, mask != 0
-        is_padding = ~is_real if self._padding is None else ~is_real | (ids == self._padding)
-        follows_label = is_real[:, 1:] & is_label[:, :-1]
+        """Return the counts of one batch. The arguments are all numpy arrays, or all tensors on a GPU."""
+        is_label = labels != self.run.options.tokens.ignore_index
+        is_attended = mask != 0
+        is_padding = ~is_attended
+        if self._padding_id is not None:
+            is_padding |= ids == self._padding_id
+
+        # These two begin at the second position.
+        follows_label = is_attended[:, 1:] & is_label[:, :-1]
+        # The first padding token does not count: labelling it is a way to teach the model to stop.
+        is_later_padding = is_padding[:, 1:] & is_padding[:, :-1]
+
+        endings = 0
+        labelled_endings = 0
+        for end_id in self._end_ids:
+            endings += ((ids[:, 1:] == end_id) & follows_label).sum()
+            labelled_endings += (labels[:, 1:] == end_id).sum()
         return {
             "labels": is_label[:, :-1].sum(),
             "as_input": (labels == ids)[:, :-1].sum(),
             "as_next_input": (labels[:, :-1] == ids[:, 1:]).sum(),
-            # One labelled token after the text is a way to teach the model to stop.
-            "on_padding": (is_label[:, 1:] & is_padding[:, 1:] & is_padding[:, :-1]).sum(),
-            "endings": sum(((ids[:, 1:] == end) & follows_label).sum() for end in self._ends),
-            "labelled_endings": sum((labels[:, 1:] == end).sum() for end in self._ends),
+            "on_padding": (is_label[:, 1:] & is_later_padding).sum(),
+            "endings": endings,
+            "labelled_endings": labelled_endings,
         }
 
-    def _mistakes(self, counts: dict[str, float]) -> Iterator[Mistake]:
+    def _find_mistakes(self, counts: dict[str, float]) -> Iterator[Mistake]:
+        """Yield the mistakes that the counts of all ranks show."""
         labels = counts["labels"]
-        if labels < _ENOUGH_LABELS:
+        if labels < _MIN_LABELS:
             return
-        if counts["as_next_input"] > 0.9 * labels and counts["as_input"] < 0.5 * labels:
+
+        match_next_input = counts["as_next_input"] > _SHARE_AS_NEXT_INPUT * labels
+        differ_from_own_input = counts["as_input"] < _SHARE_AS_INPUT * labels
+        if match_next_input and differ_from_own_input:
             yield Mistake(
                 "shifted twice",
                 "the loader has shifted the labels by one and the model shifts them again, so it learns to predict "
                 "the token after next",
                 "Give the model labels that line up with input_ids.",
             )
-        if counts["on_padding"] > _PADDING_SHARE * labels:
+
+        if counts["on_padding"] > _MAX_PADDING_SHARE * labels:
             yield Mistake(
                 "padding",
                 f"{counts['on_padding'] / labels:.0%} of the labels are padding, which makes the loss look too low",
                 f"Set the labels of padding to {self.run.options.tokens.ignore_index}.",
             )
-        if mistake := unlabelled_end_token(int(counts["endings"]), int(counts["labelled_endings"])):
+
+        mistake = unlabelled_end_token(int(counts["endings"]), int(counts["labelled_endings"]))
+        if mistake is not None:
             yield mistake

@@ -1,6 +1,6 @@
 """`bad_model`: a model that trains, but is not the one that its config and its loss describe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,27 +17,12 @@ from composer_lossguard.utils.tensors import local_values
 
 # The step at which the loss terms and the routers' gradients are judged.
 _JUDGED_AT = 10
+# Training in eval mode is reported once it has lasted this many steps.
 _STEPS_IN_EVAL_MODE = 3
 # A gradient below this share of the whole model's is rounding error.
-_NO_GRADIENT = 1e-6
+_NEGLIGIBLE_GRADIENT = 1e-6
+# The usual names of buffers that cache a position encoding.
 _CACHED_TABLES = ("cos_cached", "freqs_cis", "pe")
-
-
-def _is_wrong_table(name: str, table: Tensor) -> bool:
-    """For buffers that a model computes in `__init__`, and that `to_empty` leaves as whatever was in memory."""
-    if name == "inv_freq" and table.ndim == 1 and len(table) > 1:  # they fall from about 1 towards 0
-        values = table.float()
-        falls = values[1:].le(values[:-1]).float().mean() > 0.75 and values[-1] < values[0]
-        return not (falls and 1e-4 < values[0] < 10 and values.min() >= 0)
-    if name == "position_ids" and table.numel() > 1 and table.numel() == table.shape[-1]:
-        return bool((table.flatten().diff() != 1).any())
-    return name in _CACHED_TABLES and table.numel() > 1 and not table.any()
-
-
-def _depends_on_mode(module: nn.Module) -> bool:
-    rates = (value for name, value in vars(module).items() if "drop" in name and type(value) is float)
-    has_dropout = any(rates) or (isinstance(module, nn.Dropout) and module.p > 0)
-    return has_dropout or bool(vars(module).get("track_running_stats") or vars(module).get("gradient_checkpointing"))
 
 
 class BadModel(Monitor):
@@ -51,27 +36,52 @@ class BadModel(Monitor):
         self._model = run.train_state.model
         self._routers = find_routers(self._model)
         self._steps_in_eval_mode = 0
-        self._detached: dict[str, list[float]] | None = None
+        self._detached_values: dict[str, list[float]] | None = None
+        """The values of each loss term that has had no gradient in any step so far."""
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        self._steps_in_eval_mode = 0 if step.was_in_train_mode else self._steps_in_eval_mode + 1
+        if step.was_in_train_mode:
+            self._steps_in_eval_mode = 0
+        else:
+            self._steps_in_eval_mode += 1
         if step.count <= _JUDGED_AT:
-            earlier = {x: [] for x in step.detached_terms} if self._detached is None else self._detached
-            self._detached = {x: [*earlier[x], step.terms.get(x, 0)] for x in earlier if x in step.detached_terms}
-        found: list[Mistake] = []
-        if step.count == 1:  # and not before it, since a first forward pass may fill a table
-            found += self._from_any_rank([*self._untied(), *self._wrong_tables()])
+            self._record_detached_terms(step)
+
+        mistakes: list[Mistake] = []
+        # The tables are checked after the first step, because the first forward pass may fill them.
+        if step.count == 1:
+            mistakes += self._from_any_rank([*self._check_tied_weights(), *self._check_position_tables()])
         elif step.count == _JUDGED_AT:
-            found += [*self._terms_without_gradient(), *self._untrainable_routers(step.grad_norm)]
-        is_in_eval_mode = self._steps_in_eval_mode >= _STEPS_IN_EVAL_MODE
-        if step.is_due and step.count > 1 and self.run.ranks.total(is_in_eval_mode):
-            found += self._from_any_rank([*self._eval_mode()])
-        yield from map(self.incident, found)
+            mistakes += self._check_detached_terms()
+            mistakes += self._check_routers(step.grad_norm)
 
-    def _from_any_rank(self, own: list[Mistake]) -> list[Mistake]:
-        return list(dict.fromkeys(mistake for mistakes in self.run.ranks.gather(own) for mistake in mistakes))
+        if step.is_due and step.count > 1:
+            ranks_in_eval_mode = self.run.ranks.total(self._steps_in_eval_mode >= _STEPS_IN_EVAL_MODE)
+            if ranks_in_eval_mode:
+                mistakes += self._from_any_rank(self._check_eval_mode())
+        yield from map(self.incident, mistakes)
 
-    def _untied(self) -> Iterator[Mistake]:
+    def _record_detached_terms(self, step: TakenStep) -> None:
+        """Record the value of each term that still has no gradient, and forget the terms that now have one."""
+        if self._detached_values is None:
+            self._detached_values = {name: [] for name in step.detached_terms}
+        for name in list(self._detached_values):
+            if name in step.detached_terms:
+                self._detached_values[name].append(step.terms.get(name, 0))
+            else:
+                del self._detached_values[name]
+
+    def _from_any_rank(self, local_mistakes: Iterable[Mistake]) -> list[Mistake]:
+        """Gather the mistakes of all ranks, and return each once."""
+        distinct = []
+        for mistakes in self.run.ranks.gather(list(local_mistakes)):
+            for mistake in mistakes:
+                if mistake not in distinct:
+                    distinct.append(mistake)
+        return distinct
+
+    def _check_tied_weights(self) -> Iterator[Mistake]:
+        """Yield a mistake for each output layer that should share the embedding's weight, and does not."""
         for name in map(clean_name, untied_heads(self._model)):
             if not self.run.ignores(name):
                 yield Mistake(
@@ -80,17 +90,20 @@ class BadModel(Monitor):
                     "Call tie_weights() after the last change to the model, or set tie_word_embeddings: false.",
                 )
 
-    def _wrong_tables(self) -> Iterator[Mistake]:
-        for path, table in self._model.named_buffers():
-            name = clean_name(path)
-            if not self.run.ignores(name) and _is_wrong_table(name.rpartition(".")[2], local_values(table)):
+    def _check_position_tables(self) -> Iterator[Mistake]:
+        """Yield a mistake for each position table that was never filled."""
+        for wrapped_name, buffer in self._model.named_buffers():
+            name = clean_name(wrapped_name)
+            _, _, attribute = name.rpartition(".")
+            if not self.run.ignores(name) and _is_unfilled_table(attribute, local_values(buffer)):
                 yield Mistake(
                     "position table",
                     f"the position table {name!r} was never filled, so the model cannot tell where a token is",
                     "Compute it again after the model leaves the meta device, or set model.init_device: cpu.",
                 )
 
-    def _eval_mode(self) -> Iterator[Mistake]:
+    def _check_eval_mode(self) -> Iterator[Mistake]:
+        """Yield a mistake if eval mode makes a difference to this model."""
         if any(map(_depends_on_mode, self._model.modules())):
             yield Mistake(
                 "eval mode",
@@ -99,10 +112,16 @@ class BadModel(Monitor):
                 "Call model.train() in the callback that calls model.eval().",
             )
 
-    def _terms_without_gradient(self) -> Iterator[Mistake]:
+    def _check_detached_terms(self) -> Iterator[Mistake]:
+        """Yield a mistake for each loss term that varies from step to step, yet has no gradient on any rank."""
         # A constant, such as the 0 of a loss that is switched off, needs no gradient.
-        varying = {name for name, values in (self._detached or {}).items() if len(set(values)) > len(values) / 2}
-        for name in sorted(set.intersection(*self.run.ranks.gather(varying))):
+        varying = set()
+        for name, values in (self._detached_values or {}).items():
+            if len(set(values)) > len(values) / 2:
+                varying.add(name)
+
+        varying_on_all_ranks = set.intersection(*self.run.ranks.gather(varying))
+        for name in sorted(varying_on_all_ranks):
             if not self.run.ignores(name):
                 yield Mistake(
                     "term without gradient",
@@ -110,22 +129,69 @@ class BadModel(Monitor):
                     "Look for .item(), .detach() or torch.no_grad() where it is computed.",
                 )
 
-    def _untrainable_routers(self, grad_norm: float) -> Iterator[Mistake]:
-        """Only a loss term of the router's own can train one whose single expert weight is normalised to 1."""
-        gates = {
-            router.gate_name: router.gate
-            for router in self._routers
-            if router.top_k == 1 and router.normalizes_weights and not self.run.ignores(router.gate_name)
-        }
-        gradients = {name: getattr(getattr(gate, "weight", None), "grad", None) for name, gate in gates.items()}
+    def _check_routers(self, grad_norm: float) -> Iterator[Mistake]:
+        """Yield a mistake for each top-1 router that normalises its weights and gets no gradient.
+
+        Its one expert weight is always 1, so only a loss term of the router's own can train it.
+        """
+        gates = {}
+        for router in self._routers:
+            if router.top_k == 1 and router.normalizes_weights and not self.run.ignores(router.gate_name):
+                gates[router.gate_name] = router.gate
         if not gates:
             return
-        local = {name: local_values(x).float() for name, x in gradients.items() if x is not None}
-        norms = self.run.ranks.gather({name: float(torch.linalg.vector_norm(x)) for name, x in local.items()})
+
+        norms_by_rank = self.run.ranks.gather(_local_gradient_norms(gates))
         for name in gates:
-            if (shares := [x[name] for x in norms if name in x]) and max(shares) <= _NO_GRADIENT * grad_norm:
+            norms = [rank_norms[name] for rank_norms in norms_by_rank if name in rank_norms]
+            if norms and max(norms) <= _NEGLIGIBLE_GRADIENT * grad_norm:
                 yield Mistake(
                     "untrainable router",
                     f"the router {name!r} gets no gradient: it picks one expert, whose weight is normalised to 1",
                     "Choose two or more experts, or turn the normalisation of expert weights off.",
                 )
+
+
+def _local_gradient_norms(modules: dict[str, nn.Module]) -> dict[str, float]:
+    """Return the norm of this rank's share of each module's weight gradient, for the modules that have one."""
+    norms = {}
+    for name, module in modules.items():
+        weight = getattr(module, "weight", None)
+        gradient = getattr(weight, "grad", None)
+        if gradient is not None:
+            norms[name] = float(torch.linalg.vector_norm(local_values(gradient).float()))
+    return norms
+
+
+def _is_unfilled_table(name: str, buffer: Tensor) -> bool:
+    """Return whether a buffer has the name of a position table, and values that no such table has.
+
+    A model computes these in `__init__`, and `to_empty` leaves them as whatever was in memory.
+    """
+    if buffer.numel() <= 1:
+        return False
+    if name == "inv_freq" and buffer.ndim == 1:
+        return not _are_rotary_frequencies(buffer.float())
+    if name == "position_ids" and buffer.numel() == buffer.shape[-1]:
+        counts_up = (buffer.flatten().diff() == 1).all()
+        return not counts_up
+    return name in _CACHED_TABLES and not buffer.any()
+
+
+def _are_rotary_frequencies(values: Tensor) -> bool:
+    """Return whether the values fall from about 1 towards 0, as the frequencies of a rotary embedding do."""
+    share_falling = (values[1:] <= values[:-1]).float().mean()
+    falls = share_falling > 0.75 and values[-1] < values[0]
+    return bool(falls and 1e-4 < values[0] < 10 and values.min() >= 0)
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Return whether the module has dropout, batch statistics or activation checkpointing."""
+    if isinstance(module, nn.Dropout) and module.p > 0:
+        return True
+    attributes = vars(module)
+    for name, value in attributes.items():
+        is_dropout_rate = "drop" in name and type(value) is float
+        if is_dropout_rate and value != 0:
+            return True
+    return bool(attributes.get("track_running_stats") or attributes.get("gradient_checkpointing"))

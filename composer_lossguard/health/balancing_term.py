@@ -47,17 +47,21 @@ class BalancingTerm(Monitor):
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
         model = run.train_state.model
-        self._aux_weight = find_aux_weight(model)
         self._has_trained_gates = not all(router.is_frozen for router in find_routers(model))
+        aux_weight = find_aux_weight(model)
         megablocks_arguments = foundry.megablocks_arguments(model)
         if megablocks_arguments is not None:
             self._name = "lbl"
             self._option = "moe_loss_weight"
             weight = megablocks_arguments.moe_loss_weight
+        elif aux_weight is not None:
+            self._name = AUX_LOSS
+            self._option = aux_weight.name
+            weight = aux_weight.value
         else:
             self._name = AUX_LOSS
-            self._option = self._aux_weight.name if self._aux_weight else ""
-            weight = self._aux_weight.value if self._aux_weight else 0
+            self._option = ""
+            weight = 0
         is_dropped = run.options.loss.weights.get(self._name) == 0
         self._is_on = bool(weight) and not is_dropped and not run.ignores(self._name)
         self._is_watching = self._is_on
@@ -85,24 +89,28 @@ class BalancingTerm(Monitor):
             return
         self._is_watching = False
         findings = set().union(*self.run.ranks.gather(self._findings))
-        mistake = findings.pop() if len(findings) == 1 else None
+        all_microbatches_agree = len(findings) == 1
+        if not all_microbatches_agree:
+            return
+        mistake = findings.pop()
         if mistake is not None:
             yield self.incident(mistake)
 
     def _find_mistake(self, forward: _ForwardPass, loss: Loss) -> Mistake | None:
-        if not forward.has_gradient:
-            return self._without_gradient() if self._has_trained_gates else None
-        if not forward.outputs:
+        """Return what is wrong with the way in which one microbatch's loss uses the balancing term, if anything."""
+        if not forward.has_gradient and self._has_trained_gates:
+            return self._without_gradient()
+        if not forward.has_gradient or not forward.outputs:
             return None
 
         own_zloss = edges_of(term for name, term in loss.terms.items() if name == ZLOSS)
         uses = find_uses(loss.trained.values(), ends=forward.outputs | forward.term | own_zloss)
-        of_term = [use for use in uses if use.edge in forward.term]
+        uses_of_term = [use for use in uses if use.edge in forward.term]
         uses_total_with_term = any(use.edge in forward.total_with_term for use in uses)
         uses_router_logits = any(use.edge in forward.router_logits for use in uses)
-        if any(use.is_subtracted for use in of_term):
+        if any(use.is_subtracted for use in uses_of_term):
             return None  # the user takes the model's term out, to give it another weight
-        times_added = len(of_term) + uses_total_with_term
+        times_added = len(uses_of_term) + uses_total_with_term
         if times_added > 1:
             return self._added_twice()
         if times_added == 0 and not uses_router_logits:
@@ -132,27 +140,35 @@ class BalancingTerm(Monitor):
 
 
 def _output_edges(outputs: Any) -> set[Edge]:
+    """Return the graph edges of a Hugging Face model's outputs, or none for any other kind of output."""
     if not is_model_output(outputs):
         return set()
     return edges_of(tensor for _, tensor in tensors_in(outputs))
 
 
 def _read_hugging_face(outputs: Any) -> _ForwardPass | None:
+    """Return where a Hugging Face model's balancing term is in the graph, or None if its outputs hold none."""
     aux_loss = aux_loss_of(outputs)
     if aux_loss is None:
         return None
     own_loss = outputs.get("loss")
+    total_with_term = set()
+    if isinstance(own_loss, Tensor):
+        total_with_term = edges_of([own_loss])
     return _ForwardPass(
         has_gradient=aux_loss.requires_grad,
         term=edges_of([aux_loss]),
-        total_with_term=edges_of([own_loss] if isinstance(own_loss, Tensor) else []),
+        total_with_term=total_with_term,
         router_logits=edges_of(tensor for _, tensor in tensors_in(outputs.get("router_logits"))),
         outputs=_output_edges(outputs),
     )
 
 
 def _read_megablocks(outputs: Any) -> _ForwardPass | None:
-    """MegaBlocks computes its term inside `loss()`, from scores that each layer has saved in a global list."""
+    """Return where MegaBlocks' balancing term will enter the graph, or None if no layer has saved its scores.
+
+    MegaBlocks computes the term inside `loss()`, from scores that each layer has saved in a global list.
+    """
     scores = megablocks.saved_scores()
     if not scores:
         return None

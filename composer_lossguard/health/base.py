@@ -18,7 +18,8 @@ from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 
-_SHORTEST_WINDOW, _LONGEST_WINDOW = 50, 200
+_SHORTEST_WINDOW = 50
+_LONGEST_WINDOW = 200
 
 
 @dataclass(frozen=True)
@@ -36,26 +37,30 @@ class MonitoredRun:
 
     @property
     def window(self) -> int:
-        """Steps after which something that has not happened yet is taken to be missing."""
+        """The number of steps after which something that has not happened yet is taken to be missing."""
         return min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * self.options.health.interval))
 
     def ignores(self, name: str) -> bool:
-        """A pattern of `health.ignore` matches a name, or any run of its dotted parts."""
+        """Return whether a pattern of `health.ignore` matches the name, or any run of its dotted parts."""
         return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in self.options.health.ignore)
 
 
 @dataclass(frozen=True)
 class TakenStep:
-    """A step that has just been taken. The first four fields are this rank's own, and the rest are agreed."""
+    """A step that has just been taken. A field is the same on every rank unless it says otherwise."""
 
     batch: Any
+    """This rank's batch."""
     last_microbatch: Any
+    """This rank's last microbatch."""
     outputs: Any
-    """Of that microbatch."""
+    """The model's outputs for `last_microbatch`."""
     own_checksum: int
+    """The checksum of this rank's rows."""
     checksum: int
-    """Of all ranks' rows, or 0 if they could not be read cheaply."""
+    """The checksum of all ranks' rows, or 0 if they could not be read cheaply."""
     number: int
+    """The batch number, counted from the start of the run."""
     epoch: int
     batch_in_epoch: int
     steps_left: float
@@ -64,11 +69,13 @@ class TakenStep:
     is_due: bool
     """Whether it is time for the checks that cost a collective or a pass over the weights."""
     terms: Mapping[str, float]
+    """The value of each loss term, and of the total."""
     trained_terms: Mapping[str, float]
-    """The rounding step of each term that carries a gradient on this rank."""
+    """For each term that carries a gradient on this rank, the relative precision of its dtype."""
     detached_terms: Collection[str]
     """The terms that are added to the total and carry no gradient on this rank."""
     was_in_train_mode: bool
+    """Whether this rank's model was in train mode."""
     grad_norm: float
     lr: float
     is_warming_up: bool
@@ -85,12 +92,14 @@ class Monitor:
     section: ClassVar[str]
     """The name of its part of a checkpoint. It must never change."""
     Memory: ClassVar[type[Stored]] = Stored
-    """What it keeps there."""
+    """The dataclass that it keeps in that section."""
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
-        self.run, self.memory = run, memory
+        self.run = run
+        self.memory = memory
 
     def at_start(self) -> Iterable[Incident]:
+        """Return what is wrong before the first step of a fit."""
         return ()
 
     def after_forward(self, outputs: Any) -> None:
@@ -103,10 +112,12 @@ class Monitor:
         """Let go of the autograd graph, because the passes have ended or run out of memory."""
 
     def after_step(self, step: TakenStep) -> Iterable[Incident]:
+        """Return what is wrong after a step. It is not called for a step that was skipped."""
         return ()
 
     def before_save(self) -> None:
-        pass
+        """Bring `memory` up to date, because a checkpoint is about to be saved."""
 
     def incident(self, mistake: Mistake) -> Incident:
+        """Return the incident that reports a mistake under this monitor's cause."""
         return Incident(self.cause, mistake.problem, details=[{"reason": mistake.reason}], advice=mistake.advice)

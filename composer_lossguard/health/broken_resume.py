@@ -65,6 +65,7 @@ class BrokenResume(Monitor):
                 yield from self._check_loss()
 
     def _check_optimizer_state(self) -> Iterator[Incident]:
+        """Compare the number of parameters that have optimizer state with the number at the save."""
         count = self._count_parameters_with_state()
         saved_count = self.memory.optimized
         if saved_count is None:  # The checkpoint was saved without the guard.
@@ -99,6 +100,7 @@ class BrokenResume(Monitor):
             )
 
     def _check_loss(self) -> Iterator[Incident]:
+        """Compare the median loss of the first steps with the level at the save."""
         loss = median(self._losses)
         loss_unit = self.run.trend.loss_unit(self._loss_at_save)
         allowed_rise = max(_LOSS_RISE * loss_unit, _LOSS_RISE_SIGMAS * self._noise_at_save)

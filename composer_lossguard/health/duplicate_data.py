@@ -12,10 +12,18 @@ from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.text import listed, named_ranks
 
-_FIRST_KEPT, _LATEST_KEPT, _SAMPLED = 64, 128, 256
+# The history keeps the first batches of the epoch, the latest ones, and a sample of those between.
+_FIRST_KEPT = 64
+_LATEST_KEPT = 128
+_MAX_SAMPLED = 256
+# It is thinned once it has grown to this size.
+_MAX_KEPT = _FIRST_KEPT + 2 * _LATEST_KEPT + _MAX_SAMPLED
 # This many batches that were served before, within so many steps, are no coincidence.
-_REPEATS, _WITHIN = 8, 32
+_MIN_REPEATS = 8
+_REPEATS_WITHIN = 32
+# Ranks compare this many of their latest batches. Among those, so many must differ: constant data proves nothing.
 _BATCHES_COMPARED = 8
+_MIN_DISTINCT_BATCHES = 3
 
 
 @dataclass
@@ -24,72 +32,109 @@ class Served(Stored):
 
     epoch: int = -1
     batches: dict[int, int] = field(default_factory=dict)
+    """For each checksum, the number of the batch that first had it."""
     stride: int = 1
+    """The sample holds the checksums that are multiples of this."""
     repeats: list[list[int]] = field(default_factory=list)
+    """The latest repeats, as pairs of a batch's number and that of the earlier batch which it equals."""
 
     def observe(self, epoch: int, batch_in_epoch: int, batch: int, checksum: int) -> list[list[int]]:
-        """Pairs of a batch and the earlier one that it equals, once there are enough of them."""
+        """Record a batch. Return the latest repeats if it is one and there are enough of them, and otherwise none."""
         if epoch != self.epoch or batch_in_epoch == 0:
             self.load_state_dict({"epoch": epoch})
-        if checksum in self.batches:
-            recent = [pair for pair in self.repeats if pair[0] > batch - _WITHIN * self.stride]
-            self.repeats = [*recent, [batch, self.batches[checksum]]][-_REPEATS:]
-            return self.repeats if len(self.repeats) == _REPEATS else []
-        self.batches[checksum] = batch
-        if len(self.batches) > _FIRST_KEPT + 2 * _LATEST_KEPT + _SAMPLED:
-            items = list(self.batches.items())
-            between = items[_FIRST_KEPT:-_LATEST_KEPT]
-            while len(between := [item for item in between if item[0] % self.stride == 0]) > _SAMPLED:
-                self.stride *= 2
-            self.batches = dict(items[:_FIRST_KEPT] + between + items[-_LATEST_KEPT:])
-        return []
+
+        if checksum not in self.batches:
+            self.batches[checksum] = batch
+            if len(self.batches) > _MAX_KEPT:
+                self._thin_history()
+            return []
+
+        # A thinner sample catches fewer repeats, so they may be further apart.
+        too_old = batch - _REPEATS_WITHIN * self.stride
+        repeats = [[repeat, original] for repeat, original in self.repeats if repeat > too_old]
+        repeats.append([batch, self.batches[checksum]])
+        self.repeats = repeats[-_MIN_REPEATS:]
+        if len(self.repeats) < _MIN_REPEATS:
+            return []
+        return self.repeats
+
+    def _thin_history(self) -> None:
+        """Keep a sample of the batches between the first and the latest, doubling the stride until it fits."""
+        checksums = list(self.batches)
+        sampled = checksums[_FIRST_KEPT:-_LATEST_KEPT]
+        while True:
+            sampled = [checksum for checksum in sampled if checksum % self.stride == 0]
+            if len(sampled) <= _MAX_SAMPLED:
+                break
+            self.stride *= 2
+        kept = checksums[:_FIRST_KEPT] + sampled + checksums[-_LATEST_KEPT:]
+        self.batches = {checksum: self.batches[checksum] for checksum in kept}
 
 
-def sharing_ranks(checksums: Sequence[Sequence[int]], may_share: int) -> list[int]:
-    """The largest group of ranks whose latest batches are all the same, if parallelism does not explain it."""
+def _largest_group_with_same_data(checksums_by_rank: Sequence[Sequence[int]]) -> list[int]:
+    """Return the largest group of ranks whose latest batches have the same checksums."""
     groups = defaultdict(list)
-    for rank, latest in enumerate(checksums):
-        if len(set(latest)) >= 3:
-            groups[tuple(latest)].append(rank)
-    largest = max(groups.values(), key=len, default=[])
-    return largest if len(largest) > may_share else []
+    for rank, checksums in enumerate(checksums_by_rank):
+        if len(set(checksums)) >= _MIN_DISTINCT_BATCHES:
+            groups[tuple(checksums)].append(rank)
+    return max(groups.values(), key=len, default=[])
 
 
 class DuplicateData(Monitor):
-    """Compares the checksums of batches, which the verdict carries anyway."""
+    """Compares the checksums of batches, which the step's all-reduce carries anyway."""
 
-    cause, Memory = Cause.DUPLICATE_DATA, Served
+    cause = Cause.DUPLICATE_DATA
     section = "duplicate_data"
+    Memory = Served
 
     def __init__(self, run: MonitoredRun, memory: Served) -> None:
         super().__init__(run, memory)
-        self._latest: deque[int] = deque(maxlen=_BATCHES_COMPARED)
+        self._latest_checksums: deque[int] = deque(maxlen=_BATCHES_COMPARED)
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        self._latest.append(step.own_checksum)
-        position = step.epoch, step.batch_in_epoch, step.number
-        if step.checksum and (pairs := self.memory.observe(*position, step.checksum)):
-            again, first = (listed(batches) for batches in zip(*pairs, strict=True))
-            yield Incident(
-                self.cause,
-                f"batches {again} were served before in this epoch, as batches {first}",
-                details=[{"batch": new, "same_as": old} for new, old in pairs],
-                advice="Give each loader worker its own part of the data, and check that a resume restores the loader.",
-            )
+        self._latest_checksums.append(step.own_checksum)
+        if step.checksum:
+            yield from self._check_for_repeats(step)
         if step.is_due and step.count > 1 and self.run.ranks.count > 1:
-            gathered = self.run.ranks.gather((list(self._latest), self._may_share(step.batch)))
-            if ranks := sharing_ranks([latest for latest, _ in gathered], max(allowed for _, allowed in gathered)):
-                text = f"{named_ranks(ranks)} have read the same data in each of their last {len(self._latest)} batches"
-                advice = "Give each rank its own part of the data, with a distributed sampler."
-                yield Incident(self.cause, text, ranks, advice=advice)
+            yield from self._compare_ranks(step.batch)
 
-    def _may_share(self, batch: Any) -> int:
-        """How many ranks rightly read the same rows, under tensor or sequence parallelism."""
-        feed, count = self.run.feed, self.run.ranks.count
-        sampler, dataset = (getattr(feed.loader, name, None) for name in ("sampler", "dataset"))
-        return max(
-            self.run.train_state.tensor_parallel_degree,
-            getattr(dataset, "replication", None) or 1,
-            count // getattr(sampler, "num_replicas", count),
-            round(row_count(batch) / (feed.samples_in(batch) or 1)),
+    def _check_for_repeats(self, step: TakenStep) -> Iterator[Incident]:
+        """Record the global batch, and yield an incident if many recent batches were served before in this epoch."""
+        pairs = self.memory.observe(step.epoch, step.batch_in_epoch, step.number, step.checksum)
+        if not pairs:
+            return
+        repeats, originals = zip(*pairs, strict=True)
+        yield Incident(
+            self.cause,
+            f"batches {listed(repeats)} were served before in this epoch, as batches {listed(originals)}",
+            details=[{"batch": repeat, "same_as": original} for repeat, original in pairs],
+            advice="Give each loader worker its own part of the data, and check that a resume restores the loader.",
         )
+
+    def _compare_ranks(self, batch: Any) -> Iterator[Incident]:
+        """Yield an incident if more ranks read the same batches than the run's parallelism explains."""
+        gathered = self.run.ranks.gather((list(self._latest_checksums), self._expected_replication(batch)))
+        checksums_by_rank, replications = zip(*gathered, strict=True)
+        ranks = _largest_group_with_same_data(checksums_by_rank)
+        if len(ranks) <= max(replications):
+            return
+        count = len(self._latest_checksums)
+        yield Incident(
+            self.cause,
+            f"{named_ranks(ranks)} have read the same data in each of their last {count} batches",
+            ranks,
+            advice="Give each rank its own part of the data, with a distributed sampler.",
+        )
+
+    def _expected_replication(self, batch: Any) -> int:
+        """Return how many ranks rightly read the same rows, under tensor or sequence parallelism."""
+        feed = self.run.feed
+        world_size = self.run.ranks.count
+        dataset = getattr(feed.loader, "dataset", None)
+        sampler = getattr(feed.loader, "sampler", None)
+
+        by_dataset = getattr(dataset, "replication", None) or 1
+        by_sampler = world_size // getattr(sampler, "num_replicas", world_size)
+        # Where several ranks share a row, each counts only its part of it as a sample.
+        by_sample_count = round(row_count(batch) / (feed.samples_in(batch) or 1))
+        return max(self.run.train_state.tensor_parallel_degree, by_dataset, by_sampler, by_sample_count)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.nn import functional
 
 from composer_lossguard.data.next_token import label_offset, random_text
@@ -15,11 +16,19 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.batches import copy_to_host, token_ids
 
-# By chance, one trial on a small batch can look like a leak.
-_TRIALS = 8
+# The first probe waits until the loss is below this share of its start.
+_SHARE_OF_START = 0.97
+# A later one waits until it is below this share of its level at the last probe, and none follows a probe at this loss.
+_SHARE_OF_LAST_PROBE = 0.7
+_LOWEST_PROBED_LOSS = 0.01
+# About this many positions of a step's logits are looked at.
 _POSITIONS = 256
-# Without logits to look at, a loss below this share of its start is the suspicion.
+# If there are no logits to look at, a loss below this share of its start is suspicious.
 _SUSPICIOUS_SHARE = 0.25
+# A trial shows a leak if the loss on the text's own labels is below this share of that on other labels.
+_LEAKING_SHARE = 0.9
+# One trial on a small batch can show a leak by chance, so this many must.
+_TRIALS = 8
 
 
 @dataclass
@@ -29,50 +38,92 @@ class LastTest(Stored):
     tested_at: float = math.inf
 
 
-def _has_no_unlikely_token(microbatch: Any, outputs: Any) -> bool | None:
-    """Real text always has some token that a model finds less likely than a guess among the batch's tokens."""
-    logits, labels = logits_of(outputs), token_ids(microbatch, "labels")
-    if logits is None or labels is None or logits.shape[:-1] != labels.shape:
-        return None
-    labels = labels.to(logits.device).long()
-    labels = labels.where((labels >= 0) & (labels < logits.shape[-1]), -100)
-    rows, length = max(1, _POSITIONS // labels.shape[1]), min(_POSITIONS, labels.shape[1]) - 1
-    logits, chance = logits[:rows, -length - 1 : -1].float().mT, math.log(len(labels.unique()))
-    alignments = labels[:rows, -length:], labels[:rows, -length - 1 : -1]  # the model may shift them, or not
-    return length > 0 and any(
-        0 < functional.cross_entropy(logits, x, reduction="none").max() < chance for x in alignments
-    )
-
-
 class LabelLeak(Monitor):
     """The step's own logits raise the suspicion, and a probe on random text settles it."""
 
-    cause, Memory = Cause.LABEL_LEAK, LastTest
+    cause = Cause.LABEL_LEAK
     section = "label_leak"
+    Memory = LastTest
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        run, level, start = self.run, self.run.trend.level, self.run.trend.start or 0
-        has_fallen = level < 0.97 * start and level < 0.7 * self.memory.tested_at and self.memory.tested_at > 0.01
+        run = self.run
         is_time = step.is_due and step.count >= run.window // 2
-        if not (is_time and has_fallen) or is_encoder_decoder(run.train_state.model):
+        if not is_time or not self._has_loss_fallen() or is_encoder_decoder(run.train_state.model):
             return
-        microbatch, ignore_index = copy_to_host(step.last_microbatch), run.options.tokens.ignore_index
-        offset, is_suspect = label_offset(microbatch, ignore_index), _has_no_unlikely_token(microbatch, step.outputs)
-        is_suspect = level < _SUSPICIOUS_SHARE * start if is_suspect is None else is_suspect
-        if run.ranks.total(offset is None or not is_suspect) or offset is None:
+
+        microbatch = copy_to_host(step.last_microbatch)
+        offset = label_offset(microbatch, run.options.tokens.ignore_index)
+        is_suspicious = self._is_suspicious(microbatch, step.outputs)
+        # The probe makes collectives, so it runs only if every rank can run it and has a reason to.
+        ranks_against = run.ranks.total(offset is None or not is_suspicious)
+        if ranks_against or offset is None:
             return
-        self.memory.tested_at = level
+
+        self.memory.tested_at = run.trend.level
+        yield from self._probe_on_random_text(microbatch, offset)
+
+    def _has_loss_fallen(self) -> bool:
+        """Return whether the loss has fallen far enough, since the start and the last probe, to be worth a probe."""
+        level = self.run.trend.level
+        start = self.run.trend.start or 0
+        last_probed = self.memory.tested_at
+        if last_probed <= _LOWEST_PROBED_LOSS:
+            return False
+        return level < _SHARE_OF_START * start and level < _SHARE_OF_LAST_PROBE * last_probed
+
+    def _is_suspicious(self, microbatch: Any, outputs: Any) -> bool:
+        """Return whether the model does too well on this microbatch, going by its logits or else by the loss."""
+        logits = logits_of(outputs)
+        labels = token_ids(microbatch, "labels")
+        if logits is not None and labels is not None and logits.shape[:-1] == labels.shape:
+            return _beats_chance_on_every_token(logits, labels)
+        start = self.run.trend.start or 0
+        return self.run.trend.level < _SUSPICIOUS_SHARE * start
+
+    def _probe_on_random_text(self, microbatch: Any, offset: int) -> Iterator[Incident]:
+        """Yield an incident if, in every trial, the model predicts random text better than other random labels."""
+        run = self.run
         for trial in range(_TRIALS):
-            losses = run.probe.losses("test for leaked labels", random_text(microbatch, offset, ignore_index, trial))
+            batches = random_text(microbatch, offset, run.options.tokens.ignore_index, trial)
+            losses = run.probe.losses("test for leaked labels", batches)
             if losses is None:
                 return
-            own, other = (x / run.ranks.count for x in run.ranks.sum({"own": losses[0], "other": losses[1]}).values())
-            if not own < 0.9 * other:
+            sums = run.ranks.sum({"own": losses[0], "other": losses[1]})
+            own_loss = sums["own"] / run.ranks.count
+            other_loss = sums["other"] / run.ranks.count
+            shows_leak = own_loss < _LEAKING_SHARE * other_loss
+            if not shows_leak:
                 return
         yield Incident(
             self.cause,
-            f"the model can see its labels: on random text, which nothing can predict, its loss is {own:.3g}, "
-            f"against {other:.3g} with other random labels",
-            details=[{"experiment": "random text", "own_labels": own, "other_labels": other}],
+            f"the model can see its labels: on random text, which nothing can predict, its loss is {own_loss:.3g}, "
+            f"against {other_loss:.3g} with other random labels",
+            details=[{"experiment": "random text", "own_labels": own_loss, "other_labels": other_loss}],
             advice="Check that the attention mask is causal, and that labels are shifted exactly once.",
         )
+
+
+def _beats_chance_on_every_token(logits: Tensor, labels: Tensor) -> bool:
+    """Return whether each sampled label is more likely to the model than a uniform guess among the batch's tokens.
+
+    Real text always has some token that is not.
+    """
+    labels = labels.to(logits.device).long()
+    is_valid = (labels >= 0) & (labels < logits.shape[-1])
+    labels = labels.where(is_valid, -100)
+    chance = math.log(len(labels.unique()))
+
+    # Look at the end of the first few rows.
+    rows = max(1, _POSITIONS // labels.shape[1])
+    length = min(_POSITIONS, labels.shape[1])
+    if length < 2:
+        return False
+    predictions = logits[:rows, -length:-1].float().mT
+    labels = labels[:rows, -length:]
+
+    # The model may or may not shift the labels, so try both alignments.
+    for targets in (labels[:, 1:], labels[:, :-1]):
+        worst_loss = functional.cross_entropy(predictions, targets, reduction="none").max()
+        if 0 < worst_loss < chance:
+            return True
+    return False

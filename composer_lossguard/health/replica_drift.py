@@ -16,35 +16,11 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.text import listed, named_ranks
 
 Place = tuple[int, ...]
-_AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+"""Which shard of a weight a rank holds. Ranks with the same place hold replicas."""
+Checksums = dict[tuple[str, Place], int]
+"""The checksum of each weight that a rank holds, by its name and place."""
 
-
-def _checksum(values: Tensor) -> Tensor:
-    """The sum of the bit patterns, which wraps round in their own type, so that nothing is copied."""
-    bits = values.reshape(-1).view(_AS_INTEGERS.get(values.element_size(), torch.int64))
-    return bits.sum(dtype=bits.dtype).long()
-
-
-def checksums(model: nn.Module) -> dict[tuple[str, Place], int]:
-    """By name and piece. Ranks that have the same key should have the same value."""
-    fsdp.drop_gathered_weights(model)
-    places = {clean_name(name): place for name, place in fsdp.shard_places(model).items()}
-    own = unsynchronised_parameters(model)
-    has_own_experts = getattr(foundry.megablocks_arguments(model), "moe_expert_model_parallelism", False)
-    shared = [
-        (name, values)
-        for name, values in local_weights(model)
-        if values.numel() and not values.is_meta and name not in own and not (has_own_experts and "experts" in name)
-    ]
-    sums = [_checksum(values) for _, values in shared]
-    read = torch.stack([x.to(sums[0].device) for x in sums]).tolist() if sums else []
-    return {(name, places.get(name, ())): value for (name, _), value in zip(shared, read, strict=True)}
-
-
-def odd_ranks(by_rank: Mapping[int, int]) -> list[int]:
-    """Those whose copy is not the majority's, or none if there is no majority."""
-    value, count = Counter(by_rank.values()).most_common(1)[0]
-    return [rank for rank, own in by_rank.items() if own != value] if 2 * count > len(by_rank) else []
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class ReplicaDrift(Monitor):
@@ -61,33 +37,115 @@ class ReplicaDrift(Monitor):
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if not (step.is_due and self._has_replicas):
             return
-        run, group = self.run, (self.run.train_state.tensor_parallel_rank,)
-        sums = checksums(run.train_state.model).items()
-        own = {(name, group + place): value for (name, place), value in sums if not run.ignores(name)}
-        by_place = defaultdict(list)
-        for (_, place), value in own.items():
-            by_place[place].append(value)
-        # One number for each piece. The names travel only when those differ.
-        gathered = run.ranks.gather([(place, hash(tuple(values))) for place, values in by_place.items()])
-        digests = [digest for of_rank in gathered for digest in of_rank]
-        self._has_replicas = len(dict(digests)) < len(digests)
-        if len(dict(digests)) < len(set(digests)):
-            yield from self._describe(run.ranks.gather((run.ranks.hostname, own)))
+        ranks = self.run.ranks
+        checksums = self._local_checksums()
 
-    def _describe(self, gathered: Sequence[tuple[str, dict[tuple[str, Place], int]]]) -> Iterator[Incident]:
-        copies: dict[tuple[str, Place], dict[int, int]] = defaultdict(dict)
-        for rank, (_, values) in enumerate(gathered):
-            for key, value in values.items():
-                copies[key][rank] = value
-        odd = {name: odd_ranks(by_rank) for (name, _), by_rank in copies.items() if len(set(by_rank.values())) > 1}
-        details = [
-            {"parameter": name, **({"rank": x[0], "host": gathered[x[0]][0]} if x else {})} for name, x in odd.items()
-        ]
-        ranks = sorted({rank for ranks in odd.values() for rank in ranks})
-        text = f"the ranks' copies of {listed([*map(repr, odd)])} are not equal"
-        advice = "Add every module before the model is wrapped, and change weights on all ranks alike."
+        # Gather one digest for each place first. The checksums and their names travel only if those differ.
+        digests_by_place = defaultdict(list)
+        for rank_digests in ranks.gather(_digest_by_place(checksums)):
+            for place, digest in rank_digests.items():
+                digests_by_place[place].append(digest)
+
+        # A fully sharded run has no replicas, and is not checked again.
+        self._has_replicas = any(len(digests) > 1 for digests in digests_by_place.values())
+        if any(len(set(digests)) > 1 for digests in digests_by_place.values()):
+            gathered = ranks.gather((ranks.hostname, checksums))
+            hostnames, checksums_by_rank = zip(*gathered, strict=True)
+            drifted = _drifted_weights(checksums_by_rank)
+            if drifted:
+                yield self._incident(drifted, hostnames)
+
+    def _local_checksums(self) -> Checksums:
+        """Return the checksums of this rank's weights. Ranks that have the same key should have the same value."""
+        train_state = self.run.train_state
+        fsdp.drop_gathered_weights(train_state.model)
+        shard_places = {clean_name(name): place for name, place in fsdp.shard_places(train_state.model).items()}
+        tensor_parallel_rank = train_state.tensor_parallel_rank
+
+        keys = []
+        sums = []
+        for name, values in _synchronised_weights(train_state.model):
+            if not self.run.ignores(name):
+                place = (tensor_parallel_rank, *shard_places.get(name, ()))
+                keys.append((name, place))
+                sums.append(_checksum(values))
+        return dict(zip(keys, _read_scalars(sums), strict=True))
+
+    def _incident(self, drifted: Mapping[str, list[int]], hostnames: Sequence[str]) -> Incident:
+        """Return the incident for the drifted weights. It names the ranks that differ from a majority."""
+        details = []
+        all_outliers = set()
+        for name, outliers in drifted.items():
+            detail: dict[str, Any] = {"parameter": name}
+            if outliers:
+                detail["rank"] = outliers[0]
+                detail["host"] = hostnames[outliers[0]]
+            details.append(detail)
+            all_outliers.update(outliers)
+
+        ranks = sorted(all_outliers)
+        quoted_names = list(map(repr, drifted))
+        text = f"the ranks' copies of {listed(quoted_names)} are not equal"
         if ranks:
             text += f", and {named_ranks(ranks)} differs from the majority"
-            advice = f"If no code of yours treats that rank apart, run hardware diagnostics on {gathered[ranks[0]][0]}."
-        if odd:
-            yield Incident(self.cause, text, ranks, details, advice=advice)
+            advice = f"If no code of yours treats that rank apart, run hardware diagnostics on {hostnames[ranks[0]]}."
+        else:
+            advice = "Add every module before the model is wrapped, and change weights on all ranks alike."
+        return Incident(self.cause, text, ranks, details, advice=advice)
+
+
+def _synchronised_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield this rank's share of each weight, apart from those that each rank trains on its own."""
+    unsynchronised = unsynchronised_parameters(model)
+    has_expert_parallelism = getattr(foundry.megablocks_arguments(model), "moe_expert_model_parallelism", False)
+    for name, values in local_weights(model):
+        has_values = values.numel() > 0 and not values.is_meta
+        is_local_expert = has_expert_parallelism and "experts" in name
+        if has_values and name not in unsynchronised and not is_local_expert:
+            yield name, values
+
+
+def _checksum(values: Tensor) -> Tensor:
+    """Return the sum of the values' bit patterns. It wraps around in their own width, so that nothing is copied."""
+    integer_dtype = _INTEGER_OF_SIZE.get(values.element_size(), torch.int64)
+    bits = values.reshape(-1).view(integer_dtype)
+    return bits.sum(dtype=integer_dtype).long()
+
+
+def _read_scalars(scalars: Sequence[Tensor]) -> list[int]:
+    """Return the values of scalar tensors, with one sync."""
+    if not scalars:
+        return []
+    device = scalars[0].device
+    return torch.stack([scalar.to(device) for scalar in scalars]).tolist()
+
+
+def _digest_by_place(checksums: Checksums) -> dict[Place, int]:
+    """Return one number for all the checksums of each place."""
+    by_place = defaultdict(list)
+    for (_, place), checksum in checksums.items():
+        by_place[place].append(checksum)
+    return {place: hash(tuple(values)) for place, values in by_place.items()}
+
+
+def _drifted_weights(checksums_by_rank: Sequence[Checksums]) -> dict[str, list[int]]:
+    """Return the name of each weight whose replicas differ, with the ranks that differ from the majority."""
+    replicas: dict[tuple[str, Place], dict[int, int]] = defaultdict(dict)
+    for rank, checksums in enumerate(checksums_by_rank):
+        for key, checksum in checksums.items():
+            replicas[key][rank] = checksum
+
+    drifted = {}
+    for (name, _), checksum_by_rank in replicas.items():
+        if len(set(checksum_by_rank.values())) > 1:
+            drifted[name] = _outlier_ranks(checksum_by_rank)
+    return drifted
+
+
+def _outlier_ranks(checksum_by_rank: Mapping[int, int]) -> list[int]:
+    """Return the ranks whose checksum is not the majority's, or none if there is no majority."""
+    commonest, count = Counter(checksum_by_rank.values()).most_common(1)[0]
+    is_majority = 2 * count > len(checksum_by_rank)
+    if not is_majority:
+        return []
+    return [rank for rank, checksum in checksum_by_rank.items() if checksum != commonest]

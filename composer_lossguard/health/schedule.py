@@ -43,6 +43,7 @@ class Schedule(Monitor):
             yield self.incident(_schedule_has_run_out(step))
 
     def _check_weight_decay(self, steps_left: float) -> Iterator[Mistake]:
+        """Yield a mistake for each group of a decoupled optimizer whose weight decay would erase the weights."""
         for optimizer in self.run.train_state.optimizers:
             is_decoupled = any(base.__name__.startswith("Decoupled") for base in type(optimizer).__mro__)
             if not is_decoupled:
