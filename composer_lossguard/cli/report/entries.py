@@ -1,21 +1,29 @@
-"""The records of an incident log, and their episodes."""
+"""The records of an incident log, as the report reads them."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from composer_lossguard.reporting.causes import Cause
-from composer_lossguard.utils.text import listed
 
 KNOWN_CAUSES = {cause.value: cause for cause in Cause}
-NONFINITE = [cause.value for cause in Cause if cause.traits.is_nonfinite]
-BURST_GAP = 3
+NONFINITE_CAUSES = [cause.value for cause in Cause if cause.traits.is_nonfinite]
+
+
+class Severity(IntEnum):
+    """How serious an incident is, from least to most."""
+
+    WARNING = 0
+    INTERVENTION = 1
+    ALERT = 2
+    ROLLBACK = 3
+    HALT = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A record with every field of a known type, whatever wrote it."""
+    """One incident. Every field has a known type, whichever release or person wrote the record."""
 
     batch: int
     cause: str
@@ -24,102 +32,94 @@ class Entry:
     message: str
     details: list[dict[str, Any]]
     hosts: list[str]
-    """Where the fault began. Details of other ranks only say where it was seen."""
+    """The hosts of `ranks`, where the fault began. Details of other ranks only say where it was seen."""
     would: str | None = None
+    """In a dry run, the action that the guard would have taken."""
     advice: str = ""
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Entry":
-        ranks = [rank for rank in map(whole, as_list(record.get("ranks"))) if rank is not None]
-        details = [detail for detail in as_list(record.get("details")) if isinstance(detail, dict)]
-        hosts = [str(detail["host"]) for detail in details if "host" in detail and whole(detail.get("rank")) in ranks]
+        """Build an entry from a line of the log. A field that is missing or malformed gets an empty value."""
+        ranks = [rank for rank in map(as_int, as_list(record.get("ranks"))) if rank is not None]
+        details = dicts_in(record.get("details"))
+
+        hosts = []
+        for detail in details:
+            if "host" in detail and as_int(detail.get("rank")) in ranks:
+                hosts.append(str(detail["host"]))
+
+        would = None
+        if record.get("would"):
+            would = str(record["would"])
+
         return cls(
-            batch=whole(record.get("batch")) or 0,
+            batch=as_int(record.get("batch")) or 0,
             cause=str(record["cause"]),
             action=str(record.get("action") or "unknown"),
             ranks=ranks,
             message=str(record.get("message") or ""),
             details=details,
             hosts=list(dict.fromkeys(hosts)),
-            would=str(record["would"]) if record.get("would") else None,
+            would=would,
             advice=str(record.get("advice") or ""),
         )
 
     @property
-    def severity(self) -> int:
-        is_alerted = self.cause in KNOWN_CAUSES and KNOWN_CAUSES[self.cause].traits.alerts
-        return {"halt": 4, "rollback": 3}.get(self.would or self.action, 2 if is_alerted else self.action != "warn")
+    def severity(self) -> Severity:
+        """How serious the incident is. In a dry run, that is judged by what the guard would have done."""
+        action = self.would or self.action
+        if action == "halt":
+            return Severity.HALT
+        if action == "rollback":
+            return Severity.ROLLBACK
+        if self.cause in KNOWN_CAUSES and KNOWN_CAUSES[self.cause].traits.alerts:
+            return Severity.ALERT
+        if self.action != "warn":
+            return Severity.INTERVENTION
+        return Severity.WARNING
 
     def number(self, key: str) -> int | None:
-        return next((x for detail in self.details if (x := whole(detail.get(key))) is not None), None)
-
-    def values(self, key: str) -> list[str]:
-        return list(dict.fromkeys(str(detail[key]) for detail in self.details if key in detail))
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def whole(value: Any) -> int | None:
-    try:
-        return int(value) if abs(int(value)) < 1 << 63 else None
-    except (TypeError, ValueError, OverflowError):
+        """Return the first integer that the details hold under this key, or None."""
+        for detail in self.details:
+            number = as_int(detail.get(key))
+            if number is not None:
+                return number
         return None
 
-
-@dataclass(frozen=True)
-class Episode:
-    """Incidents that follow each other closely."""
-
-    entries: list[Entry]
-
-    @property
-    def first(self) -> int:
-        return self.entries[0].batch
-
-    @property
-    def last(self) -> int:
-        return self.entries[-1].batch
-
-    @property
-    def span(self) -> str:
-        return str(self.first) if self.first == self.last else f"{self.first}-{self.last}"
-
-    @property
-    def causes(self) -> dict[str, int]:
-        return Counter(entry.cause for entry in self.entries)
-
-    @property
-    def summary(self) -> str:
-        kinds = Counter(f"{entry.cause} ({entry.action})" for entry in self.entries)
-        return listed([f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()])
-
-    @property
-    def worst(self) -> Entry:
-        return max(self.entries, key=lambda entry: entry.severity)
-
-    def highlights(self, count: int) -> list[Entry]:
-        """The first, and the worst of the others, in order."""
-        others = sorted(range(1, len(self.entries)), key=lambda at: -self.entries[at].severity)[: count - 1]
-        return [self.entries[at] for at in (0, *sorted(others))]
-
-    def as_json(self) -> dict[str, Any]:
-        span = {"first_batch": self.first, "last_batch": self.last}
-        return {**span, "causes": self.causes, "message": self.entries[0].message}
-
-
-def grouped(entries: Iterable[Entry], gap: int) -> list[Episode]:
-    found: list[Episode] = []
-    for entry in entries:
-        if found and entry.batch - found[-1].last <= gap:
-            found[-1].entries.append(entry)
-        else:
-            found.append(Episode([entry]))
-    return found
+    def values(self, key: str) -> list[str]:
+        """Return the distinct values that the details hold under this key, as text."""
+        values = [str(detail[key]) for detail in self.details if key in detail]
+        return list(dict.fromkeys(values))
 
 
 def likeliest_cause(entries: list[Entry]) -> str | None:
-    """The commonest of the worst."""
-    worst = max((entry.severity for entry in entries), default=0)
-    return next((cause for cause, _ in Counter(x.cause for x in entries if x.severity == worst).most_common()), None)
+    """Return the most frequent cause among the most severe incidents, or None if there are no incidents."""
+    if not entries:
+        return None
+    worst = max(entry.severity for entry in entries)
+    counts = Counter(entry.cause for entry in entries if entry.severity == worst)
+    cause, _ = counts.most_common(1)[0]
+    return cause
+
+
+def as_list(value: Any) -> list[Any]:
+    """Return a JSON value if it is a list, and otherwise an empty list."""
+    if isinstance(value, list):
+        return value
+    return []
+
+
+def dicts_in(value: Any) -> list[dict[str, Any]]:
+    """Return the objects in a JSON list, and leave anything else out."""
+    return [item for item in as_list(value) if isinstance(item, dict)]
+
+
+def as_int(value: Any) -> int | None:
+    """Convert a JSON value to an integer. Return None if it is no number, or does not fit in 64 bits."""
+    try:
+        number = int(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if abs(number) >= 1 << 63:
+        return None
+    return number

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from composer_lossguard.curves.trend import Trend
 
+# A loss is well above its best when it has risen by this share.
 _WELL_ABOVE = 0.1
 
 
 def is_loss(metric: str) -> bool:
-    """Return whether EVALUATOR/METRIC is a loss. The evaluator's label does not tell."""
+    """Return whether EVALUATOR/METRIC names a loss. Only METRIC counts, since an evaluator may have any label."""
     name = metric.rpartition("/")[2].lower().replace("_", "")
     return "loss" in name or "crossentropy" in name
 
@@ -28,6 +29,7 @@ class EvalLoss:
 
     @property
     def figures(self) -> dict[str, float]:
+        """The first, the best and the last value, and the batch of the best."""
         values = list(self.by_batch.values())
         return {"first": values[0], "best": min(values), "best_batch": self.best_batch, "last": values[-1]}
 
@@ -35,9 +37,11 @@ class EvalLoss:
         """Return whether the latest evaluation up to this batch is well above the best one, and came after it."""
         if batch <= self.best_batch:
             return False
-        latest = self.by_batch[max(at for at in self.by_batch if at <= batch)]
+        latest_batch = max(evaluated_at for evaluated_at in self.by_batch if evaluated_at <= batch)
         best = self.figures["best"]
-        return latest - best > _WELL_ABOVE * Trend(start=self.figures["first"]).loss_unit(best)
+        rise = self.by_batch[latest_batch] - best
+        loss_unit = Trend(start=self.figures["first"]).loss_unit(best)
+        return rise > _WELL_ABOVE * loss_unit
 
     def __str__(self) -> str:
         text = "{name}: {first:.4g} first, {best:.4g} best (at batch {best_batch}), {last:.4g} last"

@@ -10,7 +10,8 @@ from typing import Any
 from composer_lossguard.cli.logs import read_curve
 from composer_lossguard.cli.logs.columns import Wanted
 from composer_lossguard.cli.logs.curve import Curve
-from composer_lossguard.cli.report.entries import Entry, Episode, as_list, grouped, whole
+from composer_lossguard.cli.report.entries import Entry, as_int, dicts_in
+from composer_lossguard.cli.report.episodes import Episode, group_into_episodes
 from composer_lossguard.cli.report.evaluation import EvalLoss, eval_losses
 from composer_lossguard.errors import InputError
 from composer_lossguard.reporting.console import EPISODE_GAP
@@ -19,72 +20,89 @@ from composer_lossguard.reporting.folder import HISTORY_NAME, MEASUREMENTS_NAME,
 from composer_lossguard.reporting.incidents import parse_line
 from composer_lossguard.utils.text import decode
 
-_LOGS = "incidents*.jsonl"
-
-
-def _parts(folder: Path, name: str) -> list[Path]:
-    """A file, and what a node that resumed without it has added."""
-    stem, suffix = name.split(".")
-    parts = sorted(folder.glob(f"{stem}.from-ba*.{suffix}"), key=lambda part: (len(part.name), part.name))
-    return [path for path in (folder / name, *parts) if path.is_file()]
+_INCIDENT_LOGS = "incidents*.jsonl"
 
 
 def is_guard_folder(folder: Path) -> bool:
-    return any(folder.glob(_LOGS)) or (folder / HISTORY_NAME).exists() or (folder / RUN_NAME).exists()
+    """Return whether the folder holds any of the files that the guard writes."""
+    return any(folder.glob(_INCIDENT_LOGS)) or (folder / HISTORY_NAME).exists() or (folder / RUN_NAME).exists()
 
 
 @dataclass
 class RunFolder:
-    """What the folder holds of its latest run."""
+    """What the guard's folder holds about the latest run that wrote to it."""
 
     folder: Path
     label: str
     """The folder as the user named it."""
     about: dict[str, Any] = field(default_factory=dict)
-    """What run.json holds."""
+    """The content of run.json."""
     entries: list[Entry] = field(default_factory=list)
+    """The run's incidents, in the order of their batches."""
     damaged_lines: int = 0
-    of_earlier_runs: int = 0
+    incidents_of_earlier_runs: int = 0
 
     def read(self, log: Path | None) -> None:
-        """`log` stands in for the folder's own incident logs."""
-        if paths := _parts(self.folder, RUN_NAME):
-            self.about = parse_run_file(decode(paths[-1].read_bytes()).encode())
-        records = self._read_records([log] if log else sorted(self.folder.glob(_LOGS)))
-        latest = self.about.get("run") or (records[-1].get("run") if records else None)
-        owners = [latest, None] if self.about.get("adopts") else [latest]
-        self.entries = sorted((Entry.from_record(x) for x in records if x.get("run") in owners), key=lambda x: x.batch)
-        self.of_earlier_runs = len(records) - len(self.entries)
+        """Read run.json and the incidents. If `log` is given, it is read instead of the folder's incident logs."""
+        run_files = _file_and_continuations(self.folder, RUN_NAME)
+        if run_files:
+            text = decode(run_files[-1].read_bytes())
+            self.about = parse_run_file(text.encode())
+
+        if log is None:
+            logs = sorted(self.folder.glob(_INCIDENT_LOGS))
+        else:
+            logs = [log]
+        records = self._read_records(logs)
+
+        run_ids = self._own_run_ids(records)
+        self.entries = [Entry.from_record(record) for record in records if record.get("run") in run_ids]
+        self.entries.sort(key=lambda entry: entry.batch)
+        self.incidents_of_earlier_runs = len(records) - len(self.entries)
 
     def _read_records(self, logs: list[Path]) -> list[dict[str, Any]]:
+        """Return the records in these incident logs, and count the lines that are damaged."""
         records: list[dict[str, Any]] = []
-        earlier_lines: set[str] = set()  # uploads from before and after a resume can overlap
+        earlier_lines: set[str] = set()  # Uploads from before and after a resume can overlap.
         for log in logs:
-            text = decode(log.read_bytes()).replace("\r", "\n")
-            lines = [line for raw in text.split("\n") if (line := raw.strip("\0 \t"))]
+            lines = _nonempty_lines(log)
             parsed = [parse_line(line) for line in lines if line not in earlier_lines]
-            if not any(parsed) and (len(parsed) > 1 or (parsed and not lines[0].startswith("{"))):
-                raise InputError(f"{log} is not an incident log: none of its lines is a JSON record with a cause")
             earlier_lines.update(lines)
+
+            is_one_torn_record = len(parsed) == 1 and lines[0].startswith("{")
+            if parsed and not any(parsed) and not is_one_torn_record:
+                raise InputError(f"{log} is not an incident log: none of its lines is a JSON record with a cause")
             self.damaged_lines += parsed.count(None)
             records += filter(None, parsed)
         return records
 
+    def _own_run_ids(self, records: list[dict[str, Any]]) -> list[Any]:
+        """Return the values of `run` that mark a record as the latest run's."""
+        latest = self.about.get("run") or None
+        if latest is None and records:
+            latest = records[-1].get("run")
+        if self.about.get("adopts"):
+            # The run was resumed from the first release, whose records name no run.
+            return [latest, None]
+        return [latest]
+
     @cached_property
     def facts(self) -> Facts:
+        """What the guard noted about the model, the optimizer and its own options."""
         return Facts.from_json(self.about.get("facts"))
 
     @property
     def starts(self) -> list[dict[str, Any]]:
-        return [start for start in as_list(self.about.get("starts")) if isinstance(start, dict)]
+        """One record for the run's first start, and one for each restart."""
+        return dicts_in(self.about.get("starts"))
 
     @cached_property
     def checkpoints(self) -> dict[str, int]:
-        """The batch of each checkpoint, from old to new. An earlier release's folder lists none."""
+        """The batch of each checkpoint by its path, from old to new. An earlier release's folder lists none."""
         stored = self.about.get("checkpoints")
         if not isinstance(stored, dict):
             return {}
-        return {str(path): whole(batch) or 0 for batch, path in stored.items()}
+        return {str(path): as_int(batch) or 0 for batch, path in stored.items()}
 
     @cached_property
     def eval_losses(self) -> list[EvalLoss]:
@@ -92,26 +110,35 @@ class RunFolder:
 
     @cached_property
     def counts(self) -> dict[str, Counter[str]]:
-        return {
-            "cause": Counter(entry.cause for entry in self.entries),
-            "action": Counter(entry.action for entry in self.entries),
-            "rank": Counter(str(rank) for entry in self.entries for rank in entry.ranks),
-            "host": Counter(host for entry in self.entries for host in entry.hosts),
+        """The number of incidents by cause, by action, by rank and by host."""
+        counts: dict[str, Counter[str]] = {
+            "cause": Counter(),
+            "action": Counter(),
+            "rank": Counter(),
+            "host": Counter(),
         }
+        for entry in self.entries:
+            counts["cause"][entry.cause] += 1
+            counts["action"][entry.action] += 1
+            counts["rank"].update(map(str, entry.ranks))
+            counts["host"].update(entry.hosts)
+        return counts
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        return grouped(self.entries, EPISODE_GAP)
+        return group_into_episodes(self.entries, EPISODE_GAP)
 
     @cached_property
     def history(self) -> Curve | None:
+        """The curve in history.csv, or None if there is none that can be read."""
         curve = Curve("loss", is_one_run=True)
-        for path in _parts(self.folder, HISTORY_NAME):
+        for path in _file_and_continuations(self.folder, HISTORY_NAME):
             try:
-                for row in read_curve(path, Wanted("loss", "batch")).rows():
-                    curve.add(*row)
+                part = read_curve(path, Wanted(loss="loss", step="batch"))
             except InputError:
-                continue  # a report without curves is better than none
+                continue  # A report without curves is better than none.
+            for step, loss, norm, rate in part.rows():
+                curve.add(step, loss, norm, rate)
         if not curve.steps:
             return None
         curve.finish()
@@ -119,14 +146,34 @@ class RunFolder:
 
     @cached_property
     def measurements(self) -> dict[str, dict[str, dict[int, float]]]:
-        """By name, part and batch."""
-        found: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-        for path in _parts(self.folder, MEASUREMENTS_NAME):
+        """The values in measurements.csv, as `measurements[name][part][batch]`. A part is a layer or a metric."""
+        measurements: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
+        for path in _file_and_continuations(self.folder, MEASUREMENTS_NAME):
             with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
                 for row in csv.reader(line.replace("\0", "") for line in file):
                     try:
-                        batch, value = int(row[0]), float(row[3])
-                    except (ValueError, IndexError):
-                        continue  # the header, or a line torn by a crash
-                    found[row[1]][row[2]][batch] = value
-        return found
+                        batch_cell, name, part, value_cell = row[:4]
+                        batch = int(batch_cell)
+                        value = float(value_cell)
+                    except ValueError:
+                        continue  # This is the header, or a line torn by a crash.
+                    measurements[name][part][batch] = value
+        return measurements
+
+
+def _file_and_continuations(folder: Path, name: str) -> list[Path]:
+    """Return the file of this name and its continuations, oldest first, as far as they exist.
+
+    A node that resumes without the file writes a continuation, such as history.from-ba500.csv.
+    """
+    stem, suffix = name.split(".")
+    continuations = list(folder.glob(f"{stem}.from-ba*.{suffix}"))
+    continuations.sort(key=lambda path: (len(path.name), path.name))  # This puts ba90 before ba100.
+    return [path for path in (folder / name, *continuations) if path.is_file()]
+
+
+def _nonempty_lines(log: Path) -> list[str]:
+    """Return the lines of an incident log, without the NUL bytes that a crash can leave around them."""
+    text = decode(log.read_bytes()).replace("\r", "\n")
+    lines = [line.strip("\0 \t") for line in text.split("\n")]
+    return list(filter(None, lines))

@@ -2,89 +2,181 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from composer_lossguard.cli.report.entries import BURST_GAP, KNOWN_CAUSES, NONFINITE, Entry, grouped, whole
+from composer_lossguard.cli.report.entries import KNOWN_CAUSES, NONFINITE_CAUSES, Entry, as_int
+from composer_lossguard.cli.report.episodes import BURST_GAP, group_into_episodes
 from composer_lossguard.cli.report.folder import RunFolder
-from composer_lossguard.cli.report.samples import stretches
+from composer_lossguard.cli.report.samples import Stretch, spiking_stretches
 from composer_lossguard.reporting.advice import advise
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.utils.text import counted, listed
 
 # It takes this many incidents, and this share of them, to call something a pattern.
-_ENOUGH, _NEARLY_ALL = 3, 0.9
-_STRETCHES_TOLD = 5
+_MIN_INCIDENTS = 3
+_MIN_SHARE = 0.9
+
+_STRETCHES_SHOWN = 5
+_HOSTS_SHOWN = 3
+_MAX_DETAILS = 100
 
 
-def advice_for(run: RunFolder, likeliest: str | None) -> list[str]:
-    """What follows from the likeliest cause, then from patterns, then from the other causes."""
-    causes = dict.fromkeys([likeliest, *(cause for cause, _ in run.counts["cause"].most_common())])
-    by_cause = [f"{x}: {' '.join(_on_cause(KNOWN_CAUSES[x], run))}" for x in causes if x in KNOWN_CAUSES]
-    return [*by_cause[:1], *_on_nonfinite_steps(run), *_on_bad_ids(run.entries), *by_cause[1:]]
+def advice_for(run: RunFolder, likeliest_cause: str | None) -> list[str]:
+    """Return the report's advice: first on the likeliest cause, then on patterns, then on the other causes."""
+    causes = [cause for cause, _ in run.counts["cause"].most_common() if cause != likeliest_cause]
+    if likeliest_cause is not None:
+        causes.insert(0, likeliest_cause)
+
+    on_causes = []
+    for cause in causes:
+        if cause in KNOWN_CAUSES:
+            sentences = _advice_on_cause(KNOWN_CAUSES[cause], run)
+            on_causes.append(f"{cause}: {' '.join(sentences)}")
+
+    nonfinite_steps = [entry for entry in run.entries if entry.cause in NONFINITE_CAUSES]
+    return [
+        *on_causes[:1],
+        *_advice_on_origins(nonfinite_steps, run),
+        *_advice_on_longest_burst(nonfinite_steps),
+        *_advice_on_bad_ids(run.entries),
+        *on_causes[1:],
+    ]
 
 
-def _dominant(subjects: Iterable[Sequence[object]]) -> tuple[object, str] | None:
-    """The one subject that nearly all incidents name alone, and how many of them do."""
-    located = [subject for subject in subjects if subject]
-    for subject, count in Counter(subject[0] for subject in located if len(subject) == 1).most_common(1):
-        if count >= _ENOUGH and count >= _NEARLY_ALL * len(located):
-            return subject, f"{count} of {len(located)}"
-    return None
+def _advice_on_cause(cause: Cause, run: RunFolder) -> list[str]:
+    """Return the sentences of advice on one cause. What the incidents say comes before general advice."""
+    if cause is Cause.SPIKE:
+        on_data = list(_advice_on_spiking_data(run))
+        if on_data:
+            return on_data
+
+    newest_first = run.entries[::-1]
+    incidents = [entry for entry in newest_first if entry.cause == cause]
+    if cause.traits.is_health or cause is Cause.ROUTER_COLLAPSE:
+        recorded = [entry.advice for entry in incidents if entry.advice]
+        if recorded:
+            return list(dict.fromkeys(recorded))
+
+    if cause is Cause.DIVERGENCE:
+        # A stability metric that ran away tells why the run diverged.
+        incidents += [entry for entry in newest_first if entry.cause == "instability"]
+    details = []
+    for entry in incidents:
+        details += entry.details
+    return advise(cause, run.facts, details[:_MAX_DETAILS])
 
 
-def _on_cause(cause: Cause, run: RunFolder) -> list[str]:
-    own = [entry for entry in reversed(run.entries) if entry.cause == cause]
-    if cause is Cause.SPIKE and (about_data := list(_on_spiking_data(run))):
-        return about_data
-    if (cause.traits.is_health or cause is Cause.ROUTER_COLLAPSE) and any(entry.advice for entry in own):
-        return list(dict.fromkeys(entry.advice for entry in own if entry.advice))
-    signs = [entry for entry in reversed(run.entries) if entry.cause == "instability" and cause is Cause.DIVERGENCE]
-    return advise(cause, run.facts, [detail for entry in own + signs for detail in entry.details][:100])
-
-
-def _on_spiking_data(run: RunFolder) -> Iterator[str]:
+def _advice_on_spiking_data(run: RunFolder) -> Iterator[str]:
     """Give the batches and the shards of the longest stretches of spikes whose data is known."""
-    known = [x for x in stretches(run.entries) if x.is_noise or x.shards or x.noise]
-    known.sort(key=lambda stretch: stretch.last - stretch.first, reverse=True)
-    for stretch in known[:_STRETCHES_TOLD]:
-        batches = f"batches {stretch.first} to {stretch.last}"
-        if stretch.first == stretch.last:
-            batches = f"batch {stretch.first}"
-        shards = f", which is known to touch {', '.join(stretch.shards)}" if stretch.shards else ""
-        yield f"Look at the data of {batches}{shards}."
-    if known[_STRETCHES_TOLD:]:
-        yield f"The log holds {len(known) - _STRETCHES_TOLD} more such stretches."
-    if count := sum(len(stretch.noise) for stretch in known):
+    stretches = [stretch for stretch in spiking_stretches(run.entries) if stretch.points_at_data]
+    stretches.sort(key=lambda stretch: stretch.last - stretch.first, reverse=True)
+    for stretch in stretches[:_STRETCHES_SHOWN]:
+        yield f"Look at the data of {_describe_stretch(stretch)}."
+    if len(stretches) > _STRETCHES_SHOWN:
+        yield f"The log holds {len(stretches) - _STRETCHES_SHOWN} more such stretches."
+
+    noisy_samples = sum(len(stretch.noisy_samples) for stretch in stretches)
+    if noisy_samples:
         yield (
-            f"{counted(count, 'sample')} did no better than a uniform guess, and `lossguard report RUN --quarantine "
-            "bad.txt` lists those alone. Not every row could be judged, so there may be more."
+            f"{counted(noisy_samples, 'sample')} did no better than a uniform guess, and `lossguard report RUN "
+            "--quarantine bad.txt` lists those alone. Not every row could be judged, so there may be more."
         )
 
 
-def _on_nonfinite_steps(run: RunFolder) -> Iterator[str]:
-    steps = [entry for entry in run.entries if entry.cause in NONFINITE]
-    began = "non-finite steps with a known origin began on"
-    if whole(run.about.get("nodes")) != 1 and (host := _dominant(entry.hosts for entry in steps)):
-        yield f"{host[1]} {began} host {host[0]}. Take it out of the job, and run hardware diagnostics."
-    if whole(run.about.get("ranks")) != 1 and (rank := _dominant(entry.ranks for entry in steps)):
-        hint = " To tell which, set replay: diagnose." if run.facts.option("replay") in (None, "never") else ""
-        yield f"{rank[1]} {began} rank {rank[0]}. Check that device and its share of the data.{hint}"
-    transients = Counter(name for entry in steps if entry.cause == "transient" for name in entry.hosts)
-    for name, count in transients.most_common(3):
+def _describe_stretch(stretch: Stretch) -> str:
+    """Name the stretch's batches, and its shards if any are known."""
+    if stretch.first == stretch.last:
+        text = f"batch {stretch.first}"
+    else:
+        text = f"batches {stretch.first} to {stretch.last}"
+    if stretch.shards:
+        text += f", which is known to touch {', '.join(stretch.shards)}"
+    return text
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """A host, a rank or a module at which most non-finite steps began."""
+
+    name: object
+    share: str
+    """How many of the steps with a known origin began there, such as `9 of 10`."""
+
+
+def _common_origin(origins_by_step: Iterable[Sequence[object]]) -> _Origin | None:
+    """Return the origin that nearly all steps name as their only one, or None. Steps that name none do not count."""
+    known = list(filter(None, origins_by_step))
+    counts = Counter(origins[0] for origins in known if len(origins) == 1)
+    if not counts:
+        return None
+    name, count = counts.most_common(1)[0]
+    if count < _MIN_INCIDENTS or count < _MIN_SHARE * len(known):
+        return None
+    return _Origin(name, f"{count} of {len(known)}")
+
+
+def _advice_on_origins(steps: list[Entry], run: RunFolder) -> Iterator[str]:
+    """Name the host, the rank and the module at which these non-finite steps keep beginning."""
+    is_one_node = as_int(run.about.get("nodes")) == 1
+    host = _common_origin(entry.hosts for entry in steps)
+    if host and not is_one_node:
+        yield (
+            f"{host.share} non-finite steps with a known origin began on host {host.name}. "
+            "Take it out of the job, and run hardware diagnostics."
+        )
+
+    is_one_rank = as_int(run.about.get("ranks")) == 1
+    rank = _common_origin(entry.ranks for entry in steps)
+    if rank and not is_one_rank:
+        advice = (
+            f"{rank.share} non-finite steps with a known origin began on rank {rank.name}. "
+            "Check that device and its share of the data."
+        )
+        if run.facts.option("replay") in (None, "never"):
+            advice += " To tell which, set replay: diagnose."
+        yield advice
+
+    transients_by_host: Counter[str] = Counter()
+    for entry in steps:
+        if entry.cause == "transient":
+            transients_by_host.update(entry.hosts)
+    for name, count in transients_by_host.most_common(_HOSTS_SHOWN):
         if count > 1:
             yield f"Host {name} had {count} faults that did not repeat on the same input. Run diagnostics on it."
-    if module := _dominant(entry.values("module") for entry in steps):
-        yield f"{module[1]} replayed steps began in the module {module[0]}. Check its numerics, or run it in float32."
-    longest = max(grouped(steps, BURST_GAP), key=lambda burst: len(burst.entries), default=None)
-    if longest and len(longest.entries) >= _ENOUGH:
+
+    module = _common_origin(entry.values("module") for entry in steps)
+    if module:
+        yield (
+            f"{module.share} replayed steps began in the module {module.name}. "
+            "Check its numerics, or run it in float32."
+        )
+
+
+def _advice_on_longest_burst(steps: list[Entry]) -> Iterator[str]:
+    """Say where the longest burst of these non-finite steps began, if it is long enough to be a pattern."""
+    bursts = group_into_episodes(steps, BURST_GAP)
+    longest = max(bursts, key=lambda burst: len(burst.entries), default=None)
+    if longest and len(longest.entries) >= _MIN_INCIDENTS:
         yield (
             f"A burst of {len(longest.entries)} incidents began at batch {longest.first}. Look at the update just "
             "before it, and at what changes there in the data or the schedule."
         )
 
 
-def _on_bad_ids(entries: list[Entry]) -> Iterator[str]:
-    own = [entry for entry in entries if entry.cause == "bad_token"]
-    ids, hints = (Counter(value for entry in own for value in entry.values(key)) for key in ("id", "hint"))
-    if ids:
-        likely = f" Likely cause: {hints.most_common(1)[0][0]}." if hints else ""
-        yield f"Token ids outside the vocabulary: {listed([id_ for id_, _ in ids.most_common()])}.{likely}"
+def _advice_on_bad_ids(entries: list[Entry]) -> Iterator[str]:
+    """List the token ids that were outside the vocabulary, with their likeliest cause."""
+    ids: Counter[str] = Counter()
+    hints: Counter[str] = Counter()
+    for entry in entries:
+        if entry.cause == "bad_token":
+            ids.update(entry.values("id"))
+            hints.update(entry.values("hint"))
+    if not ids:
+        return
+
+    most_frequent_first = [token_id for token_id, _ in ids.most_common()]
+    advice = f"Token ids outside the vocabulary: {listed(most_frequent_first)}."
+    if hints:
+        hint, _ = hints.most_common(1)[0]
+        advice += f" Likely cause: {hint}."
+    yield advice

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from composer_lossguard.cli.report.entries import NONFINITE, Entry, as_list, whole
+from composer_lossguard.cli.report.entries import NONFINITE_CAUSES, Entry, as_int, as_list, dicts_in
 from composer_lossguard.data.quarantine import QuarantineEntry
 from composer_lossguard.reporting.console import EPISODE_GAP
 from composer_lossguard.reporting.incidents import Detail, shard_names
 
 Sample = tuple[int | None, str | None]
-"""Its index in the dataset, and its fingerprint."""
+"""A sample's index in the dataset, and its fingerprint."""
 
 
 @dataclass
@@ -22,7 +22,10 @@ class Stretch:
 
     @property
     def details(self) -> list[Detail]:
-        return [detail for entry in self.entries for detail in entry.details]
+        details = []
+        for entry in self.entries:
+            details += entry.details
+        return details
 
     @property
     def is_noise(self) -> bool:
@@ -38,58 +41,91 @@ class Stretch:
         return sorted(set(names))
 
     @property
-    def noise(self) -> list[QuarantineEntry]:
+    def noisy_samples(self) -> list[QuarantineEntry]:
         """The samples that did no better than a uniform guess, under weights that did well on other data."""
         rows = [detail for detail in self.details if detail.get("is_at_chance")]
         for detail in self.details:
-            rows += [row for row in as_list(detail.get("rows_at_chance")) if isinstance(row, dict)]
-        names = dict.fromkeys(filter(None, map(_sample_of, rows)))
-        return [QuarantineEntry(*name, "no better than a uniform guess") for name in names]
+            rows += dicts_in(detail.get("rows_at_chance"))
+
+        samples = []
+        for row in rows:
+            sample = _sample_of(row)
+            if sample is not None:
+                samples.append(QuarantineEntry(*sample, remark="no better than a uniform guess"))
+        return list(dict.fromkeys(samples))
+
+    @property
+    def points_at_data(self) -> bool:
+        """Whether anything is known about the data of these batches."""
+        return bool(self.is_noise or self.shards or self.noisy_samples)
 
 
-def _sample_of(row: Detail) -> Sample | None:
-    sample = whole(row.get("sample")), str(row.get("fingerprint") or "") or None
-    return None if sample == (None, None) else sample
-
-
-def stretches(entries: list[Entry]) -> list[Stretch]:
+def spiking_stretches(entries: list[Entry]) -> list[Stretch]:
     """Group the spikes into stretches, and leave out those that began with damaged weights."""
-    parts = []
+    spikes = []
     for entry in entries:
         if entry.cause == "spike":
             first = entry.number("first_batch") or entry.batch
-            parts.append(Stretch(first, entry.number("last_batch") or entry.batch, [entry]))
-    found: list[Stretch] = []
-    for part in sorted(parts, key=lambda part: part.first):
-        if found and part.first - found[-1].last <= EPISODE_GAP:
-            found[-1].last = max(found[-1].last, part.last)
-            found[-1].entries += part.entries
+            last = entry.number("last_batch") or entry.batch
+            spikes.append(Stretch(first, last, [entry]))
+
+    weights_blamed_at = [entry.batch for entry in entries if "weights" in entry.values("blame")]
+    stretches = []
+    for stretch in _merge_nearby(spikes):
+        began_with_damage = any(0 <= batch - stretch.first <= EPISODE_GAP for batch in weights_blamed_at)
+        if stretch.is_noise or not began_with_damage:
+            stretches.append(stretch)
+    return stretches
+
+
+def _merge_nearby(stretches: list[Stretch]) -> list[Stretch]:
+    """Merge the stretches that overlap, or that are at most EPISODE_GAP batches apart."""
+    merged: list[Stretch] = []
+    for stretch in sorted(stretches, key=lambda stretch: stretch.first):
+        if merged and stretch.first - merged[-1].last <= EPISODE_GAP:
+            merged[-1].last = max(merged[-1].last, stretch.last)
+            merged[-1].entries += stretch.entries
         else:
-            found.append(part)
-    damaged_at = [entry.batch for entry in entries if "weights" in entry.values("blame")]
-    return [x for x in found if x.is_noise or not any(0 <= batch - x.first <= EPISODE_GAP for batch in damaged_at)]
+            merged.append(stretch)
+    return merged
 
 
 def bad_samples(entries: list[Entry]) -> dict[QuarantineEntry, list[int]]:
     """Return the samples that caused a fault, each with the batches that it was in."""
-    nonfinite_at = {entry.batch for entry in entries if entry.cause in NONFINITE}
+    nonfinite_batches = {entry.batch for entry in entries if entry.cause in NONFINITE_CAUSES}
     batches: dict[Sample, list[int]] = defaultdict(list)
     remarks = {}
     for entry in entries:
         if entry.cause in ("spike", "transient"):
             continue
-        # A replay names the first row that is not finite. Bad weights spoil the other rows too, and the next step.
-        if entry.cause in NONFINITE and entry.batch + 1 in nonfinite_at:
+        # A replay names the first row that is not finite. If the next step or other rows fail too, the weights may be
+        # at fault and not that row.
+        if entry.cause in NONFINITE_CAUSES and entry.batch + 1 in nonfinite_batches:
             continue
         for detail in entry.details:
-            key = _sample_of(detail)
-            if key and len(as_list(detail.get("rows"))) <= 1 and entry.batch not in batches[key]:
-                batches[key].append(entry.batch)
-                remarks[key] = f"{entry.cause} at batch {entry.batch}"
-    return {QuarantineEntry(*key, remarks[key]): met_at for key, met_at in batches.items()}
+            sample = _sample_of(detail)
+            has_several_bad_rows = len(as_list(detail.get("rows"))) > 1
+            if sample is None or has_several_bad_rows:
+                continue
+            if entry.batch not in batches[sample]:
+                batches[sample].append(entry.batch)
+                remarks[sample] = f"{entry.cause} at batch {entry.batch}"
+    return {QuarantineEntry(*sample, remark=remarks[sample]): batches[sample] for sample in batches}
 
 
 def to_quarantine(entries: list[Entry]) -> list[QuarantineEntry]:
     """Return the samples that have evidence of their own against them."""
-    noise = [sample for stretch in stretches(entries) for sample in stretch.noise]
-    return [*bad_samples(entries), *noise]
+    samples = list(bad_samples(entries))
+    for stretch in spiking_stretches(entries):
+        samples += stretch.noisy_samples
+    return samples
+
+
+def _sample_of(row: Detail) -> Sample | None:
+    """Return the sample that an incident's detail names, or None if it names none."""
+    index = as_int(row.get("sample"))
+    if row.get("fingerprint"):
+        return index, str(row["fingerprint"])
+    if index is not None:
+        return index, None
+    return None

@@ -1,26 +1,27 @@
 """`lossguard report` in the terminal."""
 
+from typing import Any
+
+from composer_lossguard.cli.report.episodes import first_and_last
 from composer_lossguard.cli.report.summary import Run
 from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.utils.text import listed, printable
 
 _EPISODES_AT_EACH_END = 10
+_COUNTS_SHOWN = 12
 _SAMPLES_SHOWN = 8
+_MAX_MESSAGE_LENGTH = 400
 
 
 def show(run: Run) -> None:
+    """Print the report of a run."""
     say(f"{run.label}: {run.verdict}. {run.headline}", "bold")
     for name, value in run.key_facts.items():
         say(f"{name}: {value}")
     if run.entries:
-        counted = ((name, [f"{key} ({n})" for key, n in counts.most_common()]) for name, counts in run.counts.items())
-        show_table(("By", "Incidents"), ((name, listed(items, shown=12)) for name, items in counted if items))
+        _show_counts(run)
         _show_episodes(run)
-    if again := run.returning_samples:
-        named = (
-            f"{x['fingerprint'] if x['sample'] is None else x['sample']} ({len(x['batches'])} times)" for x in again
-        )
-        say(f"Samples that came back: {listed([*named], _SAMPLES_SHOWN)}. --quarantine FILE lists every bad sample.")
+    _show_returning_samples(run.returning_samples)
     if run.advice:
         say("Advice", "bold")
     for line in run.advice:
@@ -29,13 +30,36 @@ def show(run: Run) -> None:
         say(note, "yellow")
 
 
+def _show_counts(run: Run) -> None:
+    """Print a table of the incidents by cause, action, rank and host."""
+    rows = []
+    for name, counts in run.counts.items():
+        if counts:
+            items = [f"{key} ({count})" for key, count in counts.most_common()]
+            rows.append((name, listed(items, _COUNTS_SHOWN)))
+    show_table(("By", "Incidents"), rows)
+
+
 def _show_episodes(run: Run) -> None:
-    episodes, each = run.episodes, _EPISODES_AT_EACH_END
-    hidden = len(episodes) - 2 * each
-    rows = [
-        (x.span, x.summary, printable(x.worst.message, 400))
-        for x in (episodes[:each] + episodes[-each:] if hidden > 0 else episodes)
-    ]
-    if hidden > 0:
-        rows.insert(each, ("...", "", f"{hidden} more; --json lists all"))
+    """Print a table of the first and the last episodes, each with the message of its worst incident."""
+    rows = []
+    for episode in first_and_last(run.episodes, _EPISODES_AT_EACH_END):
+        message = printable(episode.worst.message, _MAX_MESSAGE_LENGTH)
+        rows.append((episode.span, episode.summary, message))
+    hidden = len(run.episodes) - len(rows)
+    if hidden:
+        rows.insert(_EPISODES_AT_EACH_END, ("...", "", f"{hidden} more; --json lists all"))
     show_table(("Batches", "Episode", "What happened"), rows)
+
+
+def _show_returning_samples(samples: list[dict[str, Any]]) -> None:
+    """Print the samples that caused a fault more than once, if there are any."""
+    if not samples:
+        return
+    items = []
+    for sample in samples:
+        name = sample["sample"]
+        if name is None:
+            name = sample["fingerprint"]
+        items.append(f"{name} ({len(sample['batches'])} times)")
+    say(f"Samples that came back: {listed(items, _SAMPLES_SHOWN)}. --quarantine FILE lists every bad sample.")

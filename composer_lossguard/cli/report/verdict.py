@@ -1,0 +1,93 @@
+"""Judges a run in one word, such as `healthy`, `recovered` or `diverged`."""
+
+import math
+import time
+
+from composer_lossguard.cli.report.entries import as_int
+from composer_lossguard.cli.report.folder import RunFolder
+from composer_lossguard.cli.scan import scan
+from composer_lossguard.curves.trend import ends_above_its_start
+from composer_lossguard.options.sections import SpikeOptions
+from composer_lossguard.utils.text import listed
+
+_INTERVENTIONS = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
+# These warnings are about one step, or about a rise that the run has come back from unless it is `diverged`.
+_PASSING_CAUSES = ("spike", "divergence", "transient", "nonfinite_eval")
+_CAUSES_FIXED_BY_ROLLBACK = ("instability", "nonfinite_state")
+# A running guard writes at least twice a minute, apart from during an evaluation or a save.
+_MAX_SILENT_SECONDS = 600
+
+
+def judge(run: RunFolder) -> tuple[str, str]:
+    """Return the run's verdict, and a sentence that explains it. The gravest verdict that applies is chosen."""
+    status = run.about.get("status")
+    log_ends_in_halt = bool(run.entries) and run.entries[-1].action == "halt"
+    if status == "halted" or (status is None and log_ends_in_halt):
+        return "halted", _describe_halt(run)
+    if _has_diverged(run):
+        return "diverged", "The loss is far above the best that the run has held, or is not finite."
+
+    if status == "failed":
+        return "unfinished", "It ended with an error or an interrupt."
+    if status == "running":
+        heard_at = as_int(run.about.get("heard_at")) or 0
+        if time.time() - heard_at > _MAX_SILENT_SECONDS:
+            return "unfinished", "It has gone silent, and may have been killed."
+        return "unfinished", "It seems to be still going."
+
+    if "flat_loss" in run.counts["cause"]:
+        return "flat", "The loss has not moved."
+    warnings = open_warnings(run)
+    if warnings:
+        return "warned", f"The run finished with a fault that was not fixed: {listed(warnings)}."
+    if any(entry.action in _INTERVENTIONS for entry in run.entries):
+        return "recovered", "The run met faults, and came through them."
+    if "spike" in run.counts["cause"]:
+        return "spiky", "The run had spikes, and came back from them."
+    if run.entries:
+        return "healthy", "The guard only warned."
+    return "healthy", "No incidents were recorded."
+
+
+def open_warnings(run: RunFolder, batch: float = math.inf) -> list[str]:
+    """Return the faults that were recorded and never fixed, and a rise of the evaluation loss up to `batch`."""
+    rollbacks = [entry.batch for entry in run.entries if entry.action == "rollback"]
+    last_rollback = max(rollbacks, default=-1)
+
+    warnings = []
+    for entry in run.entries:
+        is_lasting = entry.action == "warn" and entry.cause not in _PASSING_CAUSES
+        was_rolled_back = entry.cause in _CAUSES_FIXED_BY_ROLLBACK and entry.batch <= last_rollback
+        if is_lasting and not was_rolled_back:
+            warnings.append(entry.cause)
+    for entry in run.entries:
+        if entry.would in ("rollback", "halt"):
+            warnings.append(entry.cause)
+
+    if last_rollback >= 0 and run.history and ends_above_its_start(run.history.losses):
+        warnings.append("divergence")
+    if any(loss.has_risen(batch) for loss in run.eval_losses):
+        warnings.append("an evaluation loss well above its best")
+    return list(dict.fromkeys(warnings))
+
+
+def _describe_halt(run: RunFolder) -> str:
+    """Return a sentence that says that the guard stopped the run, with the batch if the log has it."""
+    for entry in reversed(run.entries):
+        if entry.action == "halt":
+            return f"The guard stopped the run at batch {entry.batch}."
+    return "The guard stopped the run."
+
+
+def _has_diverged(run: RunFolder) -> bool:
+    """Return whether the run ends with state that is not finite, or with a loss far above its best."""
+    if run.entries:
+        last = run.entries[-1]
+        if last.cause == "nonfinite_state" and last.action == "warn":
+            return True
+    # A guard that was watching knows more than the curve shows, because it has compared the weights.
+    if run.facts.option("divergence.action") in ("warn", "raise"):
+        return bool(run.about.get("is_diverged"))
+    if run.history is None or not math.isfinite(run.history.losses[-1]):
+        return False
+    return scan(run.history, SpikeOptions())["verdict"] == "diverged"
