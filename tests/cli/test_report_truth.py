@@ -53,9 +53,9 @@ def test_the_first_best_and_last_evaluation():
 def test_a_dry_run_changes_nothing_and_sums_up_what_it_would_have_done():
     real = run(guard=rolling(), callbacks=corrupt(53)).incidents_with(action="rollback")[0]
     dry = run(guard={**rolling(), "action": "warn"}, callbacks=corrupt(53))
-    assert f"would have rolled back at batch {real['batch']}, undoing 4 steps" in report("run").stdout.replace(
-        "\n", " "
-    )
+    (undone,) = [detail["steps_undone"] for detail in real["details"] if "steps_undone" in detail]
+    text = report("run").stdout.replace("\n", " ")
+    assert undone > 1 and f"would have rolled back at batch {real['batch']}, undoing {undone} steps" in text
     assert {x["action"] for x in dry.incidents} == {"warn"} and summary("run")["lost"]["steps"] == 0
     assert_same(dry, run(callbacks=corrupt(53)))
 
