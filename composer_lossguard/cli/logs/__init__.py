@@ -11,32 +11,40 @@ from composer_lossguard.reporting.folder import HISTORY_NAME
 
 
 def read_curve(path: Path, wanted: Wanted) -> Curve:
-    """A file's format is told from its content, never from its name."""
+    """Read the loss curve in a log file or a run's folder. Raise InputError, with the cause, if there is none."""
     try:
-        curve = _read_folder(path, wanted) if path.is_dir() else _read_file(path, wanted)
+        if path.is_dir():
+            curve = _read_folder(path, wanted)
+        else:
+            curve = _read_file(path, wanted)
         curve.finish()
-        return curve
     except InputError as error:
+        # The readers' messages are predicates, such as "is empty". The path is their subject.
         raise InputError(f"{path} {error}") from None
+    return curve
 
 
 def _read_folder(path: Path, wanted: Wanted) -> Curve:
+    """Read a folder of the guard, of an MLflow run or of TensorBoard."""
     for history in (path / HISTORY_NAME, path / "lossguard" / HISTORY_NAME):
         if history.is_file():
             return _read_file(history, wanted)
     if (path / "metrics").is_dir():
         return series.read_mlflow_run(path / "metrics", wanted)
-    events = sorted(path.rglob("*tfevents*"))
-    if len({file.parent for file in events}) > 1:
-        raise InputError(f"holds several TensorBoard runs. Name one, such as {events[0].parent}")
-    if not events:
+
+    event_files = sorted(path.rglob("*tfevents*"))
+    if not event_files:
         raise InputError(
             "is a folder, but not one of the guard, of an MLflow run or of TensorBoard. Name the log file in it"
         )
-    return series.read_tensorboard(events, wanted)
+    run_folders = {file.parent for file in event_files}
+    if len(run_folders) > 1:
+        raise InputError(f"holds several TensorBoard runs. Name one, such as {event_files[0].parent}")
+    return series.read_tensorboard(event_files, wanted)
 
 
 def _read_file(path: Path, wanted: Wanted) -> Curve:
+    """Read a file with the first reader that recognises its content. The file's name plays no part."""
     source = Source(path)
     if source.is_tensorboard:
         return series.read_tensorboard([path], wanted)
@@ -50,4 +58,8 @@ def _read_file(path: Path, wanted: Wanted) -> Curve:
         return series.read_step_name_value(source, wanted)
     if composer_text.recognises(source):
         return composer_text.read(source, wanted)
-    return pairs.read(source, wanted) or tables.read(source, wanted)
+
+    curve = pairs.read(source, wanted)
+    if curve is not None:
+        return curve
+    return tables.read(source, wanted)

@@ -1,57 +1,118 @@
-"""What Composer's console logger and file logger print, with anything else in between. Each metric has its own line."""
+"""Reads what Composer's ConsoleLogger and FileLogger print, with anything else in between.
+
+Each metric has a line of its own. The console prints `[batch=5/100]:` and then lines such as `Train loss: 2.1`.
+A file log has lines such as `[metric][batch=5]: loss: 2.1`.
+"""
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 
-from composer_lossguard.cli.logs.columns import Wanted, companions, parse_value
+from composer_lossguard.cli.logs.cells import parse_value
+from composer_lossguard.cli.logs.columns import Wanted, find_companions
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.logs.source import Source
 
-_HEADER = re.compile(r"(\[epoch=\d+\])?\[(batch|token|sample)=(\d+)/[^\]\s]*\]:")
-_METRIC = re.compile(r"(?:Train|\[metric\]\[batch=(\d+)\]:) (\S+): (\S+)")
+_CONSOLE_HEADER = re.compile(r"(?P<epoch>\[epoch=\d+\])?\[(?P<unit>batch|token|sample)=(?P<count>\d+)/[^\]\s]*\]:")
+_METRIC = re.compile(r"(?:Train|\[metric\]\[batch=(?P<batch>\d+)\]:) (?P<name>\S+): (?P<value>\S+)")
+_FILE_LOG_MARKER = "[metric][batch="
 _LINES_SAMPLED = 200_000
+_STEPS_SAMPLED = 1000
+
+_LoggedStep = tuple[int | None, dict[str, str]]
+"""A step, if the log tells it, and the text of each metric that was logged at it."""
 
 
 def recognises(source: Source) -> bool:
+    """Return whether one of Composer's loggers wrote any of the first lines."""
     lines = islice(source.lines(), _LINES_SAMPLED)
-    return any("[metric][batch=" in line or ("]:" in line and _HEADER.search(line)) for line in lines)
-
-
-def _steps(source: Source, is_file_log: bool) -> Iterator[tuple[int | None, dict[str, str]]]:
-    """Each step's metrics."""
-    step: int | None = None
-    metrics: dict[str, str] = {}
-    for line in source.lines():
-        found = _METRIC.search(line)
-        header = None if found or is_file_log or "]:" not in line else _HEADER.search(line)
-        found = found if found and bool(found[1]) == is_file_log else None
-        if header:
-            yield step, metrics
-            counts_batches = header[2] == "batch" and not header[1]
-            step, metrics = int(header[3]) - 1 if counts_batches else None, {}  # it counts finished batches
-        elif found and found[1] and int(found[1]) != step:
-            yield step, metrics
-            step, metrics = int(found[1]), {}
-        if found and not (source.is_torn and line.endswith(found[3])):
-            metrics[found[2]] = found[3].rstrip(",")
-            if found[2] == "time/batch" and not is_file_log and found[3].isdecimal():
-                step = int(found[3])
-    yield step, metrics
+    return any(_FILE_LOG_MARKER in line or _find_console_header(line) for line in lines)
 
 
 def read(source: Source, wanted: Wanted) -> Curve:
-    is_file_log = any("[metric][batch=" in line for line in islice(source.lines(), _LINES_SAMPLED))
-    names = list(dict.fromkeys(name for _, metrics in islice(_steps(source, is_file_log), 1000) for name in metrics))
+    """Read the curve from a log of either kind."""
+    first_lines = islice(source.lines(), _LINES_SAMPLED)
+    if any(_FILE_LOG_MARKER in line for line in first_lines):
+        read_steps = _file_log_steps
+    else:
+        read_steps = _console_steps
+
+    seen: dict[str, str] = {}
+    for _, metrics in islice(read_steps(source), _STEPS_SAMPLED):
+        seen.update(metrics)
+    names = list(seen)
     curve = Curve(wanted.choose_loss(names), is_one_run=True)
-    others = companions(curve.name, names)[:2]
-    for step, metrics in _steps(source, is_file_log):
-        if curve.name in metrics:
-            curve.unreadable += 1  # unless it parses: another process may have written into the line
-            with suppress(ValueError):
-                loss, *more = (parse_value(metrics.get(name or "", "")) for name in (curve.name, *others))
-                if loss is not None:
-                    curve.add(step, loss, *more)
-                curve.unreadable -= 1
+    companions = find_companions(curve.name, names)
+
+    for step, metrics in read_steps(source):
+        if curve.name not in metrics:
+            continue
+        try:
+            loss = _value_of(curve.name, metrics)
+            norm = _value_of(companions.norm, metrics)
+            rate = _value_of(companions.rate, metrics)
+            if loss is not None:
+                curve.add(step, loss, norm, rate)
+        except ValueError:  # Another process may have written into the line.
+            curve.unreadable += 1
     return curve
+
+
+def _file_log_steps(source: Source) -> Iterator[_LoggedStep]:
+    """Yield the metrics of each step in a FileLogger's log."""
+    step = None
+    metrics: dict[str, str] = {}
+    for line in source.lines():
+        metric = _METRIC.search(line)
+        if metric is None or metric["batch"] is None:
+            continue
+        if int(metric["batch"]) != step:
+            yield step, metrics
+            step = int(metric["batch"])
+            metrics = {}
+        if not _may_be_cut_short(metric, source):
+            metrics[metric["name"]] = metric["value"].rstrip(",")
+    yield step, metrics
+
+
+def _console_steps(source: Source) -> Iterator[_LoggedStep]:
+    """Yield the metrics of each step in a ConsoleLogger's output."""
+    step = None
+    metrics: dict[str, str] = {}
+    for line in source.lines():
+        metric = _METRIC.search(line)
+        if metric is None:
+            header = _find_console_header(line)
+            if header:
+                yield step, metrics
+                step = _step_in_header(header)
+                metrics = {}
+        elif metric["batch"] is None and not _may_be_cut_short(metric, source):
+            metrics[metric["name"]] = metric["value"].rstrip(",")
+            if metric["name"] == "time/batch" and metric["value"].isdecimal():
+                step = int(metric["value"])
+    yield step, metrics
+
+
+def _find_console_header(line: str) -> re.Match[str] | None:
+    if "]:" not in line:  # This is much quicker than the search.
+        return None
+    return _CONSOLE_HEADER.search(line)
+
+
+def _step_in_header(header: re.Match[str]) -> int | None:
+    """Return the step that a console header stands for, or None if it counts tokens, samples or within an epoch."""
+    if header["unit"] != "batch" or header["epoch"]:
+        return None
+    return int(header["count"]) - 1  # The header counts finished batches.
+
+
+def _may_be_cut_short(metric: re.Match[str], source: Source) -> bool:
+    """Return whether the metric's value is the last thing in a file that ends in the middle of a line."""
+    return source.is_torn and metric.string.endswith(metric["value"])
+
+
+def _value_of(name: str | None, metrics: dict[str, str]) -> float | None:
+    if name is None or name not in metrics:
+        return None
+    return parse_value(metrics[name])

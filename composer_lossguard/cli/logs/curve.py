@@ -10,29 +10,47 @@ import numpy as np
 
 from composer_lossguard.errors import InputError
 
-_ENDS = 8
 # A NaN gradient norm is a fault, so a row that logs no norm holds this, which no norm can be.
 NO_NORM = -math.inf
 
+_STEP_LIMIT = 1 << 60
+_RECENT_ROWS = 8
+
 
 class Curve:
-    """The loss, the gradient norm and the learning rate of a log, by step."""
+    """The loss, the gradient norm and the learning rate of a log, by step.
+
+    A reader calls `add` for each row, and then `finish`. Where a log's steps restart in each epoch, the curve shifts
+    them so that they count through the whole run.
+
+    Args:
+        name: The name of the loss in the log.
+        allows_rewrites: Whether a step may be written many times over, as a progress bar does.
+        is_one_run: Whether the steps are known to count through all epochs, so that going back is always a resume.
+    """
 
     def __init__(self, name: str, allows_rewrites: bool = False, is_one_run: bool = False) -> None:
-        """With `allows_rewrites` a step may be written many times over, as a progress bar does.
+        self.name = name
+        self.steps = array("q")
+        self.losses = array("d")
+        self.norms = array("f")
+        """NO_NORM where the log has none."""
+        self.rates = array("f")
+        """NaN where the log has none."""
+        self.unreadable = 0
+        """The number of lines that the reader had to leave out."""
 
-        With `is_one_run` the steps count through all epochs.
-        """
+        self._allows_rewrites = allows_rewrites
         self._is_one_run = is_one_run
-        self.name, self._allows_rewrites = name, allows_rewrites
-        self.steps, self.losses = array("q"), array("d")
-        self.norms, self.rates = array("f"), array("f")
-        """Where the log has none, NO_NORM and NaN."""
-        self.unreadable = self._repeats = self._conflicts = 0
-        self._has_steps = self._is_ordered = True
+        self._epoch_offsets = [0]
+        """What is added to the log's steps in each epoch."""
+        self._last_epoch: float | None = None
+        self._has_steps = True
+        self._is_ordered = True
         self._was_torn = False
-        self._offsets = [0]
-        self._epoch: float | None = None
+        self._repeated_rows = 0
+        self._conflicting_rows = 0
+        """The number of rows that have the step of the row before, and another loss."""
 
     def add(
         self,
@@ -42,79 +60,124 @@ class Curve:
         rate: float | None = None,
         epoch: float | None = None,
     ) -> None:
-        steps = self.steps
+        """Append a row of the log. A row without a step is numbered by its position."""
         if step is None:
-            step, self._has_steps = len(steps), False
-        if not -(1 << 60) < step < 1 << 60:
+            step = len(self.steps)
+            self._has_steps = False
+        if abs(step) >= _STEP_LIMIT:
             raise InputError(f"has the step {step}, which is too large")
-        if steps and step + self._offsets[-1] <= steps[-1]:
-            if self._begins_epoch(step, loss, epoch):
-                self._offsets.append(steps[-1] + 1 - min(step, 0))
-            else:
-                self._is_ordered = False
-                is_same_step = step + self._offsets[-1] == steps[-1]
-                self._conflicts += is_same_step and loss != self.losses[-1] and not math.isnan(loss)
-        self._epoch = epoch
-        steps.append(step + self._offsets[-1])
+        if self.steps and step + self._epoch_offsets[-1] <= self.steps[-1]:
+            self._note_earlier_step(step, loss, epoch)
+
+        self._last_epoch = epoch
+        self.steps.append(step + self._epoch_offsets[-1])
         self.losses.append(loss)
         self.norms.append(NO_NORM if norm is None else norm)
         self.rates.append(math.nan if rate is None else rate)
 
+    def _note_earlier_step(self, step: int, loss: float, epoch: float | None) -> None:
+        """Handle a step that is not after the last one: begin a new epoch, or leave the repeat to `finish`."""
+        is_same_step = step + self._epoch_offsets[-1] == self.steps[-1]
+        if not is_same_step and self._begins_epoch(step, loss, epoch):
+            self._epoch_offsets.append(self.steps[-1] + 1 - min(step, 0))
+            return
+        self._is_ordered = False
+        if is_same_step and loss != self.losses[-1] and not math.isnan(loss):
+            self._conflicting_rows += 1
+
     def _begins_epoch(self, step: int, loss: float, epoch: float | None) -> bool:
-        """A resume goes back to some step, and a rerun to the first step and its loss."""
-        if self._is_one_run or step + self._offsets[-1] == self.steps[-1]:
+        """Return whether a row whose step goes back begins an epoch, and is neither a resume nor a rerun.
+
+        A resume goes back to some step in the middle. A rerun goes back to the first step, and to its high loss too.
+        """
+        has_advanced = self.steps[-1] > self.steps[0]
+        if self._is_one_run or not has_advanced:
             return False
-        if epoch is not None and self._epoch is not None:
-            return epoch > self._epoch and self.steps[-1] > self.steps[0]
-        first, latest = self.losses[0], median(self.losses[-_ENDS:])
-        is_rerun = first > 1.25 * latest > 0 and loss > (first + latest) / 2
-        return step <= self.steps[0] < self.steps[-1] and not is_rerun
+        if epoch is not None and self._last_epoch is not None:
+            return epoch > self._last_epoch
+
+        first_loss = self.losses[0]
+        recent_loss = median(self.losses[-_RECENT_ROWS:])
+        has_fallen = recent_loss > 0 and first_loss > 1.25 * recent_loss
+        is_rerun = has_fallen and loss > (first_loss + recent_loss) / 2
+        return step <= self.steps[0] and not is_rerun
 
     def drop_if_torn(self, cell: str, cell_before: str) -> None:
-        """The last value ends the file. One that a crash cut short, 2.5e-05 to 2.5 say, is shorter and far off."""
+        """Remove the last row if a crash seems to have cut its loss short, as from 2.5e-05 to 2.5.
+
+        Call it if the file ends in `cell`, the text of that loss. A torn loss is shorter than the one before, and far
+        from it.
+        """
         if len(self.losses) < 2 or len(cell) >= len(cell_before):
             return
-        if math.isfinite(self.losses[-1]) and not 0.5 < self.losses[-1] / (self.losses[-2] or 1) < 2:
-            for column in (self.steps, self.losses, self.norms, self.rates):
+        ratio = self.losses[-1] / (self.losses[-2] or 1)
+        is_near = 0.5 < ratio < 2
+        if math.isfinite(self.losses[-1]) and not is_near:
+            for column in self._columns:
                 column.pop()
             self._was_torn = True
 
     def finish(self) -> None:
-        """A resume repeats a stretch of steps. More than that means that the rows are not one curve."""
+        """Sort the rows, and keep the last one of each step. Raise InputError if they are not one curve."""
         if not self.steps:
             raise InputError(f"has no numbers in {self.name!r}")
         if not self._is_ordered:
-            last_of_each = len(self.steps) - 1 - np.unique(np.asarray(self.steps)[::-1], return_index=True)[1]
-            self._repeats = len(self.steps) - len(last_of_each)
-            for column in (self.steps, self.losses, self.norms, self.rates):
-                column[:] = array(column.typecode, np.array(column)[last_of_each].tobytes())
-            self._is_ordered = True
-        if self._conflicts > max(4, len(self.steps) / 2) and not self._allows_rewrites:
+            self._keep_last_row_of_each_step()
+        # A resume repeats a stretch of steps once. Several metrics, runs or ranks repeat each step in the next row.
+        has_many_conflicts = self._conflicting_rows > max(4, len(self.steps) / 2)
+        if has_many_conflicts and not self._allows_rewrites:
             raise InputError(f"has several values of {self.name!r} for most steps. Keep one metric, run and rank")
 
+    def _keep_last_row_of_each_step(self) -> None:
+        """Replace each column by the last row of each step, in the order of the steps."""
+        row_count = len(self.steps)
+        # np.unique finds first occurrences, so it is given the rows in reverse.
+        _, indices_from_end = np.unique(np.array(self.steps)[::-1], return_index=True)
+        kept_rows = row_count - 1 - indices_from_end
+        for column in self._columns:
+            kept_values = np.array(column)[kept_rows]
+            column[:] = array(column.typecode, kept_values.tobytes())
+        self._repeated_rows = row_count - len(kept_rows)
+        self._is_ordered = True
+
+    @property
+    def _columns(self) -> tuple[array, ...]:
+        return self.steps, self.losses, self.norms, self.rates
+
     def rows(self) -> Iterator[tuple[int, float, float, float]]:
+        """Yield the step, the loss, the gradient norm and the learning rate of each row."""
         return zip(self.steps, self.losses, self.norms, self.rates, strict=True)
 
     @property
     def values(self) -> dict[int, float]:
+        """The loss by step."""
         return dict(zip(self.steps, self.losses, strict=True))
 
     def place(self, step: int) -> dict[str, int]:
-        """As the log names it. Where steps restart, `epoch` counts the restarts."""
-        epoch = max(0, bisect_right(self._offsets, step) - 1)
-        return {"step": step - self._offsets[epoch], **({"epoch": epoch} if self._offsets[1:] else {})}
+        """Return the `step` that the log gives for a step of the curve, and the `epoch` if the log's steps restart."""
+        if len(self._epoch_offsets) == 1:
+            return {"step": step}
+        epoch = max(0, bisect_right(self._epoch_offsets, step) - 1)
+        return {"step": step - self._epoch_offsets[epoch], "epoch": epoch}
 
     def step_at(self, step: int, epoch: int) -> int:
-        return step + self._offsets[epoch]
+        """Return the step of the curve for a step and an epoch of the log. This is the inverse of `place`."""
+        return step + self._epoch_offsets[epoch]
 
     @property
     def notes(self) -> list[str]:
-        repeats = 0 if self._allows_rewrites else self._repeats
-        notes = {
-            "No step column was found, so rows are numbered from 0.": not self._has_steps,
-            f"The steps restart, and are read as {len(self._offsets)} epochs.": self._offsets[1:],
-            f"{repeats} rows repeat a step, as after a resume. The last row of each step is used.": repeats,
-            f"{self.unreadable} lines that hold no step and loss were left out.": self.unreadable,
-            "The last value looks cut short, and was left out.": self._was_torn,
-        }
-        return [note for note, applies in notes.items() if applies]
+        """What the user should know about how the log was read."""
+        notes = []
+        if not self._has_steps:
+            notes.append("No step column was found, so rows are numbered from 0.")
+        if len(self._epoch_offsets) > 1:
+            notes.append(f"The steps restart, and are read as {len(self._epoch_offsets)} epochs.")
+        if self._repeated_rows and not self._allows_rewrites:
+            notes.append(
+                f"{self._repeated_rows} rows repeat a step, as after a resume. The last row of each step is used."
+            )
+        if self.unreadable:
+            notes.append(f"{self.unreadable} lines that hold no step and loss were left out.")
+        if self._was_torn:
+            notes.append("The last value looks cut short, and was left out.")
+        return notes

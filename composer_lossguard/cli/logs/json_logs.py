@@ -1,101 +1,177 @@
-"""JSON Lines, Hugging Face's trainer_state.json, and TensorBoard's JSON download."""
+"""Reads JSON Lines, Hugging Face's trainer_state.json, and TensorBoard's JSON download."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from composer_lossguard.cli.logs.columns import Wanted, companions, optional_value, parse_step, parse_value
+from composer_lossguard.cli.logs.cells import optional_value, parse_step, parse_value
+from composer_lossguard.cli.logs.columns import Wanted, find_companions
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
 
-_ARRAY = re.compile(r'\A\s*\[(?=\s*[\[{\]])|"log_history"\s*:\s*\[', re.IGNORECASE)
-_BETWEEN = re.compile(r"[\s,]*")
-_CHUNK = 1 << 20
+_LOOKS_LIKE_JSON = re.compile(
+    r"""
+      \A\s* \[ \s* [\[{\]]      # The file begins with an array of arrays or objects,
+    | \A\s* \{ \s* ["}]         # or with an object,
+    | ^\s* \{ \s* ".* \} \s*$   # or any line holds a whole object.
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
+_ARRAY_START = re.compile(r'\A\s*\[(?=\s*[\[{\]])|"log_history"\s*:\s*\[', re.IGNORECASE)
+_NEXT_ITEM = re.compile(r"[^\s,]")
+_CHUNK_LENGTH = 1 << 20
 _RECORDS_SAMPLED = 20_000
 
 
 def recognises(head: str) -> bool:
-    return re.search(r"""\A\s*(\[\s*[\[{\]]|\{\s*["}])|^\s*\{\s*".*\}\s*$""", head[:4096], re.MULTILINE) is not None
+    """Return whether a file that begins with this text is JSON or JSON Lines."""
+    return _LOOKS_LIKE_JSON.search(head[:4096]) is not None
 
 
-def _flat(record: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(record, list) and len(record) == 3 and not prefix:
-        return {"step": record[1], "value": record[2]}  # TensorBoard: wall time, step, value
+def read(source: Source, wanted: Wanted) -> Curve:
+    """Read the curve from the records. Those without the loss, such as an evaluation's, are passed over."""
+    counts = _count_keys(source)
+    if not counts:
+        raise InputError("is not valid JSON Lines, or holds no log_history")
+    curve = Curve(_choose_loss(counts, wanted))
+    has_steps = wanted.choose_step(list(counts)) is not None
+    companions = find_companions(curve.name, list(counts))
+
+    for number, record in enumerate(_records(source), start=1):
+        if record is None:
+            curve.unreadable += 1
+            continue
+        fields = _fields_of(record)
+        if fields.get(curve.name) is None:
+            continue
+        step_key = _step_key(wanted, tuple(fields))
+        step_cell = _field(fields, step_key)
+        if has_steps and step_cell is None:
+            curve.unreadable += 1
+            continue
+
+        try:
+            loss = parse_value(str(fields[curve.name]))
+            if loss is None:
+                continue
+            step = None
+            if step_key is not None:
+                step = parse_step(str(step_cell))
+            norm, rate, epoch = [optional_value(_field(fields, key)) for key in companions]
+            curve.add(step, loss, norm, rate, epoch)
+        except ValueError:
+            raise InputError(f"has a step or {curve.name!r} that is not a number, in record {number}") from None
+    return curve
+
+
+def _count_keys(source: Source) -> Counter[str]:
+    """Count how many of the first records hold a number or text under each key."""
+    counts: Counter[str] = Counter()
+    for record in islice(_records(source), _RECORDS_SAMPLED):
+        for key, value in _fields_of(record).items():
+            if isinstance(value, int | float | str):
+                counts[key] += 1
+    return counts
+
+
+def _choose_loss(counts: Counter[str], wanted: Wanted) -> str:
+    """Return the key of the loss. One that appears once, like Hugging Face's closing `train_loss`, is a last resort."""
+    repeated_keys = [key for key, count in counts.items() if count > 1]
+    if wanted.loss_candidates(repeated_keys):
+        return wanted.choose_loss(repeated_keys)
+    return wanted.choose_loss(list(counts))
+
+
+@lru_cache(maxsize=256)
+def _step_key(wanted: Wanted, keys: tuple[str, ...]) -> str | None:
+    """Return which of a record's keys holds the step, or None. The records of one log need not agree on it."""
+    candidates = wanted.step_candidates(list(keys))
+    if not candidates:
+        return None
+    return candidates[0]
+
+
+def _field(fields: dict[str, Any], key: str | None) -> Any:
+    if key is None:
+        return None
+    return fields.get(key)
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Return a record as a flat dict, which is empty if the record has no known form."""
+    if isinstance(record, list) and len(record) == 3:
+        _wall_time, step, value = record  # This is TensorBoard's download.
+        return {"step": step, "value": value}
     if not isinstance(record, dict):
         return {}
-    if not prefix and dict not in map(type, record.values()):
-        return record
-    flat: dict[str, Any] = {}
-    for key, value in record.items():
-        flat.update(_flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value})
+    is_nested = dict in map(type, record.values())
+    if is_nested:
+        return _flatten(record)
+    return record
+
+
+def _flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Join nested keys with slashes, so that {"train": {"loss": 2}} becomes {"train/loss": 2}."""
+    flat = {}
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            flat.update(_flatten(value, f"{prefix}{key}/"))
+        else:
+            flat[prefix + key] = value
     return flat
 
 
-def _array_items(source: Source) -> Iterator[Any]:
-    """One at a time, from a document that is an array or holds `log_history`."""
-    decoder = json.JSONDecoder()
-    with source.text() as text:
-        buffer = text.read(_CHUNK)
-        at = found.end() if (found := _ARRAY.search(buffer)) else 0
-        while True:
-            if len(buffer) - at < _CHUNK // 2 and (more := text.read(_CHUNK)):
-                buffer, at = buffer[at:] + more, 0
-            at = between.end() if (between := _BETWEEN.match(buffer, at)) else at
-            if buffer.startswith("]", at):
-                return
-            try:
-                item, at = decoder.raw_decode(buffer, at)
-            except (ValueError, RecursionError) as error:
-                raise InputError(
-                    f"is not valid JSON: {getattr(error, 'msg', error)}, near {buffer[at : at + 40]!r}"
-                ) from None
-            yield item
-
-
 def _records(source: Source) -> Iterator[Any]:
-    """None for a line that is not JSON."""
-    if _ARRAY.search(source.head):
+    """Yield each record of the log, and None for each line that is not JSON."""
+    if _ARRAY_START.search(source.head):
         yield from _array_items(source)
         return
-    for line in filter(str.strip, source.lines()):
+    for line in source.lines():
+        if not line.strip():
+            continue
         try:
             yield json.loads(line)
         except (ValueError, RecursionError):
             yield None
 
 
-def read(source: Source, wanted: Wanted) -> Curve:
-    counts: dict[str, int] = {}
-    for record in islice(_records(source), _RECORDS_SAMPLED):
-        for name, value in _flat(record).items():
-            if isinstance(value, int | float | str):
-                counts[name] = counts.get(name, 0) + 1
-    if not counts:
-        raise InputError("is not valid JSON Lines, or holds no log_history")
-    # A key that appears once, such as the closing `train_loss` of Hugging Face, is a summary and no curve.
-    curves = [name for name, count in counts.items() if count > 1]
-    curve = Curve(wanted.choose_loss(curves if wanted.loss_candidates(curves) else list(counts)))
-    wanted.choose_step(list(counts))
-    others = companions(curve.name, list(counts))
-    step_key = lru_cache(maxsize=256)(lambda keys: wanted.step_candidates(list(keys)))
-    has_steps = bool(wanted.step_candidates(list(counts)))
-    for number, record in enumerate(_records(source), 1):
-        curve.unreadable += record is None
-        flat = _flat(record)
-        if (cell := flat.get(curve.name)) is None:
-            continue
-        keys = step_key(tuple(flat))
-        if has_steps and (not keys or flat[keys[0]] is None):
-            curve.unreadable += 1
-            continue
-        try:
-            if (value := parse_value(str(cell))) is not None:
-                step = parse_step(str(flat[keys[0]])) if keys else None
-                curve.add(step, value, *(optional_value(flat.get(name or "")) for name in others))
-        except ValueError:
-            raise InputError(f"has a step or {curve.name!r} that is not a number, in record {number}") from None
-    return curve
+def _array_items(source: Source) -> Iterator[Any]:
+    """Yield the items of a document that is an array or holds `log_history`, without loading it as a whole."""
+    decoder = json.JSONDecoder()
+    with source.text() as text:
+        buffer = text.read(_CHUNK_LENGTH)
+        position = 0
+        array_start = _ARRAY_START.search(buffer)
+        if array_start:
+            position = array_start.end()
+
+        while True:
+            is_running_low = len(buffer) - position < _CHUNK_LENGTH // 2
+            if is_running_low:
+                chunk = text.read(_CHUNK_LENGTH)
+                if chunk:
+                    buffer = buffer[position:] + chunk
+                    position = 0
+
+            position = _skip_separators(buffer, position)
+            if buffer.startswith("]", position):
+                return
+            try:
+                item, position = decoder.raw_decode(buffer, position)
+            except (ValueError, RecursionError) as error:
+                problem = getattr(error, "msg", error)
+                raise InputError(f"is not valid JSON: {problem}, near {buffer[position : position + 40]!r}") from None
+            yield item
+
+
+def _skip_separators(buffer: str, position: int) -> int:
+    """Return the first position, from this one on, that holds neither white space nor a comma."""
+    next_item = _NEXT_ITEM.search(buffer, position)
+    if next_item is None:
+        return len(buffer)
+    return next_item.start()

@@ -1,62 +1,131 @@
-"""Text logs with one line a step, in which names are followed by numbers: `iter 5: loss 2.1, lr=3e-4`."""
+"""Reads text logs with one line a step, in which names are followed by numbers: `iter 5: loss 2.1, lr=3e-4`."""
 
 import re
 from collections import Counter
-from functools import lru_cache
-from itertools import islice
+from collections.abc import Iterator
 
-from composer_lossguard.cli.logs.columns import Wanted, companions, known_ending
+from composer_lossguard.cli.logs.columns import Wanted, find_companions, without_log_prefix
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.logs.source import Source
 
+_NAN_OR_INF = r"(?i:nan|inf)\b"
 _WORD = r"[A-Za-z_][\w/.-]*"
-_NUMBER = r"[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:nan|inf)\b"
-_PAIR = re.compile(
-    rf"""\b({_WORD}(?: (?!(?i:nan|inf)\b){_WORD}){{0,2}})['"]?\s*[:=\s]\s*\[?['"]?(?:tensor\()?({_NUMBER})"""
-)
-_PROGRESS = re.compile(r"(?<![\d/.])(\d+)/\d+(?![\d/])")
+_NAME = rf"{_WORD}(?: (?!{_NAN_OR_INF}){_WORD}){{0,2}}"  # Up to three words.
+_SEPARATOR = r"""['"]?\s*[:=\s]\s*\[?['"]?(?:tensor\()?"""  # As in `'loss': '2.1'`, `lr=[0.1]` or `loss tensor(2.1)`.
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)"  # As in `1,200`, `2.1` or `.5`.
+_NUMBER = rf"[-+]?{_DIGITS}(?:[eE][-+]?\d+)?|[-+]?{_NAN_OR_INF}"
+_PAIR = re.compile(rf"\b({_NAME}){_SEPARATOR}({_NUMBER})")
+
+_PROGRESS = re.compile(r"(?<![\d/.])(?P<step>\d+)/\d+(?![\d/])")  # As in `5/100`, but not in a date.
 _LINES_SAMPLED = 2000
 
-_name = lru_cache(maxsize=4096)(known_ending)
-
-
-def _pairs(line: str) -> dict[str, str]:
-    return {_name(name): value for name, value in reversed(_PAIR.findall(line))}
-
-
-def _number(cell: str) -> float:
-    return float(cell.replace(",", ""))
+_Pairs = dict[str, str]
+"""The text of each number in a line, by its name."""
 
 
 def read(source: Source, wanted: Wanted) -> Curve | None:
-    """None if no line has a loss."""
-    word = "loss|trl" if wanted.loss is None else re.escape(wanted.loss.rpartition(" ")[2])
-    marks = re.compile(word, re.IGNORECASE).search
-    lines = (pairs for pairs in map(_pairs, filter(marks, source.lines())) if wanted.loss_candidates(list(pairs)))
-    sampled = list(islice(lines, _LINES_SAMPLED))
-    if len(sampled) < 2:
+    """Read the curve from such a log. Return None if fewer than two lines hold a loss."""
+    sample = _sample_lines(source, wanted)
+    if len(sample) < 2:
         return None
-    # A loss that is logged now and then, such as an estimate beside the validation loss, is not the curve.
-    counts = Counter(name for pairs in sampled for name in pairs)
-    most = max(counts[name] for pairs in sampled for name in wanted.loss_candidates(list(pairs)))
-    frequent = [name for name, count in counts.items() if 2 * count > most]
-    curve = Curve(wanted.choose_loss(frequent), allows_rewrites=True)
-    beside = Counter(name for pairs in sampled if curve.name in pairs for name in pairs)
-    names = [name for name, count in beside.items() if 2 * count > counts[curve.name]]
-    step_name, others = wanted.choose_step(names), companions(curve.name, names)
-    cells = ["", ""]
-    for line in filter(marks, source.lines()):
-        pairs = _pairs(line)
+    curve = Curve(_choose_loss(sample, wanted), allows_rewrites=True)
+    names = _names_beside(curve.name, sample)
+    step_name = wanted.choose_step(names)
+    companions = find_companions(curve.name, names)
+
+    cell_before = ""
+    for line in _lines_that_mention_loss(source, wanted):
+        pairs = _parse_pairs(line)
         if curve.name not in pairs:
             continue
-        # Hugging Face prints its dict after a progress bar that is not its own line's.
-        progress = None if step_name or "{" in line else _PROGRESS.search(line)
-        if step_name and step_name not in pairs:
+        if step_name is None:
+            step = _step_in_progress_bar(line)
+        elif step_name in pairs:
+            step = int(_parse_number(pairs[step_name]))
+        else:
             curve.unreadable += 1
             continue
-        step = int(_number(pairs[step_name])) if step_name else int(progress[1]) if progress else None
-        curve.add(step, _number(pairs[curve.name]), *(_number(pairs[x]) if x in pairs else None for x in others))
-        cells = [cells[1], pairs[curve.name]]
-        if source.is_torn and line.rstrip("eE+-").endswith(cells[1]):
-            curve.drop_if_torn(cells[1], cells[0])
+
+        cell = pairs[curve.name]
+        norm, rate, epoch = [_number_named(name, pairs) for name in companions]
+        curve.add(step, _parse_number(cell), norm, rate, epoch)
+        ends_the_file = source.is_torn and line.rstrip("eE+-").endswith(cell)  # It may be torn inside the exponent.
+        if ends_the_file:
+            curve.drop_if_torn(cell, cell_before)
+        cell_before = cell
     return curve
+
+
+def _lines_that_mention_loss(source: Source, wanted: Wanted) -> Iterator[str]:
+    """Yield the lines that may hold the loss. This test is much quicker than parsing each line."""
+    if wanted.loss is None:
+        pattern = "loss|trl"
+    else:
+        last_word = wanted.loss.rpartition(" ")[2]
+        pattern = re.escape(last_word)
+    return filter(re.compile(pattern, re.IGNORECASE).search, source.lines())
+
+
+def _sample_lines(source: Source, wanted: Wanted) -> list[_Pairs]:
+    """Return the pairs of the first lines that hold a candidate for the loss."""
+    sample = []
+    for line in _lines_that_mention_loss(source, wanted):
+        pairs = _parse_pairs(line)
+        if wanted.loss_candidates(list(pairs)):
+            sample.append(pairs)
+        if len(sample) == _LINES_SAMPLED:
+            break
+    return sample
+
+
+def _choose_loss(sample: list[_Pairs], wanted: Wanted) -> str:
+    """Return the name of the loss, among the names that are logged over half as often as the commonest candidate.
+
+    A loss that is logged now and then, such as an estimate beside the validation loss, is not the curve.
+    """
+    counts = _count_names(sample)
+    candidates = set()
+    for pairs in sample:
+        candidates.update(wanted.loss_candidates(list(pairs)))
+    highest_count = max(counts[name] for name in candidates)
+    frequent_names = [name for name, count in counts.items() if count > highest_count / 2]
+    return wanted.choose_loss(frequent_names)
+
+
+def _names_beside(loss: str, sample: list[_Pairs]) -> list[str]:
+    """Return the names that appear in most of the lines that hold this loss."""
+    lines_with_loss = [pairs for pairs in sample if loss in pairs]
+    counts = _count_names(lines_with_loss)
+    return [name for name, count in counts.items() if count > len(lines_with_loss) / 2]
+
+
+def _count_names(lines: list[_Pairs]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for pairs in lines:
+        counts.update(pairs.keys())
+    return counts
+
+
+def _parse_pairs(line: str) -> _Pairs:
+    """Return the names and numbers in a line. If a name appears twice, its first number counts."""
+    return {without_log_prefix(name): number for name, number in reversed(_PAIR.findall(line))}
+
+
+def _step_in_progress_bar(line: str) -> int | None:
+    """Return the step in a counter such as `5/100`, or None if the line has none of its own."""
+    if "{" in line:  # Hugging Face prints its dict after a progress bar that belongs to another step.
+        return None
+    progress = _PROGRESS.search(line)
+    if progress is None:
+        return None
+    return int(progress["step"])
+
+
+def _number_named(name: str | None, pairs: _Pairs) -> float | None:
+    if name is None or name not in pairs:
+        return None
+    return _parse_number(pairs[name])
+
+
+def _parse_number(cell: str) -> float:
+    return float(cell.replace(",", ""))

@@ -1,75 +1,126 @@
 """Logs that keep each metric as a series of its own: MLflow's files, TensorBoard's, and lines such as `5 train 2.1`."""
 
 import re
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from composer_lossguard.cli.logs.columns import Wanted, companions, optional_value
+from composer_lossguard.cli.logs.cells import optional_value
+from composer_lossguard.cli.logs.columns import Wanted, find_companions
 from composer_lossguard.cli.logs.curve import Curve
 from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
 
-_MLFLOW_LINE = re.compile(r"\d{12,14} (\S+) (-?\d+)\b")
-_STEP_NAME_VALUE = re.compile(r"^[ \t]*(\d+)[ \t]+([A-Za-z_][\w/.-]*)[ \t]+(\S+)[ \t]*$", re.MULTILINE)
+Points = Iterable[tuple[int, float]]
+"""Pairs of a step and a value."""
+
+_MLFLOW_LINE = re.compile(r"(?P<time>\d{12,14}) (?P<value>\S+) (?P<step>-?\d+)\b")
+_STEP_NAME_VALUE = re.compile(
+    r"^[ \t]*(?P<step>\d+)[ \t]+(?P<name>[A-Za-z_][\w/.-]*)[ \t]+(?P<value>\S+)[ \t]*$", re.MULTILINE
+)
 
 
-def join(name: str, names: list[str], points: Callable[[str], Iterable[tuple[int, float]]]) -> Curve:
-    """The series called `name`, with those of `names` that go with it."""
-    curve = Curve(name)
-    for step, value in points(name):
+def join_series(loss: str, names: list[str], points_of: Callable[[str], Points]) -> Curve:
+    """Build a curve from the series of the loss, with the gradient norm and the rate if `names` has them.
+
+    `points_of` reads the series of one name.
+    """
+    curve = Curve(loss)
+    for step, value in points_of(loss):
         curve.add(step, value)
     curve.finish()
-    for other, column in zip(companions(name, names), (curve.norms, curve.rates), strict=False):
-        for step, value in points(other) if other else ():
-            if (at := bisect_left(curve.steps, step)) < len(curve.steps) and curve.steps[at] == step:
-                column[at] = value
+
+    companions = find_companions(loss, names)
+    if companions.norm:
+        _fill_column(curve.norms, curve.steps, points_of(companions.norm))
+    if companions.rate:
+        _fill_column(curve.rates, curve.steps, points_of(companions.rate))
     return curve
 
 
+def _fill_column(column: array, steps: array, points: Points) -> None:
+    """Write each point into the row that has its step. A point at a step that has no loss is left out."""
+    for step, value in points:
+        row = bisect_left(steps, step)
+        if row < len(steps) and steps[row] == step:
+            column[row] = value
+
+
 def is_mlflow_metric(head: str) -> bool:
+    """Return whether a file that begins with this text is one metric in MLflow's file store."""
     return _MLFLOW_LINE.match(head) is not None
 
 
-def _mlflow_points(source: Source) -> Iterator[tuple[int, float]]:
-    """Each line holds the time, the value and the step."""
-    for line in source.lines():
-        if found := _MLFLOW_LINE.match(line):
-            try:
-                yield int(found[2]), float(found[1])
-            except ValueError:
-                raise InputError(f"has {found[1][:40]!r} at step {found[2]}, which is not a number") from None
-
-
 def read_mlflow_metric(source: Source, name: str) -> Curve:
-    return join(name, [], lambda _: _mlflow_points(source))
+    """Read the file of one MLflow metric as the loss."""
+    return join_series(name, [], lambda _: _mlflow_points(source))
 
 
 def read_mlflow_run(metrics: Path, wanted: Wanted) -> Curve:
+    """Read the `metrics` folder of an MLflow run, where the path of each file is a metric's name."""
     names = sorted(file.relative_to(metrics).as_posix() for file in metrics.rglob("*") if file.is_file())
-    return join(wanted.choose_loss(names), names, lambda name: _mlflow_points(Source(metrics / name)))
+    return join_series(wanted.choose_loss(names), names, lambda name: _mlflow_points(Source(metrics / name)))
+
+
+def _mlflow_points(source: Source) -> Points:
+    """Yield the points in the file of one MLflow metric."""
+    for line in source.lines():
+        match = _MLFLOW_LINE.match(line)
+        if match is None:
+            continue
+        try:
+            yield int(match["step"]), float(match["value"])
+        except ValueError:
+            raise InputError(f"has {match['value'][:40]!r} at step {match['step']}, which is not a number") from None
 
 
 def is_step_name_value(head: str) -> bool:
     """Return whether most lines hold a step, a name and a value, as build-nanogpt writes them."""
     lines = list(filter(str.strip, head.splitlines()))
-    return 2 * len(_STEP_NAME_VALUE.findall(head)) > len(lines)
+    matches = _STEP_NAME_VALUE.findall(head)
+    return len(matches) > len(lines) / 2
 
 
 def read_step_name_value(source: Source, wanted: Wanted) -> Curve:
     """Read lines that each hold a step, the name of a metric or a split, and its value."""
 
-    def points(name: str) -> Iterator[tuple[int, float]]:
-        for found in filter(None, map(_STEP_NAME_VALUE.match, source.lines())):
-            value = optional_value(found[3])
-            if found[2] == name and value is not None:
-                yield int(found[1]), value
+    def points_of(name: str) -> Points:
+        for line in source.lines():
+            match = _STEP_NAME_VALUE.match(line)
+            if match is None or match["name"] != name:
+                continue
+            value = optional_value(match["value"])
+            if value is not None:
+                yield int(match["step"]), value
 
-    names = sorted({name for _, name, _ in _STEP_NAME_VALUE.findall(source.head)})
-    return join(wanted.choose_loss(names), names, points)
+    names = sorted({match["name"] for match in _STEP_NAME_VALUE.finditer(source.head)})
+    return join_series(wanted.choose_loss(names), names, points_of)
 
 
 def read_tensorboard(files: Sequence[Path], wanted: Wanted) -> Curve:
+    """Read the event files of one TensorBoard run."""
+    # Reading is slow, so it is done once, before the loss is chosen. Only the series that may be needed keep points.
+    series: dict[str, Curve] = {}
+    for tag, step, read_value in _tensorboard_scalars(files):
+        if tag not in series:
+            series[tag] = Curve(tag)
+        may_be_needed = wanted.loss_candidates([tag]) or any(find_companions("", [tag]))
+        if may_be_needed:
+            series[tag].add(step, float(read_value()))
+    if not series:
+        raise InputError("is a TensorBoard event file with no scalars that can be read")
+
+    def points_of(tag: str) -> Points:
+        return zip(series[tag].steps, series[tag].losses, strict=True)
+
+    tags = list(series)
+    return join_series(wanted.choose_loss(tags), tags, points_of)
+
+
+def _tensorboard_scalars(files: Sequence[Path]) -> Iterator[tuple[str, int, Callable[[], float]]]:
+    """Yield the tag and the step of each scalar in these event files, with a function that decodes its value."""
     try:
         from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
         from tensorboard.util.tensor_util import make_ndarray
@@ -77,16 +128,10 @@ def read_tensorboard(files: Sequence[Path], wanted: Wanted) -> Curve:
         raise InputError(
             "is a TensorBoard event file. Install composer-lossguard with its `tensorboard` extra"
         ) from None
-    # Reading is slow, so it is done once. Only what may turn out to be wanted is kept.
-    found: dict[str, Curve] = {}
-    for event in (event for file in files for event in EventFileLoader(str(file)).Load()):
-        for value in event.summary.value:
-            if value.metadata.plugin_data.plugin_name in ("scalars", "") and not value.tensor.tensor_shape.dim:
-                series = found.setdefault(value.tag, Curve(value.tag))
-                if wanted.loss_candidates([value.tag]) or any(companions("", [value.tag])):
-                    series.add(event.step, float(make_ndarray(value.tensor)))
-    if not found:
-        raise InputError("is a TensorBoard event file with no scalars that can be read")
-    return join(
-        wanted.choose_loss(list(found)), list(found), lambda x: zip(found[x].steps, found[x].losses, strict=True)
-    )
+
+    for file in files:
+        for event in EventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                plugin = value.metadata.plugin_data.plugin_name
+                if plugin in ("scalars", "") and not value.tensor.tensor_shape.dim:
+                    yield value.tag, event.step, partial(make_ndarray, value.tensor)

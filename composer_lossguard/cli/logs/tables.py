@@ -1,139 +1,174 @@
-"""CSV and TSV: one column per metric as from W&B and TensorBoard, or one row per metric as from MLflow."""
+"""Reads CSV and TSV: one column per metric as from W&B and TensorBoard, or one row per metric as from MLflow."""
 
-import csv
-import io
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from composer_lossguard.cli.logs.columns import Wanted, companions, named, optional_value, parse_step, parse_value
+from composer_lossguard.cli.logs.cells import is_number, optional_value, parse_step, parse_value
+from composer_lossguard.cli.logs.columns import Wanted, find_column, find_companions
 from composer_lossguard.cli.logs.curve import Curve
-from composer_lossguard.cli.logs.series import join
+from composer_lossguard.cli.logs.header import Header, find_header, split_rows
+from composer_lossguard.cli.logs.series import Points, join_series
 from composer_lossguard.cli.logs.source import Source
 from composer_lossguard.errors import InputError
 
-# The comma comes late, so that it loses a tie when it is only a decimal mark.
-_DELIMITERS = "\t;|, "
-_HEAD_LINES = 60
+_METRIC_COLUMN_NAMES = ("key", "metric", "metric name", "tag", "split")
+_RUN_COLUMN_NAMES = ("run", "run name", "run id", "run uuid")
+_GUARD_HISTORY_COLUMNS = ["batch", "loss", "grad_norm"]
+
+_NumberedRow = tuple[int, list[str]]
+"""A row's number in the file, from 1, and its cells."""
 
 
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    try:
-        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    except csv.Error as error:
-        raise InputError(f"cannot be read as a table: {error}. Is a quotation mark left open?") from None
+class _Table:
+    """A file whose header has been found."""
 
+    def __init__(self, source: Source, header: Header, wanted: Wanted) -> None:
+        self._source = source
+        self._header = header
+        header_row = next(islice(self._all_rows(), header.row_index, None))
+        self.columns = [cell.strip() for cell in header_row]
+        self.names = list(filter(None, self.columns))
+        """The columns that have a name."""
+        self._step_column = self.index_of(wanted.choose_step(self.names))
 
-def _is_number(cell: str) -> bool:
-    try:
-        return parse_value(cell) is not None
-    except ValueError:
-        return False
+    def index_of(self, name: str | None) -> int | None:
+        if name is None:
+            return None
+        return self.columns.index(name)
 
+    def _all_rows(self) -> Iterator[list[str]]:
+        return split_rows(self._source.lines(), self._header.delimiter)
 
-def _find_header(text: str, wanted: Wanted) -> tuple[tuple[int, ...], str, int] | None:
-    """The score, the delimiter and the row that together look most like column names above numbers."""
-    best: tuple[tuple[int, ...], str, int] | None = None
-    for delimiter in _DELIMITERS:
-        try:
-            rows = list(islice(_rows(io.StringIO(text), delimiter), _HEAD_LINES))
-        except InputError:
-            continue
-        has_numbers = [any(map(_is_number, row)) for row in rows]
-        for index, row in enumerate(rows):
-            names = [cell for cell in row if cell.strip()]
-            below = next((at for at in range(index + 1, len(rows)) if has_numbers[at]), None)
-            if names and not has_numbers[index] and below is not None:
-                known = bool(wanted.loss_candidates(names)) + bool(wanted.step_candidates(names))
-                score = (known, len(row) == len(rows[below]), delimiter != " ", len(names), index + 1 == below)
-                if best is None or score > best[0]:
-                    best = score, delimiter, index
-    return best
+    def rows(self) -> Iterator[_NumberedRow]:
+        """Yield the rows below the header, padded to its width, apart from empty ones and comments."""
+        numbered_rows = enumerate(self._all_rows(), start=1)
+        for number, row in islice(numbered_rows, self._header.row_index + 1, None):
+            if not any(row) or row[0].startswith("#"):
+                continue
+            missing_cells = len(self.columns) - len(row)
+            if missing_cells > 0:
+                row += [""] * missing_cells
+            yield number, row
+
+    def read_into(
+        self,
+        curve: Curve,
+        rows: Iterable[_NumberedRow],
+        value_column: int,
+        companion_columns: Sequence[int | None] = (),
+    ) -> None:
+        """Add these rows to the curve. `companion_columns` are those of the norm, the rate and the epoch."""
+        decimal_mark = "."
+        cell_before = ""
+        problem_in_row_before = None
+        for number, row in rows:
+            cell = row[value_column]
+            if cell.strip() == self.columns[value_column]:
+                continue  # Files that were joined repeat their header.
+            if problem_in_row_before:  # Only the last row may be damaged, since a crash tears that one.
+                raise InputError(problem_in_row_before)
+            if "," in cell:
+                decimal_mark = ","
+
+            try:
+                step = self._parse_step(row, decimal_mark)
+            except ValueError:
+                self._refuse_fractional_step(row, number)
+                curve.unreadable += 1  # This is a remark, or a row of totals.
+                continue
+            extra_cells = row[len(self.columns) :]
+            if any(map(str.strip, extra_cells)):
+                raise InputError(f"has more cells in row {number} than column names. Are decimal commas left unquoted?")
+
+            try:
+                value = parse_value(cell)
+                if value is None:
+                    continue
+                companions = [_number_in(row, column) for column in companion_columns]
+                curve.add(step, value, *companions)
+            except ValueError:
+                problem_in_row_before = f"has {cell[:40]!r} in row {number} of {curve.name!r}, which is not a number"
+                curve.unreadable += 1
+                continue
+
+            ends_the_file = self._source.is_torn and not any(row[value_column + 1 :])
+            if ends_the_file:
+                curve.drop_if_torn(cell, cell_before)
+            cell_before = cell
+
+    def _parse_step(self, row: list[str], decimal_mark: str) -> int | None:
+        if self._step_column is None:
+            return None
+        return parse_step(row[self._step_column], decimal_mark)
+
+    def _refuse_fractional_step(self, row: list[str], number: int) -> None:
+        """Raise InputError if a step that could not be parsed is a number, since the column then holds no steps."""
+        if self._step_column is not None and is_number(row[self._step_column]):
+            cell = row[self._step_column]
+            raise InputError(f"has the step {cell!r} in row {number}, which is no whole number") from None
 
 
 def has_known_columns(head: str, wanted: Wanted) -> bool:
-    """Whether it names a loss and a step, above rows of the same width."""
-    best = _find_header(head, wanted)
-    return best is not None and best[0][:2] == (2, True)
+    """Return whether the text has a header that names a loss and a step, above rows of the same width."""
+    header = find_header(head, wanted)
+    return header is not None and header.score.known_columns == 2 and header.score.is_as_wide_as_data
 
 
 def read(source: Source, wanted: Wanted) -> Curve:
-    if (best := _find_header(source.head, wanted)) is None:
+    """Read the curve from a table of either layout."""
+    header = find_header(source.head, wanted)
+    if header is None:
         raise InputError(
             "has no row of column names with numbers below it, and no lines with a loss in them. scan reads CSV and "
             "TSV with a header such as step,loss, JSON Lines, and text with pairs such as `step: 5 loss: 2.1`"
         )
-    _, delimiter, header_at = best
-    header = [cell.strip() for cell in next(islice(_rows(source.lines(), delimiter), header_at, None))]
-    names = [name for name in header if name]
-
-    def body() -> Iterator[tuple[int, list[str]]]:
-        for line, row in islice(enumerate(_rows(source.lines(), delimiter), 1), header_at + 1, None):
-            if any(row) and not row[0].startswith("#"):
-                yield line, row if len(row) >= len(header) else row + [""] * (len(header) - len(row))
-
-    step_name = wanted.choose_step(names)
-    step_at = None if step_name is None else header.index(step_name)
-    value_name, metric_name = named(names, "value"), named(names, "key", "metric", "metric name", "tag", "split")
-    if value_name is None or metric_name is None:
-        name = wanted.choose_loss(names)
-        beside = [header.index(other) if other else None for other in companions(name, names)]
-        # The guard's own history counts through all epochs.
-        curve = Curve(name, is_one_run=header[:3] == ["batch", "loss", "grad_norm"])
-        return _collect(curve, source, body(), header, step_at, header.index(name), beside)
-
-    metric_at, value_at = header.index(metric_name), header.index(value_name)
-    run_name = named(names, "run", "run name", "run id", "run uuid")
-    run_at = metric_at if run_name is None else header.index(run_name)
-    series = list(dict.fromkeys((row[run_at], row[metric_at]) for _, row in body() if _is_number(row[value_at])))
-    has_one_run = run_name is None or len({run for run, _ in series}) == 1
-    labels = {metric if has_one_run else f"{run} - {metric}": (run, metric) for run, metric in series}
-    name = wanted.choose_loss(list(labels))
-
-    def points(label: str) -> Iterator[tuple[int, float]]:
-        rows = ((line, row) for line, row in body() if (row[run_at], row[metric_at]) == labels[label])
-        curve = _collect(Curve(label), source, rows, header, step_at, value_at, [])
-        return zip(curve.steps, curve.losses, strict=True)
-
-    return join(name, list(labels), points)
+    table = _Table(source, header, wanted)
+    metric_column = table.index_of(find_column(table.names, _METRIC_COLUMN_NAMES))
+    value_column = table.index_of(find_column(table.names, ["value"]))
+    if metric_column is None or value_column is None:
+        return _read_column_per_metric(table, wanted)
+    return _read_row_per_metric(table, wanted, metric_column, value_column)
 
 
-def _collect(
-    curve: Curve,
-    source: Source,
-    rows: Iterator[tuple[int, list[str]]],
-    header: list[str],
-    step_at: int | None,
-    value_at: int,
-    beside: Sequence[int | None],
-) -> Curve:
-    name, cell_before, beside = curve.name, "", beside if any(at is not None for at in beside) else []
-    problem, decimal_mark = None, "."
-    for line, row in rows:
-        cell = row[value_at]
-        if cell.strip() == header[value_at]:
-            continue  # files that were joined repeat their header
-        if problem:  # only the last line may be damaged: a crash tears that one
-            raise InputError(problem)
-        if "," in cell:
-            decimal_mark = ","
-        try:
-            step = None if step_at is None else parse_step(row[step_at], decimal_mark)
-        except ValueError:
-            if _is_number(row[step_at or 0]):
-                raise InputError(
-                    f"has the step {row[step_at or 0]!r} in row {line}, which is no whole number"
-                ) from None
-            curve.unreadable += 1  # a remark, or a row of totals
-            continue
-        if any(cell.strip() for cell in row[len(header) :]):
-            raise InputError(f"has more cells in row {line} than column names. Are decimal commas left unquoted?")
-        try:
-            if (value := parse_value(cell)) is not None:
-                curve.add(step, value, *(None if at is None else optional_value(row[at]) for at in beside))
-                if source.is_torn and not any(row[value_at + 1 :]):
-                    curve.drop_if_torn(cell, cell_before)
-                cell_before = cell
-        except ValueError:
-            problem = f"has {cell[:40]!r} in row {line} of {name!r}, which is not a number"
-            curve.unreadable += 1
+def _read_column_per_metric(table: _Table, wanted: Wanted) -> Curve:
+    """Read a table such as `step,loss,grad_norm`."""
+    loss = wanted.choose_loss(table.names)
+    companion_columns = [table.index_of(name) for name in find_companions(loss, table.names)]
+    is_guard_history = table.columns[:3] == _GUARD_HISTORY_COLUMNS
+    curve = Curve(loss, is_one_run=is_guard_history)
+    table.read_into(curve, table.rows(), table.columns.index(loss), companion_columns)
     return curve
+
+
+def _read_row_per_metric(table: _Table, wanted: Wanted, metric_column: int, value_column: int) -> Curve:
+    """Read a table such as `step,key,value`. If it holds several runs, a series is labelled `RUN - METRIC`."""
+    run_column = table.index_of(find_column(table.names, _RUN_COLUMN_NAMES))
+
+    def series_of(row: list[str]) -> tuple[str, str]:
+        if run_column is None:
+            return "", row[metric_column]
+        return row[run_column], row[metric_column]
+
+    all_series = dict.fromkeys(series_of(row) for _, row in table.rows() if is_number(row[value_column]))
+    runs = {run for run, _ in all_series}
+    series_by_label = {}
+    for run, metric in all_series:
+        if len(runs) == 1:
+            series_by_label[metric] = (run, metric)
+        else:
+            series_by_label[f"{run} - {metric}"] = (run, metric)
+
+    def points_of(label: str) -> Points:
+        own_rows = ((number, row) for number, row in table.rows() if series_of(row) == series_by_label[label])
+        series = Curve(label)
+        table.read_into(series, own_rows, value_column)
+        return zip(series.steps, series.losses, strict=True)
+
+    labels = list(series_by_label)
+    return join_series(wanted.choose_loss(labels), labels, points_of)
+
+
+def _number_in(row: list[str], column: int | None) -> float | None:
+    if column is None:
+        return None
+    return optional_value(row[column])
