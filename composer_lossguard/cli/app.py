@@ -119,15 +119,15 @@ def check(
             )
         with redirect_stdout(sys.stderr), warnings.catch_warnings():  # the libraries would bury the result
             warnings.simplefilter("ignore")
-            from composer_lossguard.cli.check import run
+            from composer_lossguard.cli.check import run, text
 
             result = run.check(train_yaml, overrides or [], limit, find or [])
         if quarantine is not None:
             _wrote(quarantine, f"{run.quarantine(result, quarantine)} new samples to ")
         if as_json:
-            typer.echo(json.dumps(run.as_json(result)))
+            typer.echo(json.dumps(result.as_json()))
         else:
-            run.show(result)
+            text.show(result)
     raise typer.Exit(int(result.has_errors))
 
 

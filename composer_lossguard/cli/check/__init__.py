@@ -1,1 +1,1 @@
-"""`lossguard check`: reads the dataset that a training YAML names, before any GPU is booked."""
+"""`lossguard check`: checks a training YAML and the data that it names, before any GPU is booked."""

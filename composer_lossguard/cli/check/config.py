@@ -1,118 +1,91 @@
-"""What is wrong with a training YAML, given what was counted in its data."""
+"""Checks that a training YAML's model, tokenizer and loaders fit each other, and what was counted in the data."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from composer_lossguard.cli.check.settings import Settings, Training
-from composer_lossguard.cli.check.training_yaml import Section
-from composer_lossguard.errors import InputError
-from composer_lossguard.health.setup_rules import Mistake, erasing_decay, unlabelled_end_token
+from composer_lossguard.cli.check.findings import ConfigFinding
+from composer_lossguard.cli.check.settings import LoaderSettings, Training
+from composer_lossguard.cli.check.totals import Totals
+from composer_lossguard.health.setup_rules import unlabelled_end_token
 from composer_lossguard.libraries import foundry_data
 
-# Shares of the tokens, or of the responses, that truncation cuts.
-_WORTH_SAYING, _TOO_MUCH = 0.05, 0.25
+# These are shares of the tokens, or of the responses, that truncation cuts.
+_TRUNCATION_WARNING = 0.05
+_TRUNCATION_ERROR = 0.25
 # In fewer tokens than this, a text may simply not have ended.
-_ENOUGH_TOKENS = 4096
+_TOKENS_TO_EXPECT_AN_END = 4096
 
 
-@dataclass(frozen=True)
-class ConfigFinding:
-    """A `warning` may be intended, and does not fail the check."""
-
-    kind: str
-    key: str
-    problem: str
-    advice: str = ""
-    severity: str = "error"
-
-
-def _shared(kind: str, key: str, mistake: Mistake | None) -> list[ConfigFinding]:
-    return [ConfigFinding(kind, key, mistake.problem, mistake.advice)] if mistake else []
-
-
-def in_model(training: Training) -> Iterator[ConfigFinding]:
-    size = training.model_setting("vocab_size")
-    tokens = len(training.tokenizer) if training.tokenizer else 0
-    resizes = training.model.get("name") != "hf_causal_lm" or training.model.get("allow_embedding_resizing")
-    if isinstance(size, int) and size < tokens and not resizes:
-        problem = f"the tokenizer has {tokens} tokens and the model {size}, which Composer refuses"
+def check_vocabulary(training: Training) -> Iterator[ConfigFinding]:
+    """Check that the model has an embedding for each token of the tokenizer, or may be resized to have one."""
+    model = training.model
+    model_size = training.model_setting("vocab_size")
+    may_resize = model.get("name") != "hf_causal_lm" or model.get("allow_embedding_resizing")
+    if isinstance(model_size, int) and model_size < training.tokenizer_size and not may_resize:
+        problem = (
+            f"the tokenizer has {training.tokenizer_size} tokens and the model {model_size}, which Composer refuses"
+        )
         yield ConfigFinding("vocabulary", "model", problem, "Set model.allow_embedding_resizing: true.")
 
 
-def in_data(training: Training, settings: Settings, key: str, counts: Counter[str]) -> Iterator[ConfigFinding]:
-    length, length_key = settings.dataset["max_seq_len"], f"{key}.dataset.max_seq_len"
-    is_padded = settings.is_finetuning and not settings.dataset.get("pad_to_longest")
-    longest = length if is_padded else counts["longest"]
-    name = training.length_key
-    if name and (limit := training.model_setting(name)) < longest:
-        problem = f"rows have {longest} tokens, and the model's {name} is {limit}"
-        yield ConfigFinding("too_long", length_key, problem, f"Lower it, or raise the model's {name}.")
-    if refusal := foundry_data.special_token_refusal(settings.dataset, settings.tokenizer, settings.is_finetuning):
-        yield ConfigFinding("end_token", f"{key}.dataset", f"llm-foundry will refuse it: {refusal}")
-    if key != "train_loader":
+def check_loader(training: Training, loader: LoaderSettings, totals: Totals) -> Iterator[ConfigFinding]:
+    """Check a loader's settings against the model, and against what was counted in its samples."""
+    yield from _check_row_length(training, loader, totals)
+    refusal = foundry_data.special_token_refusal(loader.dataset, loader.tokenizer, loader.is_finetuning)
+    if refusal:
+        yield ConfigFinding("end_token", f"{loader.key}.dataset", f"llm-foundry will refuse it: {refusal}")
+    if loader.key == "train_loader":
+        yield from _check_truncation(loader, totals)
+        yield from _check_end_token(loader, totals)
+
+
+def _check_row_length(training: Training, loader: LoaderSettings, totals: Totals) -> Iterator[ConfigFinding]:
+    """Check that no row is longer than the model allows."""
+    pads_to_max_seq_len = loader.is_finetuning and not loader.dataset.get("pad_to_longest")
+    if pads_to_max_seq_len:
+        longest_row = loader.max_seq_len
+    else:
+        longest_row = totals.longest_row
+
+    setting = training.length_key
+    if setting is None:
         return
-    tokens, responses = truncation(counts).values()
-    if (worst := max(tokens, responses)) >= _WORTH_SAYING:
-        problem = f"truncating to {length} tokens cuts {tokens:.0%} of the tokens"
-        if settings.is_finetuning:
-            problem += f" and {responses:.0%} of the responses"
-        severity = "error" if worst >= _TOO_MUCH else "warning"
-        yield ConfigFinding("truncation", length_key, problem, "Raise it, or split the samples.", severity)
-    if settings.end_token is None or not counts["tokens"]:
+    limit = training.model_setting(setting)
+    if longest_row > limit:
+        problem = f"rows have {longest_row} tokens, and the model's {setting} is {limit}"
+        advice = f"Lower it, or raise the model's {setting}."
+        yield ConfigFinding("too_long", f"{loader.key}.dataset.max_seq_len", problem, advice)
+
+
+def _check_truncation(loader: LoaderSettings, totals: Totals) -> Iterator[ConfigFinding]:
+    """Check that truncating to max_seq_len does not cut much of the data."""
+    share = max(totals.share_of_tokens_cut, totals.share_of_responses_cut)
+    if share >= _TRUNCATION_ERROR:
+        severity = "error"
+    elif share >= _TRUNCATION_WARNING:
+        severity = "warning"
+    else:
         return
-    if not counts["end_tokens"]:
-        is_sure = "eos_token_id" in settings.dataset or settings.is_finetuning or counts["tokens"] >= _ENOUGH_TOKENS
-        problem = f"the end token, id {settings.end_token}, never occurs, so the model will not learn to stop"
+    problem = f"truncating to {loader.max_seq_len} tokens cuts {totals.share_of_tokens_cut:.0%} of the tokens"
+    if loader.is_finetuning:
+        problem += f" and {totals.share_of_responses_cut:.0%} of the responses"
+    advice = "Raise it, or split the samples."
+    yield ConfigFinding("truncation", f"{loader.key}.dataset.max_seq_len", problem, advice, severity)
+
+
+def _check_end_token(loader: LoaderSettings, totals: Totals) -> Iterator[ConfigFinding]:
+    """Check that the end token occurs in the data, and that the model is trained to predict it."""
+    if loader.end_token is None or not totals.tokens:
+        return
+    if not totals.end_tokens:
+        is_long_enough = totals.tokens >= _TOKENS_TO_EXPECT_AN_END
+        if "eos_token_id" in loader.dataset or loader.is_finetuning or is_long_enough:
+            severity = "error"
+        else:
+            severity = "warning"
+        problem = f"the end token, id {loader.end_token}, never occurs, so the model will not learn to stop"
         advice = "Append it to each text when you prepare the data, and check eos_token_id."
-        yield ConfigFinding("end_token", f"{key}.dataset", problem, advice, "error" if is_sure else "warning")
-    yield from _shared("end_token", "tokenizer", unlabelled_end_token(counts["end_tokens"], counts["end_labels"]))
+        yield ConfigFinding("end_token", f"{loader.key}.dataset", problem, advice, severity)
 
-
-def truncation(counts: Counter[str]) -> dict[str, float]:
-    """The shares that it cuts."""
-    return {
-        "tokens": counts["cut_tokens"] / max(1, counts["tokens"] + counts["cut_tokens"]),
-        "responses": counts["cut_responses"] / max(1, counts["responses"]),
-    }
-
-
-def steps_of(config: Section, key: str, samples: int) -> float | None:
-    """A duration in steps, or None if the YAML does not tell."""
-    value = config.value(key)
-    found = re.fullmatch(r"([\d._e+]+)(ba|ep|sp|tok|dur)?", str(value).strip())
-    batch, length = config.value("global_train_batch_size"), config.value("train_loader.dataset.max_seq_len")
-    if not found:
-        return None
-    per_unit = {"ba": 1.0, "dur": steps_of(config, "max_duration", samples) if key != "max_duration" else None}
-    if isinstance(batch, int) and batch > 0:
-        per_unit |= {"ep": samples / batch, "sp": 1 / batch, "tok": 1 / (batch * length)}
-    steps = per_unit.get(found[2] or "ep")
-    return None if steps is None else float(found[1]) * steps
-
-
-def in_optimizer(config: Section, samples: int) -> Iterator[ConfigFinding]:
-    optimizer = config.section("optimizer")
-    if not str(optimizer.get("name")).startswith(("decoupled", "adalr_lion", "clip_lion")):
-        return
-    steps = steps_of(config, "max_duration", samples) or 0
-    for group in [optimizer, *(optimizer.get("param_groups") or [])]:
-        lr = float(group.get("lr", optimizer.get("lr")) or 0)
-        decay = erasing_decay(lr, float(group.get("weight_decay") or 0), steps)
-        yield from _shared("weight_decay", "optimizer.weight_decay", decay)
-
-
-def in_schedule(config: Section, samples: int) -> Iterator[ConfigFinding]:
-    if (steps := steps_of(config, "max_duration", samples)) is None:
-        raise InputError("max_duration and global_train_batch_size do not give the run's length")
-    scheduler = config.section("scheduler")
-    if (warm_up := steps_of(config, "scheduler.t_warmup", samples) or 0) > steps:
-        problem = (
-            f"the warm-up takes {warm_up:.0f} steps and the run only {steps:.0f}, so the learning rate never peaks"
-        )
-        yield ConfigFinding("warm_up", "scheduler.t_warmup", problem, "Shorten it, or raise max_duration.")
-    ends_at_zero = not scheduler.get("alpha_f") and str(scheduler.get("name")).startswith(("cosine", "linear"))
-    if ends_at_zero and (end := steps_of(config, "scheduler.t_max", samples) or steps) < 0.95 * steps:
-        problem = f"the learning rate reaches 0 at step {end:.0f} of {steps:.0f}"
-        yield ConfigFinding("schedule", "scheduler.t_max", problem, "Set it to 1dur.")
+    mistake = unlabelled_end_token(totals.end_tokens, totals.end_labels)
+    if mistake:
+        yield ConfigFinding("end_token", "tokenizer", mistake.problem, mistake.advice)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from composer_lossguard.cli.check.config import ConfigFinding
+from composer_lossguard.cli.check.findings import ConfigFinding
 from composer_lossguard.cli.check.settings import Training
+from composer_lossguard.cli.check.training_yaml import Section
 from composer_lossguard.data.quarantine import read_quarantine_for
 from composer_lossguard.errors import InputError, OptionError
 from composer_lossguard.libraries import foundry_data
@@ -16,98 +17,142 @@ from composer_lossguard.options.sections import CALLBACK_OPTIONS, GuardOptions, 
 from composer_lossguard.options.values import parse_options
 from composer_lossguard.reporting import alerts
 
-_MEGABLOCKS = ("mb_moe", "mb_dmoe")
-_DENSE = (None, "mptmlp", "mptglu", "te_ln_mlp")
-_ELSEWHERE = "The run will refuse to start, unless that is different where it is launched."
+_MEGABLOCKS_FFN_TYPES = ("mb_moe", "mb_dmoe")
+_MOE_FFN_TYPES = (*_MEGABLOCKS_FFN_TYPES, "torch_dmoe")
+_DENSE_FFN_TYPES = (None, "mptmlp", "mptglu", "te_ln_mlp")
+_MAY_DIFFER_AT_LAUNCH = "The run will refuse to start, unless that is different where it is launched."
 
 
-def in_launch(training: Training, samples: int) -> Iterator[ConfigFinding]:
-    """Check the callbacks' options, and then how they fit each other and the model."""
-    config = training.config
-    callbacks = config.section("callbacks")
+def check_launch(training: Training, dataset_size: int) -> Iterator[ConfigFinding]:
+    """Check the callbacks' options, and then how they fit each other, the model and this machine."""
     options: dict[str, Any] = {}
+    yield from _parse_callbacks(training.config.section("callbacks"), options)
+
+    setup = _describe_setup(training, options)
+    for problem in refusals(setup):
+        yield ConfigFinding("setup", "callbacks", problem)
+
+    if _uses_megablocks(training):
+        if setup.is_megablocks_loss_off:
+            yield from _check_float_loss_is_repaired(setup.loss)
+        yield from _check_balancing_loss_trains(training, setup)
+    if setup.guard:
+        yield from _check_alert_variable(setup.guard)
+        yield from _check_quarantine_file(setup.guard, dataset_size)
+
+
+def _parse_callbacks(callbacks: Section, options: dict[str, Any]) -> Iterator[ConfigFinding]:
+    """Put the options of this plugin's callbacks into `options`, and yield each bad option and misspelled name."""
     for name in callbacks.names:
         key = f"callbacks.{name}"
-        if name in CALLBACK_OPTIONS:
-            try:
-                options[name] = parse_options(CALLBACK_OPTIONS[name], name, callbacks[name] or {})
-            except OptionError as error:
-                options[name] = CALLBACK_OPTIONS[name]()
-                yield ConfigFinding("option", key, str(error))
-        elif near := difflib.get_close_matches(name, CALLBACK_OPTIONS, 1, 0.85):
-            yield ConfigFinding("option", key, f"there is no callback {name!r}", f"The nearest is {near[0]!r}.")
+        if name not in CALLBACK_OPTIONS:
+            similar = difflib.get_close_matches(name, CALLBACK_OPTIONS, n=1, cutoff=0.85)
+            if similar:
+                yield ConfigFinding("option", key, f"there is no callback {name!r}", f"The nearest is {similar[0]!r}.")
+            continue
+        options_class = CALLBACK_OPTIONS[name]
+        try:
+            options[name] = parse_options(options_class, name, callbacks[name] or {})
+        except OptionError as error:
+            options[name] = options_class()  # The other checks go on with the defaults.
+            yield ConfigFinding("option", key, str(error))
 
+
+def _describe_setup(training: Training, options: dict[str, Any]) -> Setup:
+    """Gather from the YAML the facts by which a run refuses to start."""
+    config = training.config
     guard = options.get("loss_guard")
+    if guard:
+        loss = guard.loss
+    else:
+        loss = options.get("loss_sanitizer")
+
     ffn = training.model.section("ffn_config")
     has_routers = _has_routers(training)
     has_spare_experts = has_routers
     if has_routers and ffn:
         has_spare_experts = ffn.get("moe_num_experts", 1) > ffn.get("moe_top_k", 1)
-    setup = Setup(
-        callbacks=callbacks.names,
+
+    return Setup(
+        callbacks=config.section("callbacks").names,
         guard=guard,
-        loss=guard.loss if guard else options.get("loss_sanitizer"),
+        loss=loss,
         has_swa="swa" in config.section("algorithms").names,
         is_compiled=config.get("compile_config") is not None,
         has_routers=has_routers,
         has_spare_experts=has_spare_experts,
-        is_megablocks_loss_off=ffn.get("ffn_type") in _MEGABLOCKS and ffn.get("moe_loss_weight") == 0,
+        is_megablocks_loss_off=_uses_megablocks(training) and ffn.get("moe_loss_weight") == 0,
         vocabulary=training.vocabulary,
     )
-    for problem in refusals(setup):
-        yield ConfigFinding("setup", "callbacks", problem)
-    if ffn.get("ffn_type") in _MEGABLOCKS:
-        yield from _in_megablocks(training, setup.loss, setup.is_megablocks_loss_off)
-    if guard:
-        yield from _in_environment(guard, samples)
+
+
+def _uses_megablocks(training: Training) -> bool:
+    return training.model.value("ffn_config.ffn_type") in _MEGABLOCKS_FFN_TYPES
 
 
 def _has_routers(training: Training) -> bool | None:
     """Return whether the model is an MoE that lossguard knows, or None if only its code could tell."""
     if training.model.get("name") == "mpt_causal_lm":
         ffn_type = training.model.value("ffn_config.ffn_type")
-        if ffn_type in _DENSE:
+        if ffn_type in _MOE_FFN_TYPES:
+            return True
+        if ffn_type in _DENSE_FFN_TYPES:
             return False
-        return True if ffn_type in (*_MEGABLOCKS, "torch_dmoe") else None
+        return None
+
     model_type = training.model_setting("model_type")
     if model_type in FAMILIES:
         return True
-    is_stock = foundry_data.config_arguments(model_type) and not training.model_setting("auto_map")
-    return False if is_stock else None
+    is_in_transformers = bool(foundry_data.config_arguments(model_type))
+    if is_in_transformers and not training.model_setting("auto_map"):  # `auto_map` points at code of its own.
+        return False
+    return None
 
 
-def _in_megablocks(training: Training, repair: LossOptions | None, is_loss_off: bool) -> Iterator[ConfigFinding]:
+def _check_float_loss_is_repaired(repair: LossOptions | None) -> Iterator[ConfigFinding]:
+    """Check that a callback will repair the float that MegaBlocks returns as its balancing loss at weight 0."""
     key = "model.ffn_config.moe_loss_weight"
-    if is_loss_off and repair is None:
+    if repair is None:
         problem = "at weight 0 the first step crashes with \"'float' object has no attribute 'detach'\""
         yield ConfigFinding("balancing_loss", key, problem, "Add loss_guard: {} to the callbacks.")
-    if is_loss_off and repair is not None and repair.strict:
+    elif repair.strict:
         problem = "at weight 0 the balancing loss is a float, and the option `strict` forbids repairing it"
         yield ConfigFinding("balancing_loss", key, problem, "Set strict: false.")
 
+
+def _check_balancing_loss_trains(training: Training, setup: Setup) -> Iterator[ConfigFinding]:
+    """Check that reentrant activation checkpointing does not cut MegaBlocks' balancing loss off the graph."""
     fsdp = training.config.section("fsdp_config")
     is_reentrant = fsdp.get("activation_checkpointing") and fsdp.get("activation_checkpointing_reentrant", True)
-    covers_routers = "mptblock" in str(training.model.get("activation_checkpointing_target") or "mptblock").lower()
-    is_dropped = repair is not None and repair.weights.get("lbl") == 0
-    if is_reentrant and covers_routers and not is_loss_off and not is_dropped:
+    target = training.model.get("activation_checkpointing_target") or "mptblock"
+    covers_routers = "mptblock" in str(target).lower()
+    is_dropped_by_callback = setup.loss is not None and setup.loss.weights.get("lbl") == 0
+    should_train = not setup.is_megablocks_loss_off and not is_dropped_by_callback
+    if should_train and is_reentrant and covers_routers:
+        key = "fsdp_config.activation_checkpointing_reentrant"
         problem = "under reentrant checkpointing, which is the default, the balancing loss is logged and trains nothing"
-        yield ConfigFinding(
-            "balancing_loss", "fsdp_config.activation_checkpointing_reentrant", problem, "Set it to false."
-        )
+        yield ConfigFinding("balancing_loss", key, problem, "Set it to false.")
 
 
-def _in_environment(guard: GuardOptions, samples: int) -> Iterator[ConfigFinding]:
-    """Check the variable and the file that the guard's options name. They may exist only on the cluster."""
-    if guard.alerts.url_env and (problem := alerts.problem_with(guard.alerts.url_env)):
-        yield ConfigFinding("setup", "callbacks.loss_guard.alerts", problem, _ELSEWHERE, "warning")
+def _check_alert_variable(guard: GuardOptions) -> Iterator[ConfigFinding]:
+    """Check the environment variable that holds the alerts' URL. It may be set only on the cluster, so this warns."""
+    if not guard.alerts.url_env:
+        return
+    problem = alerts.problem_with(guard.alerts.url_env)
+    if problem:
+        yield ConfigFinding("setup", "callbacks.loss_guard.alerts", problem, _MAY_DIFFER_AT_LAUNCH, "warning")
+
+
+def _check_quarantine_file(guard: GuardOptions, dataset_size: int) -> Iterator[ConfigFinding]:
+    """Check that the quarantine file fits the dataset. It may exist only on the cluster, so its absence only warns."""
     if guard.rows.quarantine is None:
         return
     key = "callbacks.loss_guard.rows.quarantine"
     path = Path(guard.rows.quarantine).expanduser()
     if not path.exists():
-        yield ConfigFinding("setup", key, f"there is no file {path}", _ELSEWHERE, "warning")
+        yield ConfigFinding("setup", key, f"there is no file {path}", _MAY_DIFFER_AT_LAUNCH, "warning")
         return
     try:
-        read_quarantine_for(path, samples)
+        read_quarantine_for(path, dataset_size)
     except InputError as error:
         yield ConfigFinding("setup", key, str(error))

@@ -22,58 +22,79 @@ class UnresolvedValue(InputError):
 class Section(dict[str, Any]):
     """A mapping of the YAML. A value that cannot be resolved here is left out, and is an error only if it is read."""
 
-    def __init__(self, node: DictConfig, path: str, unresolved: dict[str, str]) -> None:
-        self._path = path
+    def __init__(self, node: DictConfig, prefix: str, unresolved: dict[str, str]) -> None:
+        """Resolve each value of `node`. `prefix` is its dotted key with a closing dot, and is empty at the root."""
+        self._prefix = prefix
         self.names = [str(name) for name in node]
+        """All of the mapping's keys, with those whose values cannot be resolved."""
         self.unresolved = unresolved
-        """The problem with each such value in the whole YAML, by its dotted key."""
+        """The problem with each such value in the whole YAML, by its dotted key. All sections share it."""
         for name in node:
+            key = prefix + str(name)
             try:
-                self[str(name)] = self._resolve(node[name], f"{path}{name!s}")
+                self[str(name)] = self._resolve(node[name], key)
             except OmegaConfBaseException as error:
-                unresolved[f"{path}{name!s}"] = str(error).partition("\n")[0]
+                first_line = str(error).partition("\n")[0]
+                unresolved[key] = first_line
 
     def _resolve(self, node: Any, key: str) -> Any:
+        """Convert OmegaConf's containers to sections and lists, and return any other value as it is."""
         if isinstance(node, DictConfig):
             return Section(node, f"{key}.", self.unresolved)
         if isinstance(node, ListConfig):
             return [self._resolve(item, f"{key}.{index}") for index, item in enumerate(node)]
         return node
 
-    def get(self, name: str, default: Any = None) -> Any:
-        key = self._path + name
+    def _raise_if_unresolved(self, name: str) -> None:
+        key = self._prefix + name
         if key in self.unresolved:
             raise UnresolvedValue(key, self.unresolved[key])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._raise_if_unresolved(name)
         return super().get(name, default)
 
     def __missing__(self, name: str) -> Any:
-        self.get(name)
+        self._raise_if_unresolved(name)
         raise KeyError(name)
 
     def value(self, key: str) -> Any:
         """Return the value at a dotted key, or None if there is none."""
         value: Any = self
         for name in key.split("."):
-            value = value.get(name) if isinstance(value, Section) else None
+            if not isinstance(value, Section):
+                return None
+            value = value.get(name)
         return value
 
     def section(self, key: str) -> "Section":
         """Return the mapping at a dotted key, or an empty one if there is none."""
         value = self.value(key)
-        return value if isinstance(value, Section) else Section(DictConfig({}), f"{key}.", {})
+        if isinstance(value, Section):
+            return value
+        return Section(DictConfig({}), f"{key}.", {})
 
 
 def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
-    """Read what `llmfoundry train` gets. In an MCLI file, that is the part under `parameters`."""
+    """Read what `llmfoundry train` gets, with these KEY=VALUE overrides. Raise InputError if it names no dataset."""
     text = decode(path.read_bytes())
     try:
-        whole = yaml.safe_load(text)
-        if isinstance(whole, dict) and "parameters" in whole and "train_loader" not in whole:
-            text = yaml.safe_dump(whole["parameters"], sort_keys=False)
-        config = OmegaConf.merge(OmegaConf.create(text), OmegaConf.from_dotlist(list(overrides)))
+        from_file = OmegaConf.create(_training_part(text))
+        config = OmegaConf.merge(from_file, OmegaConf.from_dotlist(list(overrides)))
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be read as a training YAML: {one_line(error)}") from None
-    root = Section(config, "", {}) if isinstance(config, DictConfig) else None
-    if root is None or not root.section("train_loader.dataset").names:
-        raise InputError(f"{path} has no train_loader.dataset. Name the YAML that `llmfoundry train` gets")
-    return root
+
+    if isinstance(config, DictConfig):
+        root = Section(config, prefix="", unresolved={})
+        if root.section("train_loader.dataset").names:
+            return root
+    raise InputError(f"{path} has no train_loader.dataset. Name the YAML that `llmfoundry train` gets")
+
+
+def _training_part(text: str) -> str:
+    """Return the YAML under `parameters` if this is an MCLI file, and otherwise the whole text."""
+    content = yaml.safe_load(text)
+    is_mcli_file = isinstance(content, dict) and "parameters" in content and "train_loader" not in content
+    if is_mcli_file:
+        return yaml.safe_dump(content["parameters"], sort_keys=False)
+    return text
