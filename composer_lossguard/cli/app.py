@@ -30,6 +30,7 @@ QuarantineFile = Annotated[Path | None, typer.Option(help="Add the bad samples t
 
 
 def _show_version(is_asked: bool) -> None:
+    """Print the version and exit, if `--version` was given."""
     if is_asked:
         typer.echo(f"lossguard {__version__}")
         raise typer.Exit
@@ -41,19 +42,20 @@ def main(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    pass
+    """Take the flags that come before the command."""
 
 
-def _wrote(path: Path, what: str = "") -> None:
-    """To standard error, so that --json stays JSON."""
-    typer.echo(printable(f"Wrote {what}{path}"), err=True)
+def _say_written(what: object) -> None:
+    """Say what was written to a file. This goes to standard error, so that the output of `--json` stays JSON."""
+    typer.echo(printable(f"Wrote {what}"), err=True)
 
 
 @contextmanager
 def _plain_errors(exit_code: int = 1) -> Iterator[None]:
+    """Turn an error that the user can fix into one line and an exit code, with no traceback."""
     try:
         yield
-    except BrokenPipeError:
+    except BrokenPipeError:  # Typer exits quietly when the reader of a pipe has gone.
         raise
     except (LossGuardError, OSError) as error:
         typer.echo(f"lossguard: {printable(str(error))}", err=True)
@@ -85,17 +87,22 @@ def report(
     from composer_lossguard.data.quarantine import write_quarantine
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
-        if is_remote := "://" in folder or folder.startswith("dbfs:"):
+        is_remote = "://" in folder or folder.startswith("dbfs:")
+        if is_remote:
             from composer_lossguard.libraries.object_stores import download_folder
 
             download_folder(folder, Path(downloads))
-        run = summary.read_run(Path(downloads), folder) if is_remote else summary.read_run(Path(folder))
+            run = summary.read_run(Path(downloads), label=folder)
+        else:
+            run = summary.read_run(Path(folder))
+
         if html is not None:
             page.write_page(run, html)
-            _wrote(html)
+            _say_written(html)
         if quarantine is not None:
-            count = write_quarantine(quarantine, run.about.get("dataset"), samples.to_quarantine(run.entries))
-            _wrote(quarantine, f"{count} new samples to ")
+            entries = samples.to_quarantine(run.entries)
+            count = write_quarantine(quarantine, run.about.get("dataset"), entries)
+            _say_written(f"{count} new samples to {quarantine}")
         if as_json:
             typer.echo(json.dumps(run.as_json()))
         else:
@@ -117,18 +124,22 @@ def check(
             raise LossGuardError(
                 "check reads llm-foundry's datasets. Install composer-lossguard with its foundry extra"
             )
-        with redirect_stdout(sys.stderr), warnings.catch_warnings():  # the libraries would bury the result
+        # What the libraries print and warn of would bury the result.
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             from composer_lossguard.cli.check import run, text
 
             result = run.check(train_yaml, overrides or [], limit, find or [])
+
         if quarantine is not None:
-            _wrote(quarantine, f"{run.quarantine(result, quarantine)} new samples to ")
+            count = run.quarantine(result, quarantine)
+            _say_written(f"{count} new samples to {quarantine}")
         if as_json:
             typer.echo(json.dumps(result.as_json()))
         else:
             text.show(result)
-    raise typer.Exit(int(result.has_errors))
+    if result.has_errors:
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -144,22 +155,23 @@ def scan(
     html: Html = None,
 ) -> None:
     """Judge a loss log that you already have, by the rules of training."""
-    from composer_lossguard.cli import scan as scanning
+    from composer_lossguard.cli import scan_text
     from composer_lossguard.cli.logs import read_curve
     from composer_lossguard.cli.logs.columns import Wanted
+    from composer_lossguard.cli.scan import scan as scan_curve
     from composer_lossguard.options.sections import SpikeOptions
     from composer_lossguard.options.values import parse_options
 
     with _plain_errors():
         options = parse_options(SpikeOptions, "scan", {"window": window, "threshold": threshold})
-        curve = read_curve(log, Wanted(column, step_column))
-        result = scanning.scan(curve, options)
+        curve = read_curve(log, Wanted(loss=column, step=step_column))
+        result = scan_curve(curve, options)
         if html is not None:
             from composer_lossguard.cli.report.page import write_scan_page
 
             write_scan_page(curve, result, str(log), html)
-            _wrote(html)
+            _say_written(html)
         if as_json:
             typer.echo(json.dumps(result, allow_nan=False))
         else:
-            scanning.show(result)
+            scan_text.show(result)

@@ -1,125 +1,198 @@
-"""`lossguard scan`: the rules of training, over a curve from a file."""
+"""`lossguard scan`: applies the guard's rules for spikes and divergence to a curve from a log."""
 
 import math
 from collections.abc import Sequence
-from itertools import takewhile
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from composer_lossguard.cli.logs.columns import is_norm
 from composer_lossguard.cli.logs.curve import NO_NORM, Curve
-from composer_lossguard.cli.terminal import say, show_table
 from composer_lossguard.curves.spike_rule import Spike, SpikeRule
 from composer_lossguard.curves.trend import Trend, has_fallen
 from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
 
-_ROWS_SHOWN = 50
-_COLUMNS = ("epoch", "step", "kind", "signal", "value", "expected", "score", "lr")
+# A curve has died if it ends in this many losses that are not finite, or that are 0.
 _DEAD_ROWS = 3
+# A loss below this may be rounded to 0 in the log.
 _ROUNDS_TO_ZERO = 0.01
-
-
-def _flag(spike: Spike, signal: str) -> dict[str, Any]:
-    kind = "spike" if spike.new_level is None else "shift"
-    score = round(min(spike.score, 1e300), 2)
-    return {"kind": kind, "signal": signal, "value": spike.value, "expected": spike.expected, "score": score}
+_ROWS_SAMPLED = 1000
 
 
 def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
-    holds_norms = is_norm(curve.name)
-    rule = SpikeRule(options.window, options.threshold, logarithmic=holds_norms)
-    norm_rule, trend = SpikeRule(options.window, options.threshold, logarithmic=True), Trend()
-    far = RollbackOptions().divergence_ratio - 1
-    flagged: list[dict[str, Any]] = []
-    diverged: dict[str, Any] | None = None
+    """Flag the curve's bad steps and judge it as a whole. Return what `lossguard scan --json` prints."""
+    scanner = _Scanner(curve, options)
     for step, value, norm, rate in curve.rows():
-        flag = None
-        if not math.isfinite(value):
-            flag = {"kind": "nonfinite", "value": str(value)}
-        else:
-            spike = rule.observe(value)
-            norm_spike = norm_rule.observe(norm)
-            if math.isnan(norm) or norm == math.inf:
-                flag = {"kind": "nonfinite", "signal": "grad_norm", "value": str(norm)}
-            elif spike:
-                flag = _flag(spike, "grad_norm" if holds_norms else "loss")
-            elif norm_spike:
-                flag = _flag(norm_spike, "grad_norm")
-            trend.observe(value)
-            if diverged and not trend.has_risen(far / 2, sigmas=1):
-                diverged = None
-            elif not diverged and not holds_norms and trend.has_risen(far):
-                diverged = {**curve.place(step), "best": trend.best}
-        if flag:
-            lr = {"lr": float(f"{rate:.6g}")} if math.isfinite(rate) else {}
-            flagged.append({**curve.place(step), **flag, **lr})
-    early = min(rule.warm_up, len(curve.steps))
-    verdict, reason = _verdict(curve, trend, diverged, flagged, is_short=len(curve.steps) <= rule.warm_up)
+        scanner.observe(step, value, norm, rate)
+    verdict, reason = scanner.judge()
+
+    early_rows = min(scanner.warm_up, len(curve.steps))
+    last_early_step = curve.steps[early_rows - 1]
+    early_note = f"The first {early_rows} rows, up to step {last_early_step}, were too early to judge for spikes."
+    threshold: float | str = options.threshold
+    if not math.isfinite(options.threshold):
+        threshold = "inf"  # JSON has no infinity.
     return {
         "verdict": verdict,
         "reason": reason,
         "column": curve.name,
         "steps": len(curve.steps),
         "window": options.window,
-        "threshold": options.threshold if math.isfinite(options.threshold) else "inf",
-        "too_early": {"rows": early, "first_step": curve.steps[0], "last_step": curve.steps[early - 1]},
-        "flagged": flagged,
-        "notes": [
-            *curve.notes,
-            f"The first {early} rows, up to step {curve.steps[early - 1]}, were too early to judge for spikes.",
-        ],
+        "threshold": threshold,
+        "too_early": {"rows": early_rows, "first_step": curve.steps[0], "last_step": last_early_step},
+        "flagged": scanner.flagged,
+        "notes": [*curve.notes, early_note],
     }
 
 
-def _trailing_zeros(losses: Sequence[float]) -> int:
-    """How many end the curve after a drop. A loss that falls until it is rounded to 0 has none."""
-    count = sum(1 for _ in takewhile(lambda loss: loss == 0, reversed(losses)))
-    return count if _DEAD_ROWS <= count < len(losses) and abs(losses[-count - 1]) > _ROUNDS_TO_ZERO else 0
+@dataclass(frozen=True)
+class _Divergence:
+    """A rise of the loss far above its best, from which it has not come back."""
+
+    since_step: int
+    best_loss: float | None
 
 
-def _verdict(
-    curve: Curve, trend: Trend, diverged: dict[str, Any] | None, flagged: Sequence[Any], is_short: bool
-) -> tuple[str, str]:
-    peak_rate = max((rate for rate in curve.rates if math.isfinite(rate)), default=None)
-    if len(curve.losses) >= _DEAD_ROWS and not any(map(math.isfinite, curve.losses[-_DEAD_ROWS:])):
-        return "diverged", "The loss ends non-finite."
-    if zeros := _trailing_zeros(curve.losses):
-        step = curve.place(curve.steps[-zeros])["step"]
-        return "diverged", f"The loss drops to exactly 0 at step {step}, as the Hugging Face Trainer logs NaN."
-    if diverged:
-        at_rate = f" The learning rate peaks at {peak_rate:.3g}." if peak_rate else ""
-        ending = f"The loss ends near {trend.level:.4g}, after a best of {diverged['best']:.4g}"
-        return "diverged", f"{ending}, and has been far above it since step {diverged['step']}.{at_rate}"
-    if is_short:
-        return "too_short", f"{len(curve.steps)} rows are too few to judge."
-    # A stretch from late in a run may rightly be level.
-    is_from_start = curve.steps[0] <= 2 * (curve.steps[1] - curve.steps[0])
-    norms = [norm for norm in curve.norms[:1000] if norm != NO_NORM]
-    why = " The gradient is 0." if norms and not any(norms) else ""
-    why = " The learning rate is 0 throughout." if peak_rate == 0 else why
-    should_fall = not is_norm(curve.name) and (why or (is_from_start and not flagged))
-    if should_fall and not has_fallen(curve.losses, trend.noise):
-        level = median(filter(math.isfinite, curve.losses[-1000:]))
-        return "flat", f"The loss has stayed near {level:.4g}.{why}"
-    if flagged:
-        return "spiky", "Some steps are flagged, and the loss has not diverged."
-    return "healthy", "Nothing stands out."
+class _Scanner:
+    """Follows one curve row by row, as the guard follows a run."""
+
+    def __init__(self, curve: Curve, options: SpikeOptions) -> None:
+        self._curve = curve
+        self._is_norm_curve = is_norm(curve.name)
+        """Whether the user chose the gradient norm as the column to scan, and not a loss."""
+        self._value_rule = SpikeRule(options.window, options.threshold, logarithmic=self._is_norm_curve)
+        self._norm_rule = SpikeRule(options.window, options.threshold, logarithmic=True)
+        self._trend = Trend()
+        self._diverging_rise = RollbackOptions().divergence_ratio - 1
+        self._divergence: _Divergence | None = None
+        self.warm_up = self._value_rule.warm_up
+        self.flagged: list[dict[str, Any]] = []
+
+    def observe(self, step: int, value: float, norm: float, rate: float) -> None:
+        """Take the next row, and add it to `flagged` if it is bad."""
+        if math.isfinite(value):
+            flag = self._flag_finite_row(value, norm)
+            self._follow_trend(step, value)
+        else:
+            flag = {"kind": "nonfinite", "value": str(value)}
+        if flag is None:
+            return
+        row = {**self._curve.place(step), **flag}
+        if math.isfinite(rate):
+            row["lr"] = float(f"{rate:.6g}")  # The curve holds rates in float32, which has no more digits.
+        self.flagged.append(row)
+
+    def _flag_finite_row(self, value: float, norm: float) -> dict[str, Any] | None:
+        """Feed both spike rules, and return the gravest thing that is wrong with the row, or None."""
+        value_spike = self._value_rule.observe(value)
+        norm_spike = self._norm_rule.observe(norm)
+        if norm != NO_NORM and not math.isfinite(norm):
+            return {"kind": "nonfinite", "signal": "grad_norm", "value": str(norm)}
+        if value_spike and self._is_norm_curve:
+            return _spike_flag(value_spike, "grad_norm")
+        if value_spike:
+            return _spike_flag(value_spike, "loss")
+        if norm_spike:
+            return _spike_flag(norm_spike, "grad_norm")
+        return None
+
+    def _follow_trend(self, step: int, value: float) -> None:
+        """Note when the loss rises far above its best, and forget that once it has come half of the way back."""
+        self._trend.observe(value)
+        if self._divergence is not None:
+            if not self._trend.has_risen(self._diverging_rise / 2, sigmas=1):
+                self._divergence = None
+        elif not self._is_norm_curve and self._trend.has_risen(self._diverging_rise):
+            self._divergence = _Divergence(self._curve.place(step)["step"], self._trend.best)
+
+    def judge(self) -> tuple[str, str]:
+        """Return the verdict on the whole curve, and a sentence that explains it. Call it after the last row."""
+        reason = self._why_diverged()
+        if reason:
+            return "diverged", reason
+        if len(self._curve.steps) <= self.warm_up:
+            return "too_short", f"{len(self._curve.steps)} rows are too few to judge."
+        reason = self._why_flat()
+        if reason:
+            return "flat", reason
+        if self.flagged:
+            return "spiky", "Some steps are flagged, and the loss has not diverged."
+        return "healthy", "Nothing stands out."
+
+    def _why_diverged(self) -> str | None:
+        """Say how the curve has diverged, or return None if it has not."""
+        curve = self._curve
+        last_losses = curve.losses[-_DEAD_ROWS:]
+        if len(last_losses) == _DEAD_ROWS and not any(map(math.isfinite, last_losses)):
+            return "The loss ends non-finite."
+
+        row = _row_of_drop_to_zero(curve.losses)
+        if row is not None:
+            step = curve.place(curve.steps[row])["step"]
+            return f"The loss drops to exactly 0 at step {step}, as the Hugging Face Trainer logs NaN."
+
+        if self._divergence is None:
+            return None
+        reason = (
+            f"The loss ends near {self._trend.level:.4g}, after a best of {self._divergence.best_loss:.4g}, "
+            f"and has been far above it since step {self._divergence.since_step}."
+        )
+        peak_rate = _peak_rate(curve)
+        if peak_rate:
+            reason += f" The learning rate peaks at {peak_rate:.3g}."
+        return reason
+
+    def _why_flat(self) -> str | None:
+        """Say where the loss has stayed if it should have fallen and has not. Otherwise return None."""
+        if self._is_norm_curve:
+            return None
+        curve = self._curve
+        cause = _why_nothing_trains(curve)
+        # A stretch from late in a run may rightly be level.
+        logging_interval = curve.steps[1] - curve.steps[0]
+        is_from_start = curve.steps[0] <= 2 * logging_interval
+        is_suspect = cause is not None or (is_from_start and not self.flagged)
+        if not is_suspect or has_fallen(curve.losses, self._trend.noise):
+            return None
+
+        level = median(filter(math.isfinite, curve.losses[-_ROWS_SAMPLED:]))
+        reason = f"The loss has stayed near {level:.4g}."
+        if cause:
+            reason += f" {cause}"
+        return reason
 
 
-def headline(result: dict[str, Any]) -> str:
-    settings = f"window {result['window']}, threshold {result['threshold']}"
-    return f"{len(result['flagged'])} of {result['steps']} steps of {result['column']!r} flagged ({settings})"
+def _spike_flag(spike: Spike, signal: str) -> dict[str, Any]:
+    """Describe a spike of the loss or of the gradient norm as a row of `flagged`."""
+    if spike.new_level is None:
+        kind = "spike"
+    else:
+        kind = "shift"
+    score = round(min(spike.score, 1e300), 2)  # JSON has no infinity.
+    return {"kind": kind, "signal": signal, "value": spike.value, "expected": spike.expected, "score": score}
 
 
-def show(result: dict[str, Any]) -> None:
-    flagged = result["flagged"]
-    say(f"Verdict: {result['verdict']}. {result['reason']}", "bold")
-    say(headline(result))
-    if flagged:
-        keys = [key for key in _COLUMNS if any(key in row for row in flagged)]
-        rows = ([row.get(key, "") for key in keys] for row in flagged[:_ROWS_SHOWN])
-        show_table(keys, ([f"{cell:.5g}" if isinstance(cell, float) else cell for cell in row] for row in rows))
-    if len(flagged) > _ROWS_SHOWN:
-        say(f"These are the first {_ROWS_SHOWN}. --json lists all.")
-    for note in result["notes"]:
-        say(note)
+def _row_of_drop_to_zero(losses: Sequence[float]) -> int | None:
+    """Return the row from which the loss is 0 to the end, or None. A loss that falls until it rounds to 0 has none."""
+    row = len(losses)
+    while row > 0 and losses[row - 1] == 0:
+        row -= 1
+    zero_count = len(losses) - row
+    is_sudden = row > 0 and abs(losses[row - 1]) > _ROUNDS_TO_ZERO
+    if zero_count >= _DEAD_ROWS and is_sudden:
+        return row
+    return None
+
+
+def _why_nothing_trains(curve: Curve) -> str | None:
+    """Say so if the log shows a learning rate or a gradient of 0. Otherwise return None."""
+    if _peak_rate(curve) == 0:
+        return "The learning rate is 0 throughout."
+    norms = [norm for norm in curve.norms[:_ROWS_SAMPLED] if norm != NO_NORM]
+    if norms and not any(norms):
+        return "The gradient is 0."
+    return None
+
+
+def _peak_rate(curve: Curve) -> float | None:
+    return max(filter(math.isfinite, curve.rates), default=None)

@@ -12,7 +12,7 @@ from composer_lossguard.cli.report.charts import episode_chart, events_of, run_c
 from composer_lossguard.cli.report.episodes import first_and_last
 from composer_lossguard.cli.report.plots import Event
 from composer_lossguard.cli.report.summary import Run
-from composer_lossguard.cli.scan import headline
+from composer_lossguard.cli.scan_text import describe_flagged
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import printable
 
@@ -74,7 +74,7 @@ def write_scan_page(curve: Curve, result: dict[str, Any], label: str, path: Path
         source=f"lossguard scan of {label}",
         verdict=result["verdict"],
         headline=result["reason"],
-        notes=[headline(result), *result["notes"]],
+        notes=[describe_flagged(result), *result["notes"]],
         charts=scan_charts(curve, events),
         flagged=result["flagged"][:_FLAGGED_SHOWN],
     )
