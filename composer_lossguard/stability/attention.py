@@ -1,4 +1,4 @@
-"""The largest attention logit of each layer, from a few queries of a forward pass that runs anyway."""
+"""Measures the largest attention logit of each layer, from a few queries of a forward pass that runs anyway."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,58 +20,32 @@ from composer_lossguard.libraries.torch import (
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain
 
-_ROWS, _QUERIES, _KEYS = 2, 16, 512
-_MASKED = -1e4
-_UNNAMED = 64
-
-
-def _spread(length: int, count: int, device: torch.device) -> Tensor:
-    """Positions, from the last one back."""
-    return torch.arange(length - 1, -1, -max(2, -(-length // count)), device=device)
-
-
-def _peak(logits: Tensor, is_seen: Tensor) -> Tensor:
-    """Above the mean of the keys that a query sees, because softmax ignores an offset."""
-    mean = logits.where(is_seen, 0).sum(-1, keepdim=True) / is_seen.sum(-1, keepdim=True).clamp(min=1)
-    return (logits - mean).where(is_seen, 0).amax()
-
-
-def _of_vectors(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    """Both are (row, head, position, width). Only earlier keys count: nothing trains the logits that a mask hides."""
-    query_at = _spread(query.shape[-2], _QUERIES, query.device)
-    key_at = torch.arange(0, key.shape[-2], -(-key.shape[-2] // _KEYS), device=key.device)
-    queries, keys = query[:_ROWS, :, query_at].float(), key[:_ROWS, :, key_at].float()
-    logits = queries.unflatten(1, (keys.shape[1], -1)) @ keys[:, :, None].mT * (scale or query.shape[-1] ** -0.5)
-    return _peak(logits, key_at <= query_at[:, None] + max(0, key.shape[-2] - query.shape[-2]))
-
-
-def _of_matrix(logits: Tensor) -> Tensor:
-    """Eager attention has built it already, with its mask added."""
-    logits = logits[:_ROWS][..., _spread(logits.shape[-2], _QUERIES, logits.device), :].float()
-    # A mask adds a huge negative number. Where the logits are huge themselves, they are so on both sides of 0.
-    return _peak(logits, logits > (-100 * logits.amax().clamp(min=0)).clamp(max=_MASKED / 2))
-
-
-def _heads(values: Tensor, count: int) -> Tensor:
-    """From (row, position, all widths)."""
-    return values[:_ROWS].unflatten(-1, (count, -1)).transpose(1, 2)
+# At most this many rows of a microbatch are sampled, and in each this many queries and keys.
+_ROWS = 2
+_QUERIES = 16
+_KEYS = 512
+# An additive mask is at least this negative.
+_MASK_VALUE = -1e4
+# In a model without attention modules, the calls are numbered, up to this many.
+_MAX_UNNAMED_LAYERS = 64
 
 
 class AttentionWatch:
-    """Sees torch's and flash-attn's fused attention, a softmax in an attention module, and each kind of MPT's."""
+    """Measures attention logits while a forward pass runs.
+
+    It recognises torch's and flash-attn's fused attention, `nn.MultiheadAttention`, a softmax in an attention
+    module, and each of MPT's attention functions.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = {
-            clean_name(name): module
-            for name, module in model.named_modules()
-            if any(word in type(module).__name__.lower() for word in ("attention", "attn"))
-        }
+        self._modules = _attention_modules(model)
         self.has_attention = bool(self._modules)
-        self.names = list(self._modules) or [f"attention {index}" for index in range(_UNNAMED)]
-        """The same on every rank."""
-        self._inside: list[str] = []
-        self._is_in_mpt = False
+        self.names = list(self._modules) or [f"attention {index}" for index in range(_MAX_UNNAMED_LAYERS)]
+        """The names that may appear in `peaks`. They are the same on every rank."""
         self.peaks: dict[str, Tensor] = {}
+        """The largest logit of each layer that has been measured."""
+        self._module_stack: list[str] = []
+        self._is_in_mpt_attention = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -81,70 +55,176 @@ class AttentionWatch:
         """
         with Patches() as patches:
             if not self.has_attention:
-                patches.enter_context(watching_calls(self._look_at_call))
+                patches.enter_context(watching_calls(self._on_torch_call))
             for name, module in self._modules.items():
-                patches.wrap(module, "forward", partial(self._enter, name))
+                patches.wrap(module, "forward", partial(self._run_module, name))
                 if foundry.is_foundry(module, "GroupedQueryAttention"):
-                    patches.wrap(module, "attn_fn", self._mpt_attention)
+                    patches.wrap(module, "attn_fn", self._run_mpt_attention)
             yield
 
-    def _enter(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_module(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run an attention module's forward pass, and watch the torch calls that it makes."""
         if torch.compiler.is_compiling():
             return forward(*args, **kwargs)
-        with Patches() as inside:
-            if not self._inside:
-                inside.enter_context(watching_calls(self._look_at_call))
-            self._inside.append(name)
-            inside.callback(self._inside.pop)
+        with Patches() as patches:
+            if not self._module_stack:
+                patches.enter_context(watching_calls(self._on_torch_call))
+            self._module_stack.append(name)
+            patches.callback(self._module_stack.pop)
             return forward(*args, **kwargs)
 
-    def _mpt_attention(self, attend: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _run_mpt_attention(
+        self, attend: Callable[..., Any], query: Tensor, key: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Measure the inputs of MPT's attention function, and run it without measuring the calls inside it again."""
         if torch.compiler.is_compiling():
             return attend(query, key, *args, **kwargs)
-        heads = kwargs["n_heads"]
-        key_heads = kwargs["kv_n_heads"]
-        scale = kwargs.get("softmax_scale")
-        self._note(lambda: _of_vectors(_heads(query, heads), _heads(key, key_heads), scale), query)
-        self._is_in_mpt = True
+        self._measure(_peak_of_mpt, query, key, kwargs["n_heads"], kwargs["kv_n_heads"], kwargs.get("softmax_scale"))
+        self._is_in_mpt_attention = True
         try:
             return attend(query, key, *args, **kwargs)
         finally:
-            self._is_in_mpt = False
+            self._is_in_mpt_attention = False
 
-    def _note(self, measure: Callable[[], Tensor], like: Any) -> None:
-        if self._is_in_mpt or not is_plain(like) or not like.numel():
-            return
-        name = self._inside[-1] if self._inside else f"attention {len(self.peaks)}"
-        try:
-            with torch.no_grad(), torch.autocast(like.device.type, enabled=False), outside_dispatch_modes():
-                peak = measure()
-                self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
-        except (IndexError, ValueError, RuntimeError):
-            pass  # a layout that it does not know must not stop one rank
-
-    def _look_at_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Measure the call if it is one of attention, and return its arguments as they are."""
+    def _on_torch_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Measure the call if it computes attention, and return its arguments as they are."""
         name = getattr(function, "__name__", "")
         if function is functional.scaled_dot_product_attention:
-            given = (*args, *(kwargs[x] for x in ("query", "key")[len(args) :]))
-            query, key = (x[:, None] if is_plain(x) and x.ndim == 3 else x for x in given[:2])
-            self._note(lambda: _of_vectors(query, key, kwargs.get("scale")), query)
-        elif name == "softmax" and args and (args[0].ndim == 4 or (args[0].ndim == 3 and self._inside)):
-            if self._inside or args[0].shape[-1] == args[0].shape[-2]:
-                self._note(lambda: _of_matrix(args[0]), args[0])
-        elif function is functional.multi_head_attention_forward and args[5] is not None and args[0].ndim == 3:
-            self._note(partial(_of_torch_layer, *args[:7]), args[0])
-        elif inputs := flash_attention_inputs(name, args):
-            self._note(lambda: _of_vectors(inputs[0].transpose(1, 2), inputs[1].transpose(1, 2), None), inputs[0])
+            query = args[0] if len(args) > 0 else kwargs["query"]
+            key = args[1] if len(args) > 1 else kwargs["key"]
+            self._measure(_peak_of_sdpa, query, key, kwargs.get("scale"))
+        elif name == "softmax":
+            if args and self._are_attention_logits(args[0]):
+                self._measure(_peak_of_logits, args[0])
+        elif function is functional.multi_head_attention_forward:
+            query, key, _, width, heads, weight, bias = args[:7]
+            if weight is not None and query.ndim == 3:
+                self._measure(_peak_of_multihead_attention, query, key, width, heads, weight, bias)
+        else:
+            flash_inputs = flash_attention_inputs(name, args)
+            if flash_inputs:
+                self._measure(_peak_of_flash_attention, flash_inputs[0], flash_inputs[1])
         return args
 
+    def _are_attention_logits(self, logits: Tensor) -> bool:
+        """Return whether the input of a softmax is shaped like attention logits. Outside a module, be stricter."""
+        if self._module_stack:
+            return logits.ndim in (3, 4)
+        return logits.ndim == 4 and logits.shape[-1] == logits.shape[-2]
 
-def _of_torch_layer(query: Tensor, key: Tensor, _: Tensor, width: int, heads: int, weight: Tensor, bias: Any) -> Tensor:
-    """torch.nn.MultiheadAttention, which projects its inputs itself."""
-    biases = [None, None] if bias is None else bias.float().split(width)
-    projected = (
-        functional.linear(x[:, :_ROWS].transpose(0, 1).float(), matrix.float(), offset)
-        for x, matrix, offset in zip((query, key), weight.split(width), biases, strict=False)
-    )
-    queries, keys = (_heads(x, heads) for x in projected)
-    return _of_vectors(queries, keys, 1 / math.sqrt(width / heads))
+    def _measure(self, compute_peak: Callable[..., Tensor], tensor: Any, *more: Any) -> None:
+        """Record `compute_peak(tensor, *more)` for the current layer, unless it has a higher peak already."""
+        if self._is_in_mpt_attention or not is_plain(tensor) or not tensor.numel():
+            return
+        if self._module_stack:
+            name = self._module_stack[-1]
+        else:
+            name = f"attention {len(self.peaks)}"
+        try:
+            with torch.no_grad(), torch.autocast(tensor.device.type, enabled=False), outside_dispatch_modes():
+                peak = compute_peak(tensor, *more)
+                self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
+        except (IndexError, ValueError, RuntimeError):
+            pass  # An unknown layout must not stop one rank.
+
+
+def _attention_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules whose class is named after attention, by their names in the unwrapped model."""
+    modules = {}
+    for name, module in model.named_modules():
+        class_name = type(module).__name__.lower()
+        if "attention" in class_name or "attn" in class_name:
+            modules[clean_name(name)] = module
+    return modules
+
+
+def _peak_of_sdpa(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    """Return the peak for the inputs of `scaled_dot_product_attention`, which may lack the dimension of heads."""
+    if query.ndim == 3:
+        query = query[:, None]
+    if is_plain(key) and key.ndim == 3:
+        key = key[:, None]
+    return _peak_of_vectors(query, key, scale)
+
+
+def _peak_of_flash_attention(query: Tensor, key: Tensor) -> Tensor:
+    """Return the peak for flash-attn's inputs, whose shape is (row, position, head, width)."""
+    return _peak_of_vectors(query.transpose(1, 2), key.transpose(1, 2), scale=None)
+
+
+def _peak_of_mpt(query: Tensor, key: Tensor, query_heads: int, key_heads: int, scale: float | None) -> Tensor:
+    """Return the peak for the inputs of MPT's attention functions, whose heads are not yet split."""
+    return _peak_of_vectors(_split_heads(query, query_heads), _split_heads(key, key_heads), scale)
+
+
+def _peak_of_multihead_attention(
+    query: Tensor, key: Tensor, width: int, heads: int, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Return the peak for the inputs of `nn.MultiheadAttention`, whose shape is (position, row, width).
+
+    That layer projects its inputs itself. `weight` and `bias` hold the projections of queries, keys and values.
+    """
+
+    def project(inputs: Tensor, index: int) -> Tensor:
+        rows = inputs[:, :_ROWS].transpose(0, 1).float()
+        own_weight = weight.split(width)[index].float()
+        own_bias = None
+        if bias is not None:
+            own_bias = bias.split(width)[index].float()
+        return _split_heads(functional.linear(rows, own_weight, own_bias), heads)
+
+    return _peak_of_vectors(project(query, 0), project(key, 1), scale=1 / math.sqrt(width / heads))
+
+
+def _peak_of_vectors(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
+    """Return the peak for a sample of queries and keys, whose shape is (row, head, position, width).
+
+    Only the keys up to a query's own position count: nothing trains the logits that a causal mask hides.
+    """
+    query_length = query.shape[-2]
+    key_length = key.shape[-2]
+    query_positions = _sample_query_positions(query_length, query.device)
+    key_positions = torch.arange(0, key_length, math.ceil(key_length / _KEYS), device=key.device)
+    queries = query[:_ROWS, :, query_positions].float()
+    keys = key[:_ROWS, :, key_positions].float()
+
+    # Under grouped-query attention, several query heads share one key head.
+    key_heads = keys.shape[1]
+    grouped_queries = queries.unflatten(1, (key_heads, -1))
+    scale = scale or query.shape[-1] ** -0.5
+    logits = grouped_queries @ keys[:, :, None].mT * scale
+
+    # If there are more keys than queries, the extra ones come first, as those of a cache do.
+    extra_keys = max(0, key_length - query_length)
+    is_visible = key_positions <= query_positions[:, None] + extra_keys
+    return _centred_peak(logits, is_visible)
+
+
+def _peak_of_logits(logits: Tensor) -> Tensor:
+    """Return the peak for a sample of the logits that eager attention has computed, with its mask added."""
+    query_positions = _sample_query_positions(logits.shape[-2], logits.device)
+    logits = logits[:_ROWS][..., query_positions, :].float()
+
+    # A mask adds a huge negative number. Logits that are huge themselves are so on both sides of 0, and so the
+    # threshold falls as the largest one grows.
+    largest = logits.amax().clamp(min=0)
+    masked_below = (-100 * largest).clamp(max=_MASK_VALUE / 2)
+    return _centred_peak(logits, is_visible=logits > masked_below)
+
+
+def _centred_peak(logits: Tensor, is_visible: Tensor) -> Tensor:
+    """Return the most by which a visible logit exceeds the mean for its query. Softmax ignores an offset."""
+    visible_count = is_visible.sum(-1, keepdim=True).clamp(min=1)
+    mean = logits.where(is_visible, 0).sum(-1, keepdim=True) / visible_count
+    return (logits - mean).where(is_visible, 0).amax()
+
+
+def _sample_query_positions(length: int, device: torch.device) -> Tensor:
+    """Return evenly spaced positions, from the last one back."""
+    stride = max(2, math.ceil(length / _QUERIES))
+    return torch.arange(length - 1, -1, -stride, device=device)
+
+
+def _split_heads(values: Tensor, heads: int) -> Tensor:
+    """Reshape the sampled rows from (row, position, head * width) to (row, head, position, width)."""
+    return values[:_ROWS].unflatten(-1, (heads, -1)).transpose(1, 2)

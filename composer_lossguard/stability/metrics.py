@@ -1,4 +1,4 @@
-"""Early signs of instability: when to look at them, and when one has grown alarming. Plain Python."""
+"""The stability metrics: when to measure them, and when one has grown alarming. It needs no torch."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,7 +14,10 @@ T = TypeVar("T")
 
 
 class Metric(StoredEnum):
-    """The last two have led the loss in no benchmark, so they are logged and raise no alarm."""
+    """A figure that can show instability before the loss does.
+
+    The last two have led the loss in no benchmark, so they are logged and raise no alarm.
+    """
 
     ATTENTION_LOGIT = "attention_logit"
     WEIGHT_SIZE = "weight_size"
@@ -23,136 +26,190 @@ class Metric(StoredEnum):
     GRAD_OVER_EPS = "grad_over_eps"
 
     def reported_layer(self, by_layer: Mapping[str, float]) -> str:
-        if self is Metric.WEIGHT_SIZE:  # the middle one, as a table may rightly be far larger than the rest
-            return sorted(by_layer, key=by_layer.__getitem__)[(len(by_layer) - 1) // 2]
-        return (min if self is Metric.GRAD_OVER_EPS else max)(by_layer, key=by_layer.__getitem__)
+        """Return the layer whose value stands for the whole model: the worst one, or for weight size the median."""
+        if self is Metric.WEIGHT_SIZE:
+            # An embedding table may rightly be far larger than the other weights.
+            layers = sorted(by_layer, key=by_layer.__getitem__)
+            return layers[(len(layers) - 1) // 2]
+        if self is Metric.GRAD_OVER_EPS:
+            return min(by_layer, key=by_layer.__getitem__)
+        return max(by_layer, key=by_layer.__getitem__)
 
 
 Readings = Mapping[Metric, Mapping[str, float]]
+"""For each metric, its value in each layer."""
 
-_WORDS = {
-    Metric.ATTENTION_LOGIT: ("the largest attention logit", "Lower the learning rate."),
-    Metric.WEIGHT_SIZE: ("the typical size of a weight", "Lower the learning rate, or add weight decay."),
-    Metric.UPDATE_RATIO: ("the size of an update over that of the weights", "Lower the learning rate, or warm it up."),
+
+class _Wording(NamedTuple):
+    """How an alarm names a metric, and what it advises."""
+
+    description: str
+    remedy: str
+
+
+# The metrics that can raise an alarm.
+_WORDING = {
+    Metric.ATTENTION_LOGIT: _Wording("the largest attention logit", "Lower the learning rate."),
+    Metric.WEIGHT_SIZE: _Wording("the typical size of a weight", "Lower the learning rate, or add weight decay."),
+    Metric.UPDATE_RATIO: _Wording(
+        "the size of an update over that of the weights", "Lower the learning rate, or warm it up."
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Alarm:
-    """A sign that has moved far from where the run began."""
+    """A metric that has moved far from where the run began."""
 
-    sign: Metric
+    metric: Metric
     layer: str
     value: float
     first: float
 
     @property
     def remedy(self) -> str:
-        is_shrinking = self.sign is Metric.WEIGHT_SIZE and self.value < self.first
-        return "Lower optimizer.weight_decay, which is erasing the weights." if is_shrinking else _WORDS[self.sign][1]
+        if self.metric is Metric.WEIGHT_SIZE and self.value < self.first:
+            return "Lower optimizer.weight_decay, which is erasing the weights."
+        return _WORDING[self.metric].remedy
 
     def __str__(self) -> str:
-        where = f" in {self.layer!r}" if self.layer else ""
-        change = "reached" if self.value == self.first else f"went from {self.first:.3g} to"
-        return f"{_WORDS[self.sign][0]}{where} {change} {self.value:.3g}"
+        subject = _WORDING[self.metric].description
+        if self.layer:
+            subject += f" in {self.layer!r}"
+        if self.value == self.first:
+            return f"{subject} reached {self.value:.3g}"
+        return f"{subject} went from {self.first:.3g} to {self.value:.3g}"
 
     def detail(self) -> Detail:
-        return {**vars(self), "sign": self.sign.value, "remedy": self.remedy}
+        """Return the alarm as a detail of an incident. The stored format calls the metric `sign`."""
+        return {
+            "sign": self.metric.value,
+            "layer": self.layer,
+            "value": self.value,
+            "first": self.first,
+            "remedy": self.remedy,
+        }
 
 
 class Growth(NamedTuple):
-    """Multiples of where the run began, or of the sign's unit if that is more: a fresh model's figures are near 0."""
+    """The thresholds of a metric that grows, as multiples of its first value.
+
+    A fresh model's values are near 0, so the metric's unit stands in for a first value that is smaller.
+    """
 
     rising: float
+    """Above this, the metrics are measured more often."""
     alarming: float
     runaway: float
     pace: float
-    """The factor by which a runaway has grown of late."""
+    """The factor by which a runaway metric must also have grown recently."""
 
 
 _GROWTH = {
     Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=16.0, pace=2.0),
-    # What QK norm cannot hide. Healthy weights wander, and so grow no faster than the root of their age.
+    # QK norm cannot hide this one. Healthy weights random-walk, and so grow no faster than the root of their age.
     Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=3.2, pace=1.5),
 }
 # A softmax is saturated at about this logit, at any width.
 _LOGIT_UNIT = 30.0
-# Growth is measured over this latest share of the run, and must be at least this to count at all.
-_LATELY, _LEAST_PACE = 1 / 3, 1.5
-_HUGE_UPDATE, _SHRUNK_TO = 2.0, 0.25
-_LEAST_WATCH, _LEAST_GAP = 100, 5
-_KEPT = 24
+# Recent growth is measured over this latest share of the weights' age. Below this factor, it does not count at all.
+_RECENT_SHARE = 1 / 3
+_MIN_PACE = 1.5
+# An update is alarming if it is this many times the size of the weights, in the median layer.
+_HUGE_UPDATE_RATIO = 2.0
+# The weights are alarming if they have shrunk to this share of their first size.
+_SHRUNK_SHARE = 0.25
+# A runaway is remembered for at least this many steps.
+_MIN_RUNAWAY_STEPS = 100
+# Measurements are at least this many steps apart, unless the user's interval is shorter.
+_MIN_GAP = 5
+_HISTORY_LENGTH = 24
 
 
-def thinned(items: list[T], age_of: Callable[[T], int], count: int = _KEPT) -> list[T]:
-    """A bounded history, whose gaps grow with their distance from the newest item."""
-    items, ages = list(items), list(map(age_of, items))
+def thinned(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_LENGTH) -> list[T]:
+    """Return at most `count` of the items, with the first and the last. The older the items, the wider their gaps."""
+    items = list(items)
+    ages = list(map(age_of, items))
+
+    def cost_of_removing(index: int) -> float:
+        gap_left = ages[index + 1] - ages[index - 1]
+        distance_from_newest = ages[-1] - ages[index] + 1
+        return gap_left / distance_from_newest
+
     while len(items) > count:
-        spare = min(range(1, len(ages) - 1), key=lambda at: (ages[at + 1] - ages[at - 1]) / (ages[-1] - ages[at] + 1))
-        del items[spare], ages[spare]
+        cheapest = min(range(1, len(items) - 1), key=cost_of_removing)
+        del items[cheapest]
+        del ages[cheapest]
     return items
+
+
+def _with_reading(history: list[list[float]], age: int, value: float) -> list[list[float]]:
+    """Return the history with one more pair of an age and a value, thinned to its bounded length."""
+    return thinned([*history, [age, value]], age_of=lambda pair: int(pair[0]))
 
 
 @dataclass
 class StabilityMetrics(Stored):
-    """The history of each sign. It goes back with the weights in a rollback."""
+    """The history of each metric. A rollback restores it together with the weights.
+
+    Time is counted as the weights' age: the number of steps that they have been trained for.
+    """
 
     history: dict[str, list[list[float]]] = field(default_factory=dict)
-    """For each sign, pairs of the weights' age and the value."""
+    """For each metric, pairs of the weights' age and the value."""
     loss_levels: list[list[float]] = field(default_factory=list)
     """Pairs of the weights' age and the level of the loss, at the same times."""
     layers: dict[str, str] = field(default_factory=dict)
+    """For each metric, the layer that its latest value is from."""
     weight_unit: float = math.inf
     """The size of a weight at which a layer keeps the size of its input: 1 over the root of the model's width."""
     reported: list[str] = field(default_factory=list)
+    """The metrics that have raised an alarm. Each raises only one."""
     look_at: int = 0
+    """The age at which the next measurement is due."""
     are_rising: bool = False
     ran_away_at: int | None = None
+    """The latest age at which a metric was running away."""
     runaways: list[str] = field(default_factory=list)
+    """The metrics that have run away."""
 
     @property
     def have_run_away(self) -> bool:
         return self.ran_away_at is not None
 
     def observe(self, age: int, readings: Readings, interval: int) -> list[Alarm]:
-        """Remember the readings, and return the alarms that are new."""
+        """Record the readings, schedule the next ones, and return the alarms that are new."""
         alarms = []
-        for sign in [sign for sign in _WORDS if readings.get(sign)]:
-            by_layer, name = readings[sign], sign.value
-            layer = self.layers[name] = sign.reported_layer(by_layer)
-            past = [*self.history.get(name, []), [age, by_layer[layer]]]
-            self.history[name] = thinned(past, lambda pair: int(pair[0]))
-            if growth := _GROWTH.get(sign):
-                has_shrunk = sign is Metric.WEIGHT_SIZE and by_layer[layer] < _SHRUNK_TO * self.history[name][0][1]
-                is_alarming = has_shrunk or self._has_grown(sign, growth.alarming)
-                has_run_away = self._has_grown(sign, growth.runaway, growth.pace)
-            else:  # one layer that starts near zero is no instability
-                is_alarming = has_run_away = median(by_layer.values()) > _HUGE_UPDATE
-            if has_run_away:
-                self.ran_away_at, self.runaways = age, sorted({*self.runaways, name})
-            if is_alarming and name not in self.reported:
-                self.reported.append(name)
-                alarms.append(self._alarm(sign))
-        # Weights that go on to do well for twice as long again have come through.
-        if self.ran_away_at is not None and age > 3 * self.ran_away_at + _LEAST_WATCH:
-            self.ran_away_at, self.runaways = None, []
-        self.are_rising = self.have_run_away or any(self._has_grown(sign, x.rising) for sign, x in _GROWTH.items())
-        gap = min(interval, max(_LEAST_GAP, age // 4))
-        self.look_at = age + (min(gap, max(_LEAST_GAP, interval // 5)) if self.are_rising else gap)
+        for metric in _WORDING:
+            by_layer = readings.get(metric)
+            if not by_layer:
+                continue
+            self._record(metric, age, by_layer)
+            if self._is_running_away(metric, by_layer):
+                self.ran_away_at = age
+                self.runaways = sorted({*self.runaways, metric.value})
+            if self._is_alarming(metric, by_layer) and metric.value not in self.reported:
+                self.reported.append(metric.value)
+                alarms.append(self._alarm(metric))
+
+        self._forget_old_runaway(age)
+        has_risen = any(self._has_grown(metric, growth.rising) for metric, growth in _GROWTH.items())
+        self.are_rising = self.have_run_away or has_risen
+        self.look_at = age + self._steps_to_next_reading(age, interval)
         return alarms
 
     def observe_loss(self, age: int, level: float) -> None:
-        """Remember the level of the loss at the time of a reading."""
+        """Record the level of the loss at the time of a reading."""
         if math.isfinite(level):
-            self.loss_levels = thinned([*self.loss_levels, [age, level]], lambda pair: int(pair[0]))
+            self.loss_levels = _with_reading(self.loss_levels, age, level)
 
     def has_loss_stalled(self, share: float, noise: float) -> bool:
         """Return whether the loss has fallen by less than `noise` over this latest share of the weights' age."""
         if not self.loss_levels:
             return False
         age, level = self.loss_levels[-1]
-        earlier = [earlier_level for then, earlier_level in self.loss_levels if then <= (1 - share) * age]
-        return bool(earlier) and earlier[-1] - level <= noise
+        earlier_level = _value_at(self.loss_levels, (1 - share) * age)
+        return earlier_level is not None and earlier_level - level <= noise
 
     def age_at_current_loss(self) -> float:
         """Return the age at which the loss was first as low as it is now."""
@@ -160,26 +217,87 @@ class StabilityMetrics(Stored):
         return min(age for age, earlier_level in self.loss_levels if earlier_level <= level)
 
     def runaway_alarm(self) -> Alarm:
-        return self._alarm(next((sign for sign in _WORDS if sign.value in self.runaways), Metric.UPDATE_RATIO))
+        """Return the alarm of the first metric that has run away, or that of the update ratio if none is named."""
+        for metric in _WORDING:
+            if metric.value in self.runaways:
+                return self._alarm(metric)
+        return self._alarm(Metric.UPDATE_RATIO)
 
     def begin_again(self) -> None:
-        """For weights whose history was not kept."""
-        self.load_state_dict({"history": {sign: past[:1] for sign, past in self.history.items()}})
+        """Forget all but each metric's first value. Call it after restoring weights whose history was not kept."""
+        first_readings = {name: pairs[:1] for name, pairs in self.history.items()}
+        self.load_state_dict({"history": first_readings})
 
-    def _alarm(self, sign: Metric) -> Alarm:
-        past = self.history.get(sign.value) or [[0, math.nan]]
-        layer = self.layers.get(sign.value, "")
-        if sign is Metric.UPDATE_RATIO:  # Huge updates blow the weights up, and so the ratio falls again.
-            peak = max(value for _, value in past)
-            return Alarm(sign, layer, peak, peak)
-        return Alarm(sign, layer, past[-1][1], past[0][1])
+    def _record(self, metric: Metric, age: int, by_layer: Mapping[str, float]) -> None:
+        layer = metric.reported_layer(by_layer)
+        self.layers[metric.value] = layer
+        self.history[metric.value] = _with_reading(self.history.get(metric.value, []), age, by_layer[layer])
 
-    def _has_grown(self, sign: Metric, times: float, lately: float = _LEAST_PACE) -> bool:
-        """Whether it is that many times its start, and has grown by the factor `lately` of late."""
-        past = self.history.get(sign.value)
-        if not past:
+    def _is_running_away(self, metric: Metric, by_layer: Mapping[str, float]) -> bool:
+        """Return whether the reading that has just been recorded is evidence for a rollback."""
+        if metric is Metric.UPDATE_RATIO:
+            return _are_updates_huge(by_layer)
+        growth = _GROWTH[metric]
+        return self._has_grown(metric, growth.runaway, growth.pace)
+
+    def _is_alarming(self, metric: Metric, by_layer: Mapping[str, float]) -> bool:
+        """Return whether the reading that has just been recorded deserves a warning."""
+        if metric is Metric.UPDATE_RATIO:
+            return _are_updates_huge(by_layer)
+        if metric is Metric.WEIGHT_SIZE:
+            _, first = self.history[metric.value][0]
+            _, latest = self.history[metric.value][-1]
+            if latest < _SHRUNK_SHARE * first:
+                return True
+        return self._has_grown(metric, _GROWTH[metric].alarming)
+
+    def _has_grown(self, metric: Metric, multiple: float, pace: float = _MIN_PACE) -> bool:
+        """Return whether the metric is above this multiple of its start, and has recently grown by `pace`."""
+        pairs = self.history.get(metric.value)
+        if not pairs:
             return False
-        age, value = past[-1]
-        before = next((value for at, value in reversed(past) if at <= (1 - _LATELY) * age), math.inf)
-        unit = self.weight_unit if sign is Metric.WEIGHT_SIZE else _LOGIT_UNIT
-        return value > times * max(past[0][1], unit) and value > lately * before
+        _, first = pairs[0]
+        age, latest = pairs[-1]
+        earlier = _value_at(pairs, (1 - _RECENT_SHARE) * age)
+        if earlier is None:
+            return False
+        unit = self.weight_unit if metric is Metric.WEIGHT_SIZE else _LOGIT_UNIT
+        return latest > multiple * max(first, unit) and latest > pace * earlier
+
+    def _forget_old_runaway(self, age: int) -> None:
+        """Forget a runaway once the weights have gone on to train, without another, for twice as long again."""
+        if self.ran_away_at is not None and age > 3 * self.ran_away_at + _MIN_RUNAWAY_STEPS:
+            self.ran_away_at = None
+            self.runaways = []
+
+    def _steps_to_next_reading(self, age: int, interval: int) -> int:
+        """Return the gap to the next reading. It is below `interval` early in a run, and while the metrics rise."""
+        gap = min(interval, max(_MIN_GAP, age // 4))
+        if self.are_rising:
+            gap = min(gap, max(_MIN_GAP, interval // 5))
+        return gap
+
+    def _alarm(self, metric: Metric) -> Alarm:
+        """Return an alarm that describes the metric's history."""
+        layer = self.layers.get(metric.value, "")
+        values = [value for _, value in self.history.get(metric.value, [])]
+        if not values:
+            values = [math.nan]
+        if metric is Metric.UPDATE_RATIO:
+            # Huge updates blow the weights up, and so the ratio falls again. Its peak says more than its latest value.
+            peak = max(values)
+            return Alarm(metric, layer, value=peak, first=peak)
+        return Alarm(metric, layer, value=values[-1], first=values[0])
+
+
+def _value_at(history: list[list[float]], age: float) -> float | None:
+    """Return the last value that was recorded at or before this age, or None if there is none."""
+    for recorded_age, value in reversed(history):
+        if recorded_age <= age:
+            return value
+    return None
+
+
+def _are_updates_huge(ratio_by_layer: Mapping[str, float]) -> bool:
+    # The median, because one layer that starts near zero is no instability.
+    return median(ratio_by_layer.values()) > _HUGE_UPDATE_RATIO
