@@ -7,6 +7,8 @@ it, and an error on any rank costs their result and nothing else.
 from collections.abc import Callable
 from typing import TypeVar
 
+from torch import nn
+
 from composer_lossguard.core.module_state import ModuleState
 from composer_lossguard.extra_passes.lockstep import Lockstep
 from composer_lossguard.libraries import fsdp, megablocks
@@ -20,42 +22,62 @@ T = TypeVar("T")
 
 
 class ExtraPasses:
-    """Runs the model without a mark on its parameters, buffers, caches or random streams."""
+    """Runs the model, and then restores its parameters, buffers and caches, and the random number generators."""
 
     def __init__(self, train_state: TrainState, ranks: Ranks, notices: Notices) -> None:
-        self._train_state, self._notices = train_state, notices
+        self._train_state = train_state
+        self._notices = notices
         self._lockstep = Lockstep(ranks)
 
     def run(
         self, purpose: str, work: Callable[[], T], has_backward: bool = False, replaces_attempt: bool = False
     ) -> T | None:
-        """The result of `work`, or None on every rank if it failed on any.
+        """Run `work` on every rank, and return its result, or None on every rank if it failed on any.
 
-        With `replaces_attempt` the step goes on from this pass. So it keeps what a skip would take back, which is
-        the modules with persistent buffers, and it keeps its place in the random streams.
+        `purpose` completes "could not ..." in the notice of a failure. With `replaces_attempt`, the step goes on from
+        this pass. So the modules with persistent buffers and the random number generators are not restored.
         """
-        train_state, model = self._train_state, self._train_state.model
+        model = self._train_state.model
         fsdp.drop_gathered_weights(model)
-        train_state.notice_changes()
-        modules = [x for x in train_state.modules if not (replaces_attempt and x in train_state.buffer_owners)]
-        before, randomness = ModuleState(modules), RandomState()
+        self._train_state.notice_changes()
+        modules = self._modules_to_restore(replaces_attempt)
+        module_state = ModuleState(modules)
+        random_state = RandomState()
 
-        def run_and_keep_buffers() -> T:
-            for module in modules:
-                if module in train_state.buffer_owners:  # BatchNorm's kernel does not declare its writes
-                    for buffer in module.buffers(recurse=False):
-                        before.before_write(buffer)
+        # The copying is part of the work, so that running out of memory in it stops all ranks alike.
+        def copy_buffers_and_work() -> T:
+            self._copy_buffers(modules, module_state)
             return work()
 
-        result = self._lockstep.run(run_and_keep_buffers, before.before_write)
-        if errors := self._lockstep.errors:
-            fsdp.forget_failed_pass(model)
-            if has_backward:
-                forget_forward(train_state.wrapper)
-            self._notices.say_agreed(purpose, f"could not {purpose} ({errors[0]}). Training goes on without it")
+        result = self._lockstep.run(copy_buffers_and_work, module_state.before_write)
+        has_failed = bool(self._lockstep.errors)
+        if has_failed:
+            self._clean_up_after_failure(purpose, has_backward)
+
         fsdp.drop_gathered_weights(model)
         megablocks.clear_router_logits()
-        before.restore()
-        if errors or not replaces_attempt:
-            randomness.restore()
+        module_state.restore()
+        if has_failed or not replaces_attempt:
+            random_state.restore()
         return result
+
+    def _modules_to_restore(self, replaces_attempt: bool) -> list[nn.Module]:
+        train_state = self._train_state
+        if replaces_attempt:
+            return [module for module in train_state.modules if module not in train_state.buffer_owners]
+        return list(train_state.modules)
+
+    def _copy_buffers(self, modules: list[nn.Module], module_state: ModuleState) -> None:
+        """Copy the modules' buffers in advance, because BatchNorm's kernel does not declare that it writes to them."""
+        for module in modules:
+            if module in self._train_state.buffer_owners:
+                for buffer in module.buffers(recurse=False):
+                    module_state.before_write(buffer)
+
+    def _clean_up_after_failure(self, purpose: str, has_backward: bool) -> None:
+        """Reset FSDP and DDP after a pass that stopped part-way, and tell the user."""
+        fsdp.forget_failed_pass(self._train_state.model)
+        if has_backward:
+            forget_forward(self._train_state.wrapper)
+        error = self._lockstep.errors[0]
+        self._notices.say_agreed(purpose, f"could not {purpose} ({error}). Training goes on without it")

@@ -1,9 +1,10 @@
 """Hooks that find where a non-finite value first appears. They exist only during a replay."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,116 +16,197 @@ from composer_lossguard.utils.patching import Patches, UncopiedHook
 from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
 
 LOSS = "loss"
+# The key, in an autograd node's metadata, that says that the node has a hook.
 _MARK = "lossguard"
 _COLLECTIVE = re.compile(
     "all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor|redistribute", re.IGNORECASE
 )
 
+Origin = dict[str, Any]
+"""Where a non-finite value first appeared, in the form of an incident's detail."""
 
-def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
-    named = dict(tensors_in(values))
-    for name, kind in nonfinite([*named.items()]):
-        # Attention masks and masked logits hold -inf on purpose.
-        if not (ignore_masks and kind == "-inf"):
-            return named[name]
-    return None
+
+class _RunningModule(NamedTuple):
+    """A module whose forward pass has begun and not yet ended."""
+
+    name: str
+    has_nonfinite_input: bool
 
 
 class Tracer:
-    """Forward, it watches module outputs. Backward, it watches each autograd node, which it has labelled with
-    the module that made it. A node sees this rank's own gradient, before DDP or FSDP averages it.
+    """Finds the first non-finite value of each microbatch, in its forward and in its backward pass.
+
+    In the forward pass it watches the outputs of modules. In the backward pass it watches each autograd node, which it
+    has labelled with the module that made it. A node sees this rank's own gradient, before DDP or FSDP averages it.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._origins: dict[tuple[str, int], dict[str, Any]] = {}
-        self._imported: set[int] = set()
-        self._root = type(model).__name__
-        self._entered: list[tuple[str, bool]] = []
-        self._mark = object()
-        self._node_hooks = Patches()
+        self._root_name = type(model).__name__
+        self._modules = []
+        for path, module in model.named_modules():
+            # Scripted modules take no hooks.
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._modules.append((clean_name(path) or self._root_name, module))
+
+        # These three are by the index of the microbatch.
+        self._forward_origins: dict[int, Origin] = {}
+        self._backward_origins: dict[int, Origin] = {}
+        self._spoilt_by_other_rank: set[int] = set()
+
+        # These are of the microbatch that is running.
         self._microbatch = -1
-        self._shape: tuple[int, ...] = ()
-        self._modules = [
-            (clean_name(path) or self._root, module)
-            for path, module in model.named_modules()
-            if not isinstance(module, torch.jit.ScriptModule)  # these take no hooks
-        ]
+        self._input_shape: tuple[int, ...] = ()
+        self._module_stack: list[_RunningModule] = []
+        self._node_hooks = Patches()
+        self._mark = object()
 
     def install(self, patches: Patches) -> None:
+        """Hook every module, until `patches` is closed."""
         for name, module in self._modules:
-            patches.hook(module.register_forward_pre_hook(UncopiedHook(partial(self._enter, name)), with_kwargs=True))
-            patches.hook(module.register_forward_hook(UncopiedHook(partial(self._leave, name)), always_call=True))
+            before = UncopiedHook(partial(self._before_module, name))
+            after = UncopiedHook(partial(self._after_module, name))
+            patches.hook(module.register_forward_pre_hook(before, with_kwargs=True))
+            patches.hook(module.register_forward_hook(after, always_call=True))
 
     def release(self) -> None:
+        """Remove the hooks from the autograd graph."""
         self._node_hooks.close()
 
     def begin_microbatch(self, batch: Any) -> None:
+        """Start tracing the next microbatch. Call it before the forward pass."""
         self._node_hooks.close()
         self._mark = object()
-        self._entered.clear()
+        self._module_stack.clear()
         self._microbatch += 1
-        inputs = batch.get("input_ids", batch) if isinstance(batch, Mapping) else batch
-        self._shape = next((tuple(tensor.shape) for _, tensor in tensors_in(inputs)), ())
+        self._input_shape = _input_shape(batch)
 
     def watch_loss(self, terms: Iterable[Tensor]) -> None:
-        self._watch(terms, LOSS)
+        """Hook the autograd nodes that the loss has added after the model's outputs."""
+        self._hook_new_nodes(terms, LOSS)
 
-    def origin(self, bad_microbatch: int | None) -> dict[str, Any]:
-        """Where it began, given the first microbatch whose loss is bad on this rank, if one is."""
-        first = min(self.bad_backward_passes, default=None) if bad_microbatch is None else bad_microbatch
-        return {} if first is None else self.origin_in(first, has_bad_loss=bad_microbatch is not None)
+    def origin(self, bad_microbatch: int | None) -> Origin:
+        """Return where this rank's first non-finite value appeared, or an empty dict if it has none of its own.
 
-    def origin_in(self, microbatch: int, has_bad_loss: bool) -> dict[str, Any]:
-        in_loss = {"module": LOSS, "pass": "forward", "microbatch": microbatch}
-        # A NaN that the loss masked out still reaches the gradients.
-        return self._origins.get(
-            ("forward", microbatch), in_loss if has_bad_loss else self._origins["backward", microbatch]
-        )
+        `bad_microbatch` is the first microbatch whose loss is not finite on this rank, if there is one.
+        """
+        if bad_microbatch is not None:
+            return self.origin_in(bad_microbatch, has_bad_loss=True)
+        if self._backward_origins:
+            return self.origin_in(min(self._backward_origins), has_bad_loss=False)
+        return {}
+
+    def origin_in(self, microbatch: int, has_bad_loss: bool) -> Origin:
+        """Return where the first non-finite value appeared in a microbatch whose loss or gradient is not finite."""
+        # The forward pass comes first even if the loss is finite: a NaN that it masked out still reaches the gradients.
+        if microbatch in self._forward_origins:
+            return self._forward_origins[microbatch]
+        if has_bad_loss:
+            return {"module": LOSS, "pass": "forward", "microbatch": microbatch}
+        return self._backward_origins[microbatch]
 
     @property
     def bad_backward_passes(self) -> set[int]:
-        return {microbatch for direction, microbatch in self._origins if direction == "backward"}
+        """The microbatches in whose backward pass this rank produced a non-finite gradient."""
+        return set(self._backward_origins)
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before_module(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """Label the nodes behind a module's inputs with its caller, and note whether those inputs are finite."""
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
-        self._watch(inputs, self._entered[-1][0] if self._entered else self._root)
-        self._entered.append((name, _first_nonfinite(inputs, ignore_masks=True) is not None))
+        caller = self._module_stack[-1].name if self._module_stack else self._root_name
+        self._hook_new_nodes(inputs, caller)
+        has_nonfinite_input = _first_nonfinite(inputs, ignore_masks=True) is not None
+        self._module_stack.append(_RunningModule(name, has_nonfinite_input))
 
-    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        was_fed_bad_input = self._entered.pop()[1] if self._entered else False
-        self._watch((tensor for _, tensor in tensors_in(output)), name)
-        if ("forward", self._microbatch) not in self._origins:
-            bad = _first_nonfinite(output, ignore_masks=True)
-            if bad is not None:
-                self._found("forward", name, bad, {"nonfinite_input": True} if was_fed_bad_input else {})
+    def _after_module(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        """Label the nodes that a module has made, and record it if its output is the first that is not finite."""
+        had_nonfinite_input = False
+        if self._module_stack:
+            had_nonfinite_input = self._module_stack.pop().has_nonfinite_input
+        outputs = [tensor for _, tensor in tensors_in(output)]
+        self._hook_new_nodes(outputs, name)
 
-    def _watch(self, tensors: Iterable[Tensor], name: str) -> None:
-        # Nodes are marked and never held: holding one would keep the activations of a recomputed block alive.
-        for node in nodes(tensors, lambda node: node.metadata.get(_MARK) is self._mark):
-            node.metadata[_MARK] = self._mark
-            self._node_hooks.hook(node.register_hook(partial(self._after_node, name, node.name())))
-
-    def _after_node(self, name: str, operation: str, produced: Any, received: Any) -> None:
-        if ("backward", self._microbatch) in self._origins or self._microbatch in self._imported:
+        if self._microbatch in self._forward_origins:
             return
-        bad = _first_nonfinite((received, produced))
-        if bad is not None and _COLLECTIVE.search(operation) and _first_nonfinite(received) is None:
-            self._imported.add(self._microbatch)  # as under expert parallelism, it is another rank's
-        elif bad is not None:
-            is_parameter = operation.endswith("AccumulateGrad")
-            self._found("backward", name, None if is_parameter else bad, {"operation": operation.rpartition("::")[2]})
+        bad_output = _first_nonfinite(output, ignore_masks=True)
+        if bad_output is None:
+            return
+        origin = self._new_origin(name, "forward", bad_output)
+        if had_nonfinite_input:
+            origin["nonfinite_input"] = True
+        self._forward_origins[self._microbatch] = origin
 
-    def _found(self, direction: str, module: str, tensor: Tensor | None, more: dict[str, Any]) -> None:
-        rows = [] if tensor is None else self._rows(local_values(tensor))
-        place = {"module": module, "pass": direction, "microbatch": self._microbatch}
-        self._origins[direction, self._microbatch] = {**place, **({"rows": rows} if rows else {}), **more}
+    def _hook_new_nodes(self, tensors: Iterable[Tensor], module_name: str) -> None:
+        """Hook each autograd node behind the tensors that has no hook yet, and attribute it to the module."""
+        # Nodes are marked and never held: holding one would keep the activations of a recomputed block alive.
+        for node in nodes(tensors, is_known=self._is_marked):
+            node.metadata[_MARK] = self._mark
+            hook = partial(self._after_node, module_name, node.name())
+            self._node_hooks.hook(node.register_hook(hook))
 
-    def _rows(self, tensor: Tensor) -> list[int]:
-        """Rows of the microbatch, if the tensor has one row per sample or one per token."""
-        samples, length = (*self._shape, 1, 1)[:2]
-        if not tensor.ndim or tensor.is_complex() or tensor.shape[0] not in (samples, samples * length):
+    def _is_marked(self, node: Any) -> bool:
+        return node.metadata.get(_MARK) is self._mark
+
+    def _after_node(self, module_name: str, operation: str, grad_inputs: Any, grad_outputs: Any) -> None:
+        """Record an autograd node if it is the first of this backward pass to get or make a non-finite gradient."""
+        if self._microbatch in self._backward_origins or self._microbatch in self._spoilt_by_other_rank:
+            return
+        bad_gradient = _first_nonfinite((grad_outputs, grad_inputs))
+        if bad_gradient is None:
+            return
+
+        # A collective that turns finite gradients into bad ones got them from another rank, as in expert parallelism.
+        if _COLLECTIVE.search(operation) and _first_nonfinite(grad_outputs) is None:
+            self._spoilt_by_other_rank.add(self._microbatch)
+            return
+
+        # The rows of a parameter's gradient are not those of the batch.
+        if operation.endswith("AccumulateGrad"):
+            bad_gradient = None
+        origin = self._new_origin(module_name, "backward", bad_gradient)
+        origin["operation"] = operation.rpartition("::")[2]
+        self._backward_origins[self._microbatch] = origin
+
+    def _new_origin(self, module_name: str, direction: str, tensor: Tensor | None) -> Origin:
+        """Return an origin in the current microbatch, with the rows in which `tensor` is not finite if it has any."""
+        origin: Origin = {"module": module_name, "pass": direction, "microbatch": self._microbatch}
+        if tensor is not None:
+            rows = self._nonfinite_rows(local_values(tensor))
+            if rows:
+                origin["rows"] = rows
+        return origin
+
+    def _nonfinite_rows(self, tensor: Tensor) -> list[int]:
+        """Return the microbatch's rows in which a tensor is not finite, if it has one row per sample or per token."""
+        samples = math.prod(self._input_shape[:1])
+        tokens = math.prod(self._input_shape[:2])
+        if tensor.ndim == 0 or tensor.is_complex() or tensor.shape[0] not in (samples, tokens):
             return []
-        # Reductions, because a mask of the logits' size could be what tips a full GPU over.
-        others = tuple(range(1, tensor.ndim))
-        extremes = torch.stack([tensor.amax(others), tensor.amin(others)], 1) if others else tensor
-        return (~extremes.isfinite()).reshape(samples, -1).any(1).nonzero().flatten()[:MAX_DETAILS].tolist()
+
+        # Reduce first, because a mask of the logits' size could be what runs a full GPU out of memory.
+        if tensor.ndim > 1:
+            other_dims = tuple(range(1, tensor.ndim))
+            tensor = torch.stack([tensor.amax(other_dims), tensor.amin(other_dims)], dim=1)
+        is_finite = tensor.isfinite().reshape(samples, -1).all(dim=1)
+        bad_rows = (~is_finite).nonzero().flatten()
+        return bad_rows[:MAX_DETAILS].tolist()
+
+
+def _input_shape(batch: Any) -> tuple[int, ...]:
+    """Return the shape of the batch's `input_ids`, or else of its first tensor, or an empty shape."""
+    if isinstance(batch, Mapping) and "input_ids" in batch:
+        batch = batch["input_ids"]
+    for _, tensor in tensors_in(batch):
+        return tuple(tensor.shape)
+    return ()
+
+
+def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
+    """Return the first tensor in nested containers that is not finite, or None.
+
+    `ignore_masks` passes over -inf, which attention masks and masked logits hold on purpose.
+    """
+    tensors = dict(tensors_in(values))
+    for name, kind in nonfinite(list(tensors.items())):
+        if not (ignore_masks and kind == "-inf"):
+            return tensors[name]
+    return None
