@@ -25,6 +25,8 @@ from composer_lossguard.reporting.stored_state import Stored, StoredState
 from composer_lossguard.utils.patching import Patches
 
 _PREFIX = "moe"
+# The figures of a Load that are logged, each with the function that picks the worst layer's.
+_FIGURES = {"max_load": max, "dead_experts": max, "entropy": min}
 # With fewer assignments per expert than this, chance alone concentrates the load.
 _MIN_ASSIGNMENTS = 4
 
@@ -38,25 +40,34 @@ class Load:
 
     @property
     def max_load(self) -> float:
+        """The busiest expert's tokens, as a multiple of an even share."""
         return max(self.counts) * len(self.counts) / sum(self.counts)
 
     @property
     def dead_experts(self) -> int:
-        return sum(count == 0 for count in self.counts)
+        """The number of experts that got no token."""
+        return self.counts.count(0)
 
     @property
     def experts_in_effect(self) -> float:
-        """How many equally loaded experts would have the same entropy."""
+        """The number of equally loaded experts that would have the same entropy."""
         total = sum(self.counts)
-        return math.exp(-sum(count / total * math.log(count / total) for count in self.counts if count))
+        shares = [count / total for count in self.counts if count]
+        entropy = -sum(share * math.log(share) for share in shares)
+        return math.exp(entropy)
 
     @property
     def entropy(self) -> float:
-        """1 for an even load, 0 when one expert gets everything."""
-        return math.log(self.experts_in_effect) / math.log(len(self.counts)) if len(self.counts) > 1 else 1.0
+        """The normalised entropy: 1 for an even load, and 0 when one expert gets everything."""
+        experts = len(self.counts)
+        if experts <= 1:
+            return 1.0
+        return math.log(self.experts_in_effect) / math.log(experts)
 
     def is_concentrated(self, threshold: float) -> bool:
-        experts, assignments = len(self.counts), sum(self.counts)
+        """Return whether the router uses no more than this share of the experts that it could use beyond `top_k`."""
+        experts = len(self.counts)
+        assignments = sum(self.counts)
         if experts <= self.top_k or assignments < _MIN_ASSIGNMENTS * experts:
             return False
         # Each token goes to top_k experts whatever the router does. Only the others are its choice.
@@ -86,35 +97,40 @@ class RouterMonitor(Callback):
     _reporter: IncidentReporter
 
     def __init__(self, options: MonitorOptions, state: State, shared: Callable[[], IncidentReporter | None]) -> None:
-        """`shared` gives `loss_guard`'s reporter, if the run has one."""
-        self._options, self._ranks, self._shared_reporter = options, ranks_of(state), shared
+        """`shared` returns `loss_guard`'s reporter, if the run has one."""
+        self._options = options
+        self._ranks = ranks_of(state)
+        self._shared_reporter = shared
         self._own_reporter: IncidentReporter | None = None
         self._routers: list[Router] = []
         self._counts: list[Tensor] = []
+        """For each router, the tokens that each expert has got in this step. Empty if the step is not measured."""
         self._real_tokens: Tensor | None = None
-        self._hooks, self.streaks, self._records = Patches(), Streaks(), IncidentCounts()
+        self._hooks = Patches()
+
+        self.streaks = Streaks()
+        self._records = IncidentCounts()
         stored = StoredState("moe_monitor", {"routers": self.streaks, "records": self._records})
         MoEMonitorAlgorithm({}, stored).inject(state)
         on_failure(state, self._fit_failed)
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        if (reporter := self._shared_reporter()) is None:
-            reporter = self._own_reporter or open_reporter(
-                state, logger, self._ranks, self._options.folder, self._records
-            )
-            self._own_reporter = reporter
-            reporter.begin_fit()
-        self._reporter, self._routers = reporter, find_routers(composer_model(state))
+        self._reporter = self._reporter_for_fit(state, logger)
+        self._routers = find_routers(composer_model(state))
         if not self._routers:
-            reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
+            self._reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
         require_allowed(Setup(["moe_monitor"], has_routers=bool(self._routers), is_compiled=is_compiled(state.model)))
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        """A step that is run again is counted once."""
-        routers = self._routers if (int(state.timestamp.batch) + 1) % self._options.interval == 0 else []
-        self._counts = [torch.zeros(x.experts, dtype=torch.int64, device=self._ranks.device) for x in routers]
+        """Start the counts from zero if this step is measured. So a step that is run again is counted once."""
+        self._counts = []
+        is_measured = (int(state.timestamp.batch) + 1) % self._options.interval == 0
+        if is_measured:
+            for router in self._routers:
+                self._counts.append(torch.zeros(router.experts, dtype=torch.int64, device=self._ranks.device))
 
     def before_forward(self, state: State, logger: Logger) -> None:
+        """Hook the routers, if this step is measured."""
         self._hooks.close()
         if self._counts:
             self._real_tokens = real_tokens(state.batch, composer_model(state))
@@ -122,24 +138,49 @@ class RouterMonitor(Callback):
                 router.watch(self._hooks, partial(self._count, counts, router.top_k))
 
     def after_forward(self, state: State, logger: Logger) -> None:
-        """So that a pass which activation checkpointing recomputes is not counted."""
+        """Remove the hooks, so that a pass which activation checkpointing recomputes is not counted."""
         self._hooks.close()
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        """Log the loads of a measured step, and report the routers that have collapsed."""
+        if not self._counts:
+            return
+        loads = self._reduce_loads()
+        if not loads:
+            return
+        batch = int(state.timestamp.batch) - 1
+        self._log(loads)
+        self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
+        collapsed = self._update_streaks(loads)
+        if collapsed:
+            self._reporter.incident(self._collapse_incident(collapsed, batch, state))
 
     def fit_end(self, state: State, logger: Logger) -> None:
         if self._own_reporter:
             self._own_reporter.end("finished")
-
-    def _fit_failed(self, error: BaseException) -> None:
-        self._hooks.close()
-        if self._own_reporter:
-            self._own_reporter.fail(error)
 
     def close(self, state: State, logger: Logger) -> None:
         self._hooks.close()
         if self._own_reporter:
             self._own_reporter.close()
 
+    def _fit_failed(self, error: BaseException) -> None:
+        self._hooks.close()
+        if self._own_reporter:
+            self._own_reporter.fail(error)
+
+    def _reporter_for_fit(self, state: State, logger: Logger) -> IncidentReporter:
+        """Return `loss_guard`'s reporter. In a run without one, begin the fit on a reporter of the monitor's own."""
+        shared_reporter = self._shared_reporter()
+        if shared_reporter is not None:
+            return shared_reporter
+        if self._own_reporter is None:
+            self._own_reporter = open_reporter(state, logger, self._ranks, self._options.folder, self._records)
+        self._own_reporter.begin_fit()
+        return self._own_reporter
+
     def _count(self, counts: Tensor, top_k: int, routing: Routing) -> None:
+        """Add one forward pass of a router to its counts. Padding is left out."""
         with outside_dispatch_modes(), torch.no_grad():
             choices = routing.choices
             if choices is None:
@@ -148,44 +189,54 @@ class RouterMonitor(Callback):
             is_counted = mask_for(routing.logits, self._real_tokens) & routing.logits.isfinite().all(-1)
             counts.index_add_(0, choices.flatten(), is_counted.long().repeat_interleave(top_k))
 
-    def batch_end(self, state: State, logger: Logger) -> None:
-        if not self._counts:
-            return
-        batch = int(state.timestamp.batch) - 1
-        totals, self._counts = self._ranks.sum_in_place(torch.cat(self._counts)), []
-        layers = zip(self._routers, totals.cpu().split([router.experts for router in self._routers]), strict=True)
-        loads = {router.name: Load(counts.tolist(), router.top_k) for router, counts in layers if counts.any()}
-        if loads:
-            self._log(loads)
-            self._reporter.measure(batch, "expert_load", {name: load.max_load for name, load in loads.items()})
-            self._watch_for_collapse(loads, batch, state)
+    def _reduce_loads(self) -> dict[str, Load]:
+        """All-reduce this step's counts and clear them. Return the load of each router that got any token."""
+        totals = self._ranks.sum_in_place(torch.cat(self._counts)).cpu()
+        self._counts = []
+        sizes = [router.experts for router in self._routers]
+        loads = {}
+        for router, counts in zip(self._routers, totals.split(sizes), strict=True):
+            if counts.any():
+                loads[router.name] = Load(counts.tolist(), router.top_k)
+        return loads
 
     def _log(self, loads: dict[str, Load]) -> None:
+        """Log each figure for the worst layer, and under `per_layer` for every layer."""
         metrics = {}
-        for figure, worst in (("max_load", max), ("dead_experts", max), ("entropy", min)):
+        for figure, worst in _FIGURES.items():
             by_layer = {f"{_PREFIX}/{name}/{figure}": getattr(load, figure) for name, load in loads.items()}
             metrics[f"{_PREFIX}/{figure}"] = worst(by_layer.values())
             if self._options.per_layer:
                 metrics.update(by_layer)
         self._reporter.metrics(metrics)
 
-    def _watch_for_collapse(self, loads: dict[str, Load], batch: int, state: State) -> None:
-        options, streaks = self._options, self.streaks.streaks
+    def _update_streaks(self, loads: dict[str, Load]) -> dict[str, Load]:
+        """Extend or end each layer's streak, and return the loads of those whose streak has just reached `patience`."""
+        streaks = self.streaks.streaks
+        collapsed = {}
         for name, load in loads.items():
-            streaks[name] = streaks.get(name, 0) + 1 if load.is_concentrated(options.collapse_threshold) else 0
-        collapsed = [name for name in loads if streaks[name] == options.patience]
-        if not collapsed:
-            return
-        first = loads[collapsed[0]]
+            if load.is_concentrated(self._options.collapse_threshold):
+                streaks[name] = streaks.get(name, 0) + 1
+            else:
+                streaks[name] = 0
+            if streaks[name] == self._options.patience:
+                collapsed[name] = load
+        return collapsed
+
+    def _collapse_incident(self, collapsed: dict[str, Load], batch: int, state: State) -> Incident:
+        """Return one incident for all the collapsed layers. Its text and its advice are about the first."""
+        first_name, first_load = next(iter(collapsed.items()))
         text = (
-            f"the router {collapsed[0]!r} has used about {first.experts_in_effect:.1f} of its {len(first.counts)} "
-            f"experts for {options.patience} measurements in a row"
-            + (f", and {len(collapsed) - 1} more layers are as bad" if collapsed[1:] else "")
+            f"the router {first_name!r} has used about {first_load.experts_in_effect:.1f} of its "
+            f"{len(first_load.counts)} experts for {self._options.patience} measurements in a row"
         )
-        details = [
-            {"layer": name, **{key: getattr(loads[name], key) for key in ("max_load", "dead_experts", "entropy")}}
-            for name in collapsed
-        ]
-        router = next(router for router in self._routers if router.name == collapsed[0])
-        advice = _advice(state, router)
-        self._reporter.incident(Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice))
+        if len(collapsed) > 1:
+            text += f", and {len(collapsed) - 1} more layers are as bad"
+
+        details = []
+        for name, load in collapsed.items():
+            figures = {figure: getattr(load, figure) for figure in _FIGURES}
+            details.append({"layer": name, **figures})
+        first_router = next(router for router in self._routers if router.name == first_name)
+        advice = _advice(state, first_router)
+        return Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice)
