@@ -39,51 +39,159 @@ class _NanGradient(torch.autograd.Function):
 
 
 def _nan_in_first_row(value: Tensor) -> Tensor:
-    if isinstance(value, DTensor):  # its rows may be on other ranks
+    """Return the tensor with its first row multiplied by NaN. A scalar or a DTensor becomes NaN as a whole."""
+    # A DTensor's first row may be on another rank.
+    if isinstance(value, DTensor):
         return value * math.nan
-    factor = torch.ones((len(value), *[1] * (value.ndim - 1)) if value.ndim else (), device=value.device)
+    row_shape = (1,) * (value.ndim - 1)
+    factor = torch.ones(value.shape[:1] + row_shape, device=value.device)
     factor.view(-1)[0] = math.nan
     return value * factor.to(value.dtype)
 
 
-def _corrupt_first(value: Any, corrupt: Corruption) -> Any:
-    """Corrupt the tensor that a loss, or a module's output, leads with."""
+def _corrupt_main_tensor(value: Any, corrupt: Corruption) -> Any:
+    """Return a copy of a loss, or of a module's output, in which the main tensor is corrupted."""
     if isinstance(value, Tensor):
         return corrupt(value)
     if isinstance(value, Mapping):
-        preferred = "loss" if is_model_output(value) else "total"
-        trained = (key for key, term in value.items() if isinstance(term, Tensor) and term.requires_grad)
-        key = preferred if preferred in value else next(trained, next(iter(value)))
+        key = _main_key(value)
         changed: Any = copy.copy(value)
-        changed[key] = _corrupt_first(value[key], corrupt)
+        changed[key] = _corrupt_main_tensor(value[key], corrupt)
         return changed
-    return type(value)([_corrupt_first(value[0], corrupt), *value[1:]]) if type(value) in (tuple, list) else value
+    if type(value) in (tuple, list):
+        first = _corrupt_main_tensor(value[0], corrupt)
+        return type(value)([first, *value[1:]])
+    return value
+
+
+def _main_key(terms: Mapping[str, Any]) -> str:
+    """Return the key of the total, or else of the first tensor with a gradient, or else the first key."""
+    total_key = "loss" if is_model_output(terms) else "total"
+    if total_key in terms:
+        return total_key
+    for key, term in terms.items():
+        if isinstance(term, Tensor) and term.requires_grad:
+            return key
+    return next(iter(terms))
+
+
+def _loss_corruption(fault: Fault) -> Corruption:
+    """Return the function that injects a fault into the loss itself."""
+    if fault.kind == "nan_loss":
+        return partial(torch.mul, other=math.nan)
+    if fault.kind == "inf_loss":
+        return partial(torch.mul, other=math.inf)
+    if fault.kind == "spike":
+        return partial(torch.mul, other=fault.magnitude)
+    return _NanGradient.apply
+
+
+def _flat_loss_level(outputs: Any) -> float:
+    """Return the loss of a uniform guess if the outputs hold logits for each token, and otherwise 1."""
+    logits = logits_of(outputs)
+    if logits is None or logits.ndim < 3:
+        return 1.0
+    return math.log(logits.shape[-1])
+
+
+def _has_kind(faults: list[Fault], kind: str) -> bool:
+    return any(fault.kind == kind for fault in faults)
 
 
 class FaultInjection(Callback):
-    """What `fault_injector` holds for the life of one Trainer."""
+    """Injects `fault_injector`'s faults for the life of one Trainer."""
 
     def __init__(self, faults: list[Fault], state: State) -> None:
-        self._faults, self._state = faults, state
+        self._faults = faults
+        self._state = state
         self._hooks = Patches()
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        """Check that each fault can be injected, and inject those of a resume."""
         self._model = composer_model(state)
         self._modules = {clean_name(name): module for name, module in self._model.named_modules()}
         self._vocabulary = read_vocabulary(self._model, TokenOptions())
         self._takes_hooks = not is_compiled(state.model)
+
         self._due: list[Fault] = []
-        self._for_the_loss: list[Fault] = []
+        """The faults of this batch on this rank."""
         self._lasting: list[Fault] = []
-        self._served: Any = None
-        self._attempt = self._microbatch = -1
+        """The faults that have begun, and that last to the end of the run on every rank."""
+        self._pending: list[Fault] = []
+        """The faults of this microbatch that have not been injected yet."""
+        self._repeated_batch: Any = None
+        self._attempt = -1
+        """0 in a batch's first attempt, and higher when it is run again."""
+        self._microbatch = -1
+
+        batch = int(state.timestamp.batch)
+        is_resumed = batch > 0
         for fault in self._faults:
             self._require_injectable(fault)
-            if fault.kind == "broken_resume" and 0 < int(state.timestamp.batch) >= fault.batch:
+            if fault.kind == "broken_resume" and is_resumed and batch >= fault.batch:
                 for optimizer in state.optimizers:
                     optimizer.state.clear()
 
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        """Select this batch's faults, and inject those of the data."""
+        self._select_faults(int(state.timestamp.batch))
+        self._attempt = -1
+        if _has_kind(self._lasting, "duplicate_data"):
+            if self._repeated_batch is None:
+                self._repeated_batch = state.batch
+            state.batch = copy.deepcopy(self._repeated_batch)
+        if _has_kind(self._due, "bad_token"):
+            self._inject_bad_token()
+
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        """Inject the faults of the weights. Those that would add up are injected in the first attempt only."""
+        self._attempt += 1
+        self._microbatch = -1
+        for fault in self._due:
+            is_cumulative = fault.kind in ("divergence", "replica_drift")
+            if fault.kind == "nan_weight" or (is_cumulative and self._attempt == 0):
+                self._corrupt_weight(fault)
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        """Select this microbatch's faults, and hook the modules in which NaNs are to appear."""
+        self._hooks.close()
+        self._microbatch += 1
+        self._pending = list(filter(self._is_in_this_pass, self._due))
+        if not self._takes_hooks:
+            return
+        for fault in self._pending:
+            if fault.kind not in ("nan_loss", "nan_grad"):
+                continue
+            module = self._target_module(fault)
+            if module:
+                hook = UncopiedHook(partial(self._corrupt_output, fault))
+                self._hooks.hook(module.register_forward_hook(hook, prepend=True))
+
+    def after_loss(self, state: State, logger: Logger) -> None:
+        """Inject into the loss the faults that no module's hook has injected, as in a compiled model."""
+        for fault in self._pending:
+            state.loss = _corrupt_main_tensor(state.loss, _loss_corruption(fault))
+        if _has_kind(self._lasting, "flat_loss"):
+            level = _flat_loss_level(state.outputs)
+            state.loss = _corrupt_main_tensor(state.loss, lambda loss: 0 * loss + level)
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
+        """Inject the faults of the gradients, and warn of a fault whose microbatch never came."""
+        self._hooks.close()
+        for fault in self._lasting:
+            if fault.kind == "not_training":
+                module = self._target_module(fault)
+                if module:
+                    module.zero_grad(set_to_none=True)
+        for fault in self._due:
+            if fault.kind in IN_A_PASS and fault.microbatch > self._microbatch:
+                say(f"fault_injector could not inject {fault.kind}: this step has no microbatch {fault.microbatch}")
+
+    def close(self, state: State, logger: Logger) -> None:
+        self._hooks.close()
+
     def _require_injectable(self, fault: Fault) -> None:
+        """Raise SetupError if the run lacks the rank, the module or the embedding that the fault needs."""
         subject = f"fault_injector cannot inject {fault.kind} at batch {fault.batch}"
         if fault.rank != "all" and fault.rank >= dist.get_world_size():
             raise SetupError(f"{subject} on rank {fault.rank}: the run has {dist.get_world_size()} ranks")
@@ -92,89 +200,73 @@ class FaultInjection(Callback):
         if fault.kind == "bad_token" and not self._vocabulary.inputs:
             raise SetupError(f"{subject}: the model has no token embedding")
 
-    def after_dataloader(self, state: State, logger: Logger) -> None:
-        batch = int(state.timestamp.batch)
-        own = (fault for fault in self._faults if fault.rank in ("all", dist.get_global_rank()))
-        self._due = [fault for fault in own if fault.batch <= batch < fault.batch + fault.repeat]
-        self._lasting = [fault for fault in self._faults if fault.kind in LASTING and fault.batch <= batch]
-        if any(fault.kind == "duplicate_data" for fault in self._lasting):
-            self._served = state.batch if self._served is None else self._served
-            state.batch = copy.deepcopy(self._served)
-        self._attempt = -1
-        if any(fault.kind == "bad_token" for fault in self._due):
-            self._inject_token()
+    def _select_faults(self, batch: int) -> None:
+        self._due = []
+        self._lasting = []
+        for fault in self._faults:
+            if batch < fault.batch:
+                continue
+            is_on_this_rank = fault.rank in ("all", dist.get_global_rank())
+            if is_on_this_rank and batch < fault.batch + fault.repeat:
+                self._due.append(fault)
+            if fault.kind in LASTING:
+                self._lasting.append(fault)
 
-    def before_train_batch(self, state: State, logger: Logger) -> None:
-        self._attempt += 1
-        self._microbatch = -1
-        for fault in self._due:
-            if fault.kind == "nan_weight" or (fault.kind in ("divergence", "replica_drift") and not self._attempt):
-                self._inject_weight(fault)
+    def _is_in_this_pass(self, fault: Fault) -> bool:
+        """Return whether a fault of this batch belongs in the coming pass. A transient one does not come again."""
+        if fault.transient and self._attempt != 0:
+            return False
+        return fault.kind in IN_A_PASS and fault.microbatch == self._microbatch
 
-    def before_forward(self, state: State, logger: Logger) -> None:
-        self._hooks.close()
-        self._microbatch += 1
-        self._for_the_loss = [
-            fault
-            for fault in self._due
-            if fault.kind in IN_A_PASS
-            and fault.microbatch == self._microbatch
-            and not (fault.transient and self._attempt)
-        ]
-        for fault in self._for_the_loss:
-            if fault.kind in ("nan_loss", "nan_grad") and self._takes_hooks and (module := self._target(fault)):
-                hook = UncopiedHook(partial(self._corrupt_output, fault))
-                self._hooks.hook(module.register_forward_hook(hook, prepend=True))
-
-    def _target(self, fault: Fault) -> nn.Module | None:
+    def _target_module(self, fault: Fault) -> nn.Module | None:
+        """Return the module that the fault names, or else the first leaf module with a trainable weight."""
         if fault.module is not None:
             return self._modules[fault.module]
-        layers = (module for module in self._modules.values() if not any(module.children()))
-        return next((layer for layer in layers if getattr(getattr(layer, "weight", None), "requires_grad", 0)), None)
+        for module in self._modules.values():
+            is_leaf = not any(module.children())
+            weight = getattr(module, "weight", None)
+            if is_leaf and getattr(weight, "requires_grad", False):
+                return module
+        return None
 
     def _corrupt_output(self, fault: Fault, module: nn.Module, inputs: Any, output: Any) -> Any:
-        self._for_the_loss = [other for other in self._for_the_loss if other is not fault]
-        return _corrupt_first(output, _nan_in_first_row if fault.kind == "nan_loss" else _NanGradient.apply)
+        """Return a module's output with a NaN in its first row, or in that row's gradient."""
+        self._pending = [other for other in self._pending if other is not fault]
+        if fault.kind == "nan_loss":
+            return _corrupt_main_tensor(output, _nan_in_first_row)
+        return _corrupt_main_tensor(output, _NanGradient.apply)
 
-    def after_loss(self, state: State, logger: Logger) -> None:
-        """What no module has taken, in a compiled model for one, affects the loss."""
-        for fault in self._for_the_loss:
-            factor = {"nan_loss": math.nan, "inf_loss": math.inf, "spike": fault.magnitude}.get(fault.kind)
-            corrupt = _NanGradient.apply if factor is None else partial(torch.mul, other=factor)
-            state.loss = _corrupt_first(state.loss, corrupt)
-        if any(fault.kind == "flat_loss" for fault in self._lasting):
-            logits = logits_of(state.outputs)
-            level = 1.0 if logits is None or logits.ndim < 3 else math.log(logits.shape[-1])
-            state.loss = _corrupt_first(state.loss, lambda loss: 0 * loss + level)
-
-    def after_train_batch(self, state: State, logger: Logger) -> None:
-        self._hooks.close()
-        for fault in self._lasting:
-            if fault.kind == "not_training" and (module := self._target(fault)):
-                module.zero_grad(set_to_none=True)
-        for fault in self._due:
-            if fault.kind in IN_A_PASS and fault.microbatch > self._microbatch:
-                say(f"fault_injector could not inject {fault.kind}: this step has no microbatch {fault.microbatch}")
-
-    def close(self, state: State, logger: Logger) -> None:
-        self._hooks.close()
-
-    def _inject_token(self) -> None:
+    def _inject_bad_token(self) -> None:
+        """Put an id that is beyond the embedding in the middle of the batch's first row."""
         batch = self._state.batch
         if not isinstance(batch, Mapping) or "input_ids" not in batch:
             raise SetupError("fault_injector cannot inject bad_token: the batch has no input_ids")
         ids = batch["input_ids"].clone()
-        ids[(0, ids.shape[1] // 2) if ids.ndim > 1 else 0] = self._vocabulary.inputs + 7
+        bad_id = self._vocabulary.inputs + 7
+        if ids.ndim > 1:
+            ids[0, ids.shape[1] // 2] = bad_id
+        else:
+            ids[0] = bad_id
         self._state.batch = with_values(batch, {"input_ids": ids})
 
-    def _inject_weight(self, fault: Fault) -> None:
-        prefix = "" if fault.module is None else fault.module + "."
+    def _corrupt_weight(self, fault: Fault) -> None:
+        """Change in place the first weight of the fault's module that this rank holds a share of."""
+        values = self._first_local_weight(fault.module)
+        if values is None:
+            say(f"fault_injector could not inject {fault.kind}: this rank holds no weight of {fault.module!r}")
+        elif fault.kind == "replica_drift":
+            # The smallest change there is: one value moves to the next float.
+            first_value = values[(0,) * values.ndim]
+            first_value.copy_(first_value.nextafter(first_value + 1))
+        elif fault.kind == "nan_weight":
+            values.mul_(math.nan)
+        else:
+            values.mul_(-fault.magnitude)
+
+    def _first_local_weight(self, module_name: str | None) -> Tensor | None:
+        """Return this rank's first non-empty share of a weight of the named module, or of the whole model."""
         for name, values in local_weights(self._model):
-            if values.numel() and name.startswith(prefix):
-                if fault.kind == "replica_drift":
-                    first = values[(0,) * values.ndim]
-                    first.copy_(first.nextafter(first + 1))
-                else:
-                    values.mul_(math.nan if fault.kind == "nan_weight" else -fault.magnitude)
-                return
-        say(f"fault_injector could not inject {fault.kind}: this rank holds no weight of {fault.module!r}")
+            is_in_module = module_name is None or name.startswith(f"{module_name}.")
+            if is_in_module and values.numel():
+                return values
+        return None
