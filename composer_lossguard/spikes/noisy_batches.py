@@ -19,13 +19,19 @@ class NoisyBatches:
     rows: list[Detail] = field(default_factory=list)
 
     def as_incident(self, batch: int) -> Incident:
+        """Return one incident for the whole stretch, with its shards and the rows that were at chance."""
         shards = shard_names(self.rows)
-        noise = []
+        rows_at_chance = []
         for row in self.rows:
             if row.get("is_at_chance"):
-                noise.append({key: row[key] for key in ("sample", "fingerprint") if key in row})
+                rows_at_chance.append({key: row[key] for key in ("sample", "fingerprint") if key in row})
         text = f"batches {self.first} to {self.last} hold rows with a loss no better than a uniform guess's"
         if shards:
             text += f", and touch {listed(shards)}"
-        detail = {"first_batch": self.first, "last_batch": self.last, "shards": shards, "rows_at_chance": noise}
+        detail = {
+            "first_batch": self.first,
+            "last_batch": self.last,
+            "shards": shards,
+            "rows_at_chance": rows_at_chance,
+        }
         return Incident(Cause.SPIKE, text, details=[detail], batch=batch)
