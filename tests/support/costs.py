@@ -1,4 +1,4 @@
-"""Counts what a step costs on a GPU: collectives, and reads of a tensor's value by the host."""
+"""Counts what a step costs on a GPU: collectives, and reads of a tensor's value, each of which is a sync."""
 
 from collections import Counter
 
@@ -11,13 +11,14 @@ _READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "no
 
 
 def count_costs(trainer):
-    """Fit, and return a Counter for each batch."""
-    steps, current = [], Counter()
+    """Fit, and return for each batch a Counter of its `collectives`, `syncs` and forward `hooks`."""
+    steps = []
+    current = Counter()
 
     def collectives_so_far():
         return torch.distributed.group.WORLD._get_sequence_number_for_group()
 
-    class Reads(TorchFunctionMode):
+    class CountSyncs(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             current["syncs"] += getattr(function, "__name__", "") in _READS
             return function(*args, **(kwargs or {}))
@@ -38,6 +39,6 @@ def count_costs(trainer):
         At("before_forward", count_hooks),
         At("batch_checkpoint", close_step),
     ]
-    with Reads():
+    with CountSyncs():
         trainer.fit()
     return steps

@@ -9,7 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-_COUNTED_FROM = 16_000
+# Smaller tensors are not counted.
+_MIN_BYTES = 16_000
 
 
 class Allocator(TorchDispatchMode):
@@ -17,21 +18,32 @@ class Allocator(TorchDispatchMode):
 
     def __init__(self, capacity=math.inf):
         super().__init__()
-        self.capacity, self.peak, self._sizes = capacity, 0, {}
+        self.capacity = capacity
+        self.peak = 0
+        self._sizes = {}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if type(result) is torch.Tensor and (size := result.untyped_storage().nbytes()) >= _COUNTED_FROM:
-            self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
-            self._sizes[StorageWeakRef(result.untyped_storage())] = size
-            if (in_use := sum(self._sizes.values())) > self.capacity:
-                del result
-                raise torch.OutOfMemoryError("CUDA out of memory")
-            self.peak = max(self.peak, in_use)
+        if type(result) is not torch.Tensor or result.untyped_storage().nbytes() < _MIN_BYTES:
+            return result
+        in_use = self._add(result.untyped_storage())
+        if in_use > self.capacity:
+            # Otherwise the traceback would keep it alive.
+            del result
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        self.peak = max(self.peak, in_use)
         return result
+
+    def _add(self, new_storage):
+        """Count a storage, forget those that have been freed, and return the bytes in use."""
+        self._sizes = {storage: size for storage, size in self._sizes.items() if not storage.expired()}
+        self._sizes[StorageWeakRef(new_storage)] = new_storage.nbytes()
+        return sum(self._sizes.values())
 
 
 class DeepMlp(ComposerModel):
+    """A stack of residual blocks. With `recomputes`, each is under activation checkpointing."""
+
     def __init__(self, depth, recomputes=False):
         super().__init__()
         self.recomputes = recomputes
@@ -42,7 +54,10 @@ class DeepMlp(ComposerModel):
     def forward(self, batch):
         x = batch["x"].repeat(1, 1, 8)
         for block in self.blocks:
-            x = x + 0.1 * (checkpoint(block, x, use_reentrant=False) if self.recomputes else block(x))
+            if self.recomputes:
+                x = x + 0.1 * checkpoint(block, x, use_reentrant=False)
+            else:
+                x = x + 0.1 * block(x)
         return x
 
     def loss(self, outputs, batch):
@@ -50,5 +65,5 @@ class DeepMlp(ComposerModel):
 
 
 def wide_batch(index, rows=8):
-    """Too small to be counted, as a batch on the host would not be."""
+    """Return a batch for DeepMlp. It is too small for Allocator to count, as a batch in CPU memory would not be."""
     return {"x": torch.randn(rows, 128, 2, generator=torch.Generator().manual_seed(index))}

@@ -35,15 +35,21 @@ class Net(ComposerModel):
 
 
 class CheckpointedNet(Net):
+    """A Net whose body is under activation checkpointing."""
+
     def __init__(self, reentrant, **options):
         super().__init__(**options)
         self.reentrant = reentrant
 
     def forward(self, batch):
-        return self.head(checkpoint(self.body, batch["x"].clone().requires_grad_(), use_reentrant=self.reentrant))
+        # Reentrant checkpointing needs an input with a gradient.
+        x = batch["x"].clone().requires_grad_()
+        return self.head(checkpoint(self.body, x, use_reentrant=self.reentrant))
 
 
 class NetWithMetrics(Net):
+    """A Net with an evaluation metric. A subclass can replace `outputs` to change what `eval_forward` returns."""
+
     outputs = staticmethod(lambda predictions, batch: predictions)
 
     def get_metrics(self, is_train=False):
@@ -57,25 +63,30 @@ class NetWithMetrics(Net):
         metric.update(self.predictions, batch["y"])
 
 
-def _generator(index, rank):
-    return torch.Generator().manual_seed(1000 * index + (dist.get_global_rank() if rank is None else rank))
+def batch_generator(index, rank):
+    """Return a random generator that is seeded for one batch of one rank, or of this rank if `rank` is None."""
+    if rank is None:
+        rank = dist.get_global_rank()
+    return torch.Generator().manual_seed(1000 * index + rank)
 
 
 def regression_batch(index, rows=8, rank=None):
-    generator = _generator(index, rank)
+    """Return a batch for Net. Its column `index` holds the batch's number."""
+    generator = batch_generator(index, rank)
     x = torch.randn(rows, 4, generator=generator)
     y = x.sum(1, keepdim=True) / 2 + 0.3 * torch.randn(rows, 1, generator=generator)
     return {"x": x, "y": y, "index": torch.full((rows,), index)}
 
 
 def token_batch(index, rows=4, length=8, rank=None):
-    starts = torch.randint(VOCABULARY - 3, (rows, 1), generator=_generator(index, rank))
+    """Return a batch for a language model, in which each row counts up from a random token."""
+    starts = torch.randint(VOCABULARY - 3, (rows, 1), generator=batch_generator(index, rank))
     ids = 3 + (starts + torch.arange(length)) % (VOCABULARY - 3)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
 def edit_batches(make_batch, at, edit, rank=None):
-    """`make_batch`, with `edit` applied to the batches numbered `at`, on one rank or on all."""
+    """Return a `make_batch` that also calls `edit` on the batches numbered `at`, on one rank or on all."""
 
     def make(index):
         batch = make_batch(index)
@@ -87,19 +98,22 @@ def edit_batches(make_batch, at, edit, rank=None):
 
 
 def nan_in_row(row):
+    """Return an edit that fills one row of a regression batch with NaN."""
     return lambda batch: batch["x"][row].fill_(torch.nan)
 
 
 def is_at(batch, index, rank=None):
+    """Return whether this is the regression batch with that number, on that rank or on any."""
     return int(batch["index"][0]) == index and rank in (None, dist.get_global_rank())
 
 
 def tokenizer(size=VOCABULARY):
+    """Return a tokenizer with three special tokens, in which the word `wN` has the id N."""
     words = ["<eos>", "<pad>", "<unk>", *(f"w{index}" for index in range(3, size))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core,
+        tokenizer_object=backend,
         eos_token="<eos>",
         pad_token="<pad>",
         unk_token="<unk>",
@@ -117,6 +131,7 @@ SMALL = {
 
 
 def as_composer_model(model, **kwargs):
+    """Wrap a Hugging Face model for Composer, with the tests' tokenizer."""
     model._fsdp_wrap = True
     return HuggingFaceModel(model, tokenizer(), **kwargs)
 

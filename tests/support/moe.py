@@ -10,7 +10,9 @@ from torch import nn
 from tests.support.models import SMALL, as_composer_model, mpt
 from tests.support.tools import require_megablocks
 
-EXPERTS, TOP_K, WIDTH = 4, 2, SMALL["hidden_size"]
+EXPERTS = 4
+TOP_K = 2
+WIDTH = SMALL["hidden_size"]
 
 _COMMON = {**SMALL, "num_key_value_heads": 2, "use_cache": False, "num_experts_per_tok": TOP_K}
 _LOCAL = {**_COMMON, "num_local_experts": EXPERTS}
@@ -44,12 +46,16 @@ CONFIGS = {
 
 
 def hf_moe(model_type, aux_weight=0.0, **changes):
+    """Return a small Hugging Face model of this family, whose balancing loss has the weight `aux_weight`."""
     settings = {**copy.deepcopy(CONFIGS[model_type]), **changes}
     if model_type == "dbrx":
         settings["ffn_config"]["moe_loss_weight"] = aux_weight
+    elif model_type == "jetmoe":
+        settings["aux_loss_coef"] = aux_weight
     else:
-        settings["aux_loss_coef" if model_type == "jetmoe" else "router_aux_loss_coef"] = aux_weight
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+        settings["router_aux_loss_coef"] = aux_weight
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if "experts." in name:  # some families leave these as whatever was in memory
             nn.init.normal_(weight, std=0.02)
@@ -57,6 +63,7 @@ def hf_moe(model_type, aux_weight=0.0, **changes):
 
 
 def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
+    """Return a function that builds an MPT with MegaBlocks' layers, whose balancing loss has this weight."""
     require_megablocks()
     settings = {"ffn_type": kind, "device": "cpu", "moe_world_size": 1, "moe_loss_weight": weight}
     settings |= {"mlp_impl": "grouped", "moe_num_experts": EXPERTS, "moe_top_k": TOP_K, **more}
@@ -73,13 +80,14 @@ def megablocks(weight=0.0, kind="mb_dmoe", casts=True, **more):
 
 
 def torch_dmoe(**more):
+    """Return a function that builds an MPT with llm-foundry's own MoE layers."""
     settings = {"ffn_type": "torch_dmoe", "mlp_type": "mlp", "moe_num_experts": EXPERTS, "moe_top_k": TOP_K}
     settings |= {"moe_jitter_eps": None, "moe_normalize_expert_weights": 1, "uniform_expert_assignment": False}
     return lambda: mpt(ffn_config={**settings, **more}, no_bias=True)
 
 
 def moe_builder(family):
-    """Return a function that builds a model of this row of the table, with no balancing loss."""
+    """Return a function that builds a model of this family, with no balancing loss."""
     if family == "megablocks":
         return megablocks()
     if family == "torch_dmoe":
@@ -88,9 +96,13 @@ def moe_builder(family):
 
 
 def gates(model, experts=EXPERTS):
-    names = ("gate", "router", "layer")
-    found = (module for name, module in model.named_modules() if name.endswith(names) and hasattr(module, "weight"))
-    return [module for module in found if module.weight.shape == (experts, WIDTH)]
+    """Return the model's gates, which are found by their names and the shape of their weights."""
+    found = []
+    for name, module in model.named_modules():
+        has_gate_name = name.endswith(("gate", "router", "layer"))
+        if has_gate_name and hasattr(module, "weight") and module.weight.shape == (experts, WIDTH):
+            found.append(module)
+    return found
 
 
 def with_skewed_routing(make):

@@ -19,7 +19,7 @@ from tests.support.progress import Progress
 
 
 class RanksFailed(AssertionError):
-    pass
+    """A rank has raised, died or hung."""
 
 
 def on_ranks(count, work, timeout=60, backend="gloo"):
@@ -31,29 +31,44 @@ def on_ranks(count, work, timeout=60, backend="gloo"):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=_rank, args=(i, count, work, folder, timeout, backend)) for i in range(count)]
-        for process in ranks:
+        processes = []
+        for rank in range(count):
+            process = fork.Process(target=_run_rank, args=(rank, count, work, folder, timeout, backend))
             process.start()
-        progress = Progress([process.pid for process in ranks])
+            processes.append(process)
+
         try:
-            while any(p.is_alive() for p in ranks) and not any(p.exitcode for p in ranks):
-                if progress.seconds_idle() > timeout:
-                    for process in (process for process in ranks if process.is_alive()):
-                        os.kill(process.pid, signal.SIGUSR1)  # prints its stack
-                    raise RanksFailed(f"the ranks hung for {timeout} s")
-                time.sleep(0.01)
+            _wait_for_end_or_failure(processes, timeout)
         finally:
-            for process in ranks:
+            for process in processes:
                 process.join(0.5)
                 process.kill()
                 process.join()
-        if any(process.exitcode for process in ranks):
+
+        exit_codes = [process.exitcode for process in processes]
+        if any(exit_codes):
             errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
-            raise RanksFailed(f"exit codes {[process.exitcode for process in ranks]}\n{errors}")
+            raise RanksFailed(f"exit codes {exit_codes}\n{errors}")
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(count)]
 
 
-def _rank(rank, count, work, folder, timeout, backend):
+def _wait_for_end_or_failure(processes, timeout):
+    """Return once all ranks have ended or one has failed. If they hang, have each print its stack, and raise."""
+    progress = Progress([process.pid for process in processes])
+    while True:
+        running = [process for process in processes if process.is_alive()]
+        has_failure = any(process.exitcode for process in processes)
+        if has_failure or not running:
+            return
+        if progress.seconds_idle() > timeout:
+            for process in running:
+                os.kill(process.pid, signal.SIGUSR1)
+            raise RanksFailed(f"the ranks hung for {timeout} s")
+        time.sleep(0.01)
+
+
+def _run_rank(rank, count, work, folder, timeout, backend):
+    """Join the process group, run `work()`, write its result or its traceback to `folder`, and exit."""
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),

@@ -12,6 +12,7 @@ from tests.support.training import adamw, fault, train
 
 
 def foundry_optimizer(name):
+    """Return a function that builds the optimizer with this name in llm-foundry's registry."""
     options = {} if name == "no_op" else {"lr": 0.01, "weight_decay": 1e-3}
     return lambda parameters: optimizers.get(name)(parameters, **options)
 
@@ -25,34 +26,49 @@ OPTIMIZERS = {
 
 
 def random_scenario(seed, ranks, steps, faults):
-    chance = random.Random(seed)
-    microbatches = chance.choice([1, 2, 4])
-    is_fp16 = chance.random() < 0.25
-    # Under fp16 a bad gradient alone is an overflow, which lowers the scale as it does without the guard.
-    kinds = ["nan_loss", "inf_loss"] if is_fp16 else ["nan_loss", "inf_loss", "nan_grad"]
-    return {
+    """Return the settings of a random run, with this many faults at random batches."""
+    rng = random.Random(seed)
+    microbatches = rng.choice([1, 2, 4])
+    is_fp16 = rng.random() < 0.25
+    scenario = {
         "steps": steps,
-        "layout": chance.choice(["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]),
-        "optimizer": chance.choice(sorted(OPTIMIZERS)),
+        "layout": rng.choice(["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]),
+        "optimizer": rng.choice(sorted(OPTIMIZERS)),
         "microbatches": microbatches,
         "fp16": is_fp16,
-        "clipping": chance.random() < 0.5,
-        "guard": {"replay": chance.choice(["never", "diagnose", "retry"]), "skip_backward": chance.random() < 0.3},
-        "faults": [
-            fault(
-                chance.choice(kinds),
-                batch,
-                chance.randrange(ranks),
-                microbatch=chance.randrange(microbatches),
-                transient=chance.random() < 0.3,
-            )
-            for batch in sorted(chance.sample(range(steps), faults))
-        ],
+        "clipping": rng.random() < 0.5,
+        "guard": {"replay": rng.choice(["never", "diagnose", "retry"]), "skip_backward": rng.random() < 0.3},
+        "faults": [],
     }
+
+    kinds = ["nan_loss", "inf_loss"]
+    # Under fp16 a bad gradient alone is an overflow, which lowers the scale as it does without the guard.
+    if not is_fp16:
+        kinds.append("nan_grad")
+    for batch in sorted(rng.sample(range(steps), faults)):
+        kind = rng.choice(kinds)
+        rank = rng.randrange(ranks)
+        microbatch = rng.randrange(microbatches)
+        is_transient = rng.random() < 0.3
+        scenario["faults"].append(fault(kind, batch, rank, microbatch=microbatch, transient=is_transient))
+    return scenario
+
+
+def _expected_skips(scenario):
+    """Return the batches that the guard should skip: each with a fault, unless a retry gets past it."""
+    retries = scenario["guard"]["replay"] == "retry"
+    skipped = []
+    for planted in scenario["faults"]:
+        # Only the first step of a streak is replayed.
+        follows_skip = planted["batch"] - 1 in skipped
+        is_saved_by_retry = retries and planted["transient"] and not follows_skip
+        if not is_saved_by_retry:
+            skipped.append(planted["batch"])
+    return skipped
 
 
 def failed_checks(scenario):
-    """On each rank: what sets the guarded run apart from one that never saw the skipped batches."""
+    """Run the scenario on this rank, and name the ways in which it differs from a run without the skipped batches."""
 
     def run(**options):
         return train(
@@ -66,14 +82,11 @@ def failed_checks(scenario):
             **options,
         )
 
-    faults, retries = scenario["faults"], scenario["guard"]["replay"] == "retry"
-    skipped = []
-    for planted in faults:
-        # Only the first step of a streak is replayed.
-        if not (retries and planted["transient"] and planted["batch"] - 1 not in skipped):
-            skipped.append(planted["batch"])
+    faults = scenario["faults"]
+    skipped = _expected_skips(scenario)
     guard = {**scenario["guard"], "max_consecutive_skips": "inf", "spikes": "off"}
-    guarded, oracle = run(guard=guard, faults=faults), run(without=skipped)
+    guarded = run(guard=guard, faults=faults)
+    oracle = run(without=skipped)
     checks = {
         "error": guarded.error is None,
         "state": guarded.state == oracle.state and oracle.is_finite,

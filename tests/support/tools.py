@@ -17,8 +17,12 @@ MEGABLOCKS_PATHS = [str(ROOT / ".cache" / "megablocks"), str(ROOT / "tests" / "m
 
 
 def require(is_there, how_to_get_it):
-    if not is_there:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(how_to_get_it)
+    """Skip the test if something that it needs is missing. In CI, fail it."""
+    if is_there:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(how_to_get_it)
+    pytest.skip(how_to_get_it)
 
 
 def require_megablocks():
@@ -26,13 +30,14 @@ def require_megablocks():
 
 
 def make_megablocks_importable():
-    """llm-foundry looks for MegaBlocks once, when it is imported, so this comes before that."""
+    """Put MegaBlocks on the path. Call it before importing llm-foundry, which looks for MegaBlocks only then."""
     if Path(MEGABLOCKS_PATHS[0], "megablocks").is_dir():
         sys.path[:0] = MEGABLOCKS_PATHS
         import interpreted_triton  # noqa: F401
 
 
 def start_process(command, **environment):
+    """Start a command offline, in a session of its own, and capture its output."""
     return subprocess.Popen(
         command,
         env={**offline_environment(Path.cwd()), **environment},
@@ -44,12 +49,13 @@ def start_process(command, **environment):
 
 
 def wait_for_process(process, idle_limit=120):
-    """Exit code and output. After a hang the launcher gets the signal on which it ends its ranks."""
+    """Return the process's exit code and output. Fail the test if it is idle for `idle_limit` seconds."""
     progress = Progress([process.pid])
     while progress.seconds_idle() < idle_limit:
         with suppress(subprocess.TimeoutExpired):
             output, _ = process.communicate(timeout=2)
             return process.returncode, output
+    # On this signal Composer's launcher ends its ranks.
     process.send_signal(signal.SIGINT)
     try:
         output, _ = process.communicate(timeout=45)

@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import composer
@@ -16,6 +16,7 @@ from composer.algorithms import EMA
 from composer.core import Precision
 from composer.loggers import LoggerDestination
 from composer.utils import dist, reproducibility
+from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.tensor import DTensor
@@ -33,12 +34,17 @@ FSDP1 = {
 
 
 class RecordingLogger(LoggerDestination):
+    """Keeps every value of each metric, and the text of each uploaded JSON Lines file."""
+
     def __init__(self):
-        self.metrics, self.uploads = {}, {}
+        self.metrics = {}
+        self.uploads = {}
 
     def log_metrics(self, metrics, step=None):
         for name, value in metrics.items():
-            self.metrics.setdefault(name, []).append(value.tolist() if isinstance(value, torch.Tensor) else value)
+            if isinstance(value, torch.Tensor):
+                value = value.tolist()
+            self.metrics.setdefault(name, []).append(value)
 
     def upload_file(self, state, remote_file_name, file_path, *, overwrite):
         if remote_file_name.endswith(".jsonl"):
@@ -46,10 +52,13 @@ class RecordingLogger(LoggerDestination):
 
 
 class At(Callback):
-    """Calls `action(state)` at an event, when the clock shows one of `batches`."""
+    """Calls `action(state)` at an event, when the batch count is one of `batches`, on `rank`. None means all."""
 
     def __init__(self, event, action, batches=None, rank=None):
-        self.event, self.action, self.batches, self.rank = event, action, batches, rank
+        self.event = event
+        self.action = action
+        self.batches = batches
+        self.rank = rank
 
     def run_event(self, event, state, logger):
         is_due = self.batches is None or int(state.timestamp.batch) in self.batches
@@ -58,6 +67,8 @@ class At(Callback):
 
 
 class Console(logging.Handler):
+    """Keeps the lines that the package logs."""
+
     def __init__(self):
         super().__init__()
         self.lines = []
@@ -68,10 +79,13 @@ class Console(logging.Handler):
 
 @dataclass
 class Run:
+    """What one rank's training has left behind."""
+
     state: dict
     """A hash of each weight, buffer, optimizer tensor and EMA weight that this rank holds."""
     is_finite: bool
     rng: str
+    """A hash of the state of torch's random generator."""
     batches: int
     metrics: dict
     startup_lines: list
@@ -80,7 +94,8 @@ class Run:
     incidents: list
     uploads: dict
     error: LossGuardError | None = None
-    extra: object = field(default=None)
+    extra: object = None
+    """What `drive` returned."""
 
     @property
     def losses(self):
@@ -88,54 +103,92 @@ class Run:
 
     @property
     def skipped(self):
+        """The numbers of the batches that were skipped."""
         return [batch for batch, flag in enumerate(self.metrics["lossguard/skipped"]) if flag]
 
     @property
     def anonymous_incidents(self):
-        return [{key: value for key, value in x.items() if key not in ("run", "start")} for x in self.incidents]
+        """The incidents without the fields that identify the run, so that those of two runs can be compared."""
+        anonymous = []
+        for incident in self.incidents:
+            anonymous.append({key: value for key, value in incident.items() if key not in ("run", "start")})
+        return anonymous
 
     def incidents_with(self, **wanted):
-        return [x for x in self.incidents if all(x[key] == value for key, value in wanted.items())]
+        """Return the incidents whose fields have these values."""
+        matching = []
+        for incident in self.incidents:
+            if all(incident[key] == value for key, value in wanted.items()):
+                matching.append(incident)
+        return matching
 
     @property
     def timeline(self):
+        """The batch, cause and action of each incident."""
         return [(incident["batch"], incident["cause"], incident["action"]) for incident in self.incidents]
 
 
 def digest(tensor):
-    return hashlib.sha1(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()).hexdigest()
+    """Return a hash of the tensor's bytes."""
+    as_bytes = tensor.cpu().contiguous().flatten().view(torch.uint8)
+    return hashlib.sha1(as_bytes.numpy().tobytes()).hexdigest()
 
 
 def state_tensors(state):
-    """Gathered without the package's own helpers, so that a fault in those cannot hide here."""
-    tensors = {**dict(state.model.named_parameters()), **dict(state.model.named_buffers())}
+    """Return this rank's share of each weight, buffer, optimizer tensor, EMA tensor and value of the loss scaler.
+
+    It uses none of the package's own helpers, so that a fault in those cannot hide here.
+    """
+    tensors = dict(state.model.named_parameters())
+    tensors.update(state.model.named_buffers())
     for optimizer in state.optimizers:
-        optimizer = getattr(optimizer, "base_optimizer", optimizer)
-        for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-            for key, value in optimizer.state.get(parameter, {}).items():
-                for part, item in enumerate(value if isinstance(value, list) else [value]):
-                    if isinstance(item, torch.Tensor | int | float):
-                        tensors[f"optimizer.{index}.{key}.{part}"] = torch.as_tensor(item)
-    for ema in state.algorithms:
-        if isinstance(ema, EMA):
-            averaged = [*ema.ema_model.named_parameters(), *ema.ema_model.named_buffers()]
-            tensors.update({f"ema.{name}": tensor for name, tensor in averaged})
+        tensors.update(_optimizer_tensors(optimizer))
+    for algorithm in state.algorithms:
+        if isinstance(algorithm, EMA):
+            for name, tensor in (*algorithm.ema_model.named_parameters(), *algorithm.ema_model.named_buffers()):
+                tensors[f"ema.{name}"] = tensor
     for key, value in state.scaler.state_dict().items():
         tensors[f"scaler.{key}"] = torch.as_tensor(value)
-    local = {name: x.detach().to_local() if isinstance(x, DTensor) else x.detach() for name, x in tensors.items()}
-    return {name: tensor.to_dense() for name, tensor in local.items()}
+    return {name: _local_dense(tensor) for name, tensor in tensors.items()}
+
+
+def _optimizer_tensors(optimizer):
+    """Yield each tensor and number of an optimizer's state, with a name that does not depend on the model's."""
+    # SAM keeps its state in the optimizer that it wraps.
+    optimizer = getattr(optimizer, "base_optimizer", optimizer)
+    parameters = []
+    for group in optimizer.param_groups:
+        parameters += group["params"]
+    for index, parameter in enumerate(parameters):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            items = value if isinstance(value, list) else [value]
+            for part, item in enumerate(items):
+                if isinstance(item, torch.Tensor | int | float):
+                    yield f"optimizer.{index}.{key}.{part}", torch.as_tensor(item)
+
+
+def _local_dense(tensor):
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        tensor = tensor.to_local()
+    return tensor.to_dense()
 
 
 def fingerprint(state):
+    """Return a hash of each tensor of the training state."""
     return {name: digest(tensor) for name, tensor in state_tensors(state).items()}
 
 
 def read_incidents(folder=FOLDER):
+    """Return the incidents in the guard's log. Fail if a line is not strict JSON."""
+
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
     path = folder / "incidents.jsonl"
-    return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()] if path.exists() else []
+    if not path.exists():
+        return []
+    return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
 
 
 def adamw(parameters):
@@ -143,24 +196,40 @@ def adamw(parameters):
 
 
 def _parallelism(layout, device, overrides):
-    os.environ["FSDP_VERSION"] = "2" if layout.startswith("fsdp2") else "1"
+    """Prepare this process for a layout, and return the Trainer's `parallelism_config`.
+
+    Some layouts need patches that are never taken back, so they must run in a forked rank.
+    """
+    is_fsdp2 = layout.startswith("fsdp2")
+    os.environ["FSDP_VERSION"] = "2" if is_fsdp2 else "1"
     if layout == "ddp":
         return None
     if layout == "fsdp2_hybrid":
-        # Composer replaces a mesh that it is given, and has no setting for this. Only ever done in a forked rank.
-        mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data_parallel_replicate", "data_parallel_shard"))
-        composer.core.state._create_device_mesh = lambda *_: mesh
-        # gloo has no average. Its reduce-scatter sums instead, and this makes the all-reduce do the same.
-        all_reduce, ops = torch.distributed.distributed_c10d.all_reduce, torch.distributed.ReduceOp
-        torch.distributed.all_reduce = lambda x, op=ops.SUM, **more: all_reduce(
-            x, ops.SUM if op == ops.AVG else op, **more
-        )
-        torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()  # FSDP2 asserts that it gets one
-    if layout.startswith("fsdp2"):
+        _patch_for_hybrid_fsdp2(device)
+    if is_fsdp2:
         return {"fsdp": {"mixed_precision": "FULL", **overrides}}
-    if device == "cpu":  # only ever in a forked rank
+    if device == "cpu":
         torch.cuda.current_device = lambda: torch.device("cpu")
     return {"fsdp": {"mixed_precision": "FULL", "state_dict_type": "sharded", **FSDP1[layout], **overrides}}
+
+
+def _patch_for_hybrid_fsdp2(device):
+    """Make FSDP2 run on two replicas of two shards each, over gloo."""
+    # Composer replaces a mesh that it is given, and has no setting for this.
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("data_parallel_replicate", "data_parallel_shard"))
+    composer.core.state._create_device_mesh = lambda *_: mesh
+
+    # gloo has no average. Its reduce-scatter sums instead, and this makes the all-reduce do the same.
+    original_all_reduce = torch.distributed.distributed_c10d.all_reduce
+
+    def all_reduce(tensor, op=ReduceOp.SUM, **options):
+        if op == ReduceOp.AVG:
+            op = ReduceOp.SUM
+        return original_all_reduce(tensor, op, **options)
+
+    torch.distributed.all_reduce = all_reduce
+    # FSDP2 asserts that it gets an event.
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
 
 
 def build(
@@ -179,7 +248,11 @@ def build(
     device="cpu",
     **trainer_options,
 ):
-    """`without` names the batches that the run never sees. `guard=None` is an unguarded run."""
+    """Return a seeded Trainer that trains `model()` on `data(0)`, `data(1)` and so on.
+
+    `without` names the batches that the run never sees. `guard` holds LossGuard's options, or is None for an
+    unguarded run. `fp16_scale` switches on fp16 with that initial loss scale.
+    """
     reproducibility.seed_all(7)
     net = model()
     batches = [data(index) for index in range(steps) if index not in without]
@@ -220,13 +293,15 @@ def barrier():
 
 
 def train(steps=8, *, drive=Trainer.fit, keep_log=False, **options):
-    """Build and fit. `drive(trainer)` replaces the fit, and what it returns is `Run.extra`."""
+    """Build a Trainer with these options, fit it, and return the Run. `drive(trainer)` can replace the fit."""
     barrier()
     if not keep_log and dist.get_global_rank() == 0:
         shutil.rmtree(FOLDER, ignore_errors=True)
-    console, log = Console(), logging.getLogger("composer_lossguard")
+    console = Console()
+    log = logging.getLogger("composer_lossguard")
     log.addHandler(console)
-    error = extra = None
+    error = None
+    extra = None
     try:
         trainer = build(steps, **options)
         try:
@@ -261,35 +336,43 @@ def evaluator(batches, interval, label="held_out", **options):
 
 
 def fault(kind, batch, rank=0, **more):
+    """Return one entry of FaultInjector's `faults`."""
     return {"kind": kind, "batch": batch, "rank": rank, **more}
 
 
 def mentions(message, *facts):
+    """Return whether the message contains each of the facts."""
     return all(str(fact) in str(message) for fact in facts)
 
 
 def assert_same(run, oracle):
+    """Assert that the run ended without an error, in the oracle's finite state, bit for bit."""
     assert run.error is None
     assert oracle.is_finite
     assert run.state == oracle.state
 
 
 def guard_state(trainer):
-    return next(x for x in trainer.state.algorithms if type(x).__name__ == "LossGuardAlgorithm").state_dict()
+    """Return what the guard would store in a checkpoint."""
+    guard = next(item for item in trainer.state.algorithms if type(item).__name__ == "LossGuardAlgorithm")
+    return guard.state_dict()
 
 
 def stopping_at(batch):
+    """Return a `drive` that ends the fit with an exception when this batch starts, and returns the guard's state."""
+
+    class Preempted(Exception):
+        pass
+
+    def stop(state):
+        raise Preempted
+
     def drive(trainer):
-        class Preempted(Exception):
-            pass
-
-        def stop(state):
-            raise Preempted
-
         trainer.state.callbacks.append(At("batch_start", stop, [batch]))
         with suppress(Preempted):
             trainer.fit()
-        return guard_state(trainer) if any("Guard" in type(x).__name__ for x in trainer.state.algorithms) else None
+        is_guarded = any("Guard" in type(algorithm).__name__ for algorithm in trainer.state.algorithms)
+        return guard_state(trainer) if is_guarded else None
 
     return drive
 

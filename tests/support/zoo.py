@@ -8,7 +8,6 @@ import transformers
 from composer import ComposerModel, algorithms
 from composer.metrics import LanguageCrossEntropy
 from composer.models import ComposerClassifier, HuggingFaceModel
-from composer.utils import dist
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -18,6 +17,7 @@ from tests.support.models import (
     VOCABULARY,
     Net,
     as_composer_model,
+    batch_generator,
     llama,
     mixtral,
     mpt,
@@ -29,25 +29,29 @@ ONE_LAYER = {**SMALL, "num_hidden_layers": 1}
 
 
 def text_batch(index, rows=4, length=8, rank=None):
-    """Each token mostly follows from the one before, so that it can be learnt but not perfectly."""
-    generator = torch.Generator().manual_seed(1000 * index + (dist.get_global_rank() if rank is None else rank))
+    """Return a batch in which each token mostly follows from the one before. It can be learnt, but not perfectly."""
+    generator = batch_generator(index, rank)
     ids = torch.randint(3, 19, (rows, length), generator=generator)
     follows = torch.rand(rows, length, generator=generator) < 0.7
-    for at in range(1, length):
-        ids[:, at] = torch.where(follows[:, at], 3 + (5 * ids[:, at - 1]) % 16, ids[:, at])
+    for position in range(1, length):
+        successors = 3 + (5 * ids[:, position - 1]) % 16
+        ids[:, position] = torch.where(follows[:, position], successors, ids[:, position])
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
-def text_batches_with(change, **options):
+def text_batches_with(edit):
+    """Return a function that makes a text batch, and then has `edit(batch, index)` change it in place."""
+
     def make(index):
-        batch = text_batch(index, **options)
-        return {**batch, **(change(batch, index) or {})}
+        batch = text_batch(index)
+        edit(batch, index)
+        return batch
 
     return make
 
 
 class CustomLossModel(ComposerModel):
-    """`compute(model, batch)` gives the loss."""
+    """A model made of the named `parts`, whose loss is `compute(model, batch)`."""
 
     def __init__(self, compute, **parts):
         super().__init__()
@@ -63,6 +67,7 @@ class CustomLossModel(ComposerModel):
 
 
 def hf_llama(**config):
+    """Return a Llama with one layer, not wrapped for Composer."""
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**ONE_LAYER, "use_cache": False, **config}))
 
 
@@ -93,17 +98,40 @@ def llava():
     return HuggingFaceModel(model)
 
 
-def with_image(batch, index):
+def _add_image(batch, index):
     batch["input_ids"][:, 0] = VOCABULARY - 1
-    return {"pixel_values": torch.randn(4, 3, 4, 4, generator=torch.Generator().manual_seed(index))}
+    batch["pixel_values"] = torch.randn(4, 3, 4, 4, generator=torch.Generator().manual_seed(index))
 
 
-def masked(batch, index):
+def _mask_every_third_token(batch, index):
     is_target = torch.arange(8) % 3 == index % 3
-    return {
-        "input_ids": batch["input_ids"].masked_fill(is_target, 2),
-        "labels": batch["labels"].masked_fill(~is_target, -100),
-    }
+    batch["input_ids"].masked_fill_(is_target, 2)
+    batch["labels"].masked_fill_(~is_target, -100)
+
+
+def _use_class_labels(batch, index):
+    batch["labels"] = batch["labels"][:, 0] % 2
+
+
+def _use_float_labels(batch, index):
+    batch["labels"] = batch["labels"][:, 0] / 19
+
+
+def _add_placeholder_from_batch_3(batch, index):
+    batch["input_ids"][0, 2] = -200 if index >= 3 else 5
+
+
+def _ignore_last_label_with_minus_1(batch, index):
+    batch["labels"][:, -1] = -1
+
+
+def _unlabel_every_third_batch(batch, index):
+    if index % 3 == 1:
+        batch["labels"].fill_(-100)
+
+
+def _unlabel_prefix(batch, index):
+    batch["labels"][:, :4] = -100
 
 
 def lora():
@@ -111,16 +139,20 @@ def lora():
 
 
 def own_placeholder():
-    """-200 stands for an image, and first comes at batch 3."""
+    """Return a model that replaces negative ids itself, as multimodal models do with the -200 of an image."""
 
     def compute(model, batch):
         ids = batch["input_ids"]
-        return model.lm(ids.clamp(min=0) if (ids < 0).any() else ids, labels=batch["labels"]).loss
+        if (ids < 0).any():
+            ids = ids.clamp(min=0)
+        return model.lm(ids, labels=batch["labels"]).loss
 
     return CustomLossModel(compute, lm=hf_llama())
 
 
 def own_ignore_index():
+    """Return a model whose loss ignores the label -1, and not -100."""
+
     def compute(model, batch):
         logits = model.head(model.table(batch["input_ids"][:, :-1]))
         return functional.cross_entropy(logits.mT, batch["labels"][:, 1:], ignore_index=-1)
@@ -129,7 +161,10 @@ def own_ignore_index():
 
 
 def distillation():
-    """The teacher is not frozen, only left out of the optimizer. It has the smaller tables, and comes first."""
+    """Return a student with its teacher, which has the smaller tables and runs first.
+
+    The teacher is not frozen, only left out of the optimizer.
+    """
 
     def compute(model, batch):
         with torch.no_grad():
@@ -144,12 +179,13 @@ def distillation():
 
 
 def prefix_lm():
+    """Return a model in which every position may attend to the first four."""
+
     def compute(model, batch):
-        sees = torch.ones(8, 8).tril()
-        sees[:, :4] = 1
-        return model.lm(
-            batch["input_ids"], sees.log().expand(len(batch["labels"]), 1, 8, 8), labels=batch["labels"]
-        ).loss
+        is_visible = torch.ones(8, 8).tril()
+        is_visible[:, :4] = 1
+        additive_mask = is_visible.log().expand(len(batch["labels"]), 1, 8, 8)
+        return model.lm(batch["input_ids"], additive_mask, labels=batch["labels"]).loss
 
     return CustomLossModel(compute, lm=hf_llama())
 
@@ -175,11 +211,14 @@ class LateMask(Net):
     def forward(self, batch):
         self.passes += 1
         if self.passes in (1, 9):
-            self.mask, self.lowest = torch.full((self.passes + 1,), -torch.inf), torch.full((self.passes,), torch.inf)
+            self.mask = torch.full((self.passes + 1,), -torch.inf)
+            self.lowest = torch.full((self.passes,), torch.inf)
         return super().forward(batch) * (1 + 1 / self.passes)
 
 
 class Complex(Net):
+    """A Net with a complex weight."""
+
     def __init__(self):
         super().__init__()
         self.rotation = nn.Parameter(torch.randn(4, dtype=torch.cfloat))
@@ -189,14 +228,15 @@ class Complex(Net):
 
 
 def selectively_checkpointed(model, layer, saved):
-    """The results of the operators `saved` are kept from the forward pass, and the rest is computed again."""
+    """Checkpoint one layer of the model, so that all but the results of the operators `saved` are recomputed."""
     contexts = partial(create_selective_checkpoint_contexts, saved)
     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=contexts)
     return model
 
 
-def keeping_its_products():
-    model, aten = torch_transformer(), torch.ops.aten
+def transformer_that_saves_matmuls():
+    model = torch_transformer()
+    aten = torch.ops.aten
     return selectively_checkpointed(model, model.layer, [aten.mm.default, aten.addmm.default, aten.bmm.default])
 
 
@@ -210,34 +250,31 @@ def images(index):
     return x, (x.mean((1, 2, 3)) > 0).long()
 
 
-def _students(parameters):
+def _student_optimizer(parameters):
+    """Return an optimizer for the first twelve parameters, which are the student's."""
     return torch.optim.AdamW([*parameters][:12], lr=3e-3)
 
 
-def _slowly(state, ssr=1.0):
+def _slow_warmup(state, ssr=1.0):
     return int(state.timestamp.batch) / 1e5
 
 
 def _entry(model, data=text_batch, make_algorithms=list, **more):
+    """Return a function that makes the arguments of `train`. Algorithms hold state, so each call builds new ones."""
     optimizer = partial(torch.optim.AdamW, lr=3e-3)
     return lambda: {"model": model, "data": data, "algorithms": make_algorithms(), "optimizer": optimizer, **more}
 
 
 ZOO = {
     "llama": _entry(partial(llama, use_logits=True, metrics=[LanguageCrossEntropy()])),
-    "llama, warming up from 0": _entry(lambda: as_composer_model(hf_llama()), schedulers=_slowly),
+    "llama, warming up from 0": _entry(lambda: as_composer_model(hf_llama()), schedulers=_slow_warmup),
     "gpt2 with dropout": _entry(gpt2),
     "mpt": _entry(partial(mpt, n_layers=1)),
     "t5": _entry(t5),
-    "masked lm": _entry(partial(bert, "MaskedLM"), text_batches_with(masked)),
-    "classifier": _entry(
-        partial(bert, "SequenceClassification"), text_batches_with(lambda x, _: {"labels": x["labels"][:, 0] % 2})
-    ),
-    "regressor": _entry(
-        partial(bert, "SequenceClassification", num_labels=1),
-        text_batches_with(lambda x, _: {"labels": x["labels"][:, 0] / 19}),
-    ),
-    "llava": _entry(llava, text_batches_with(with_image)),
+    "masked lm": _entry(partial(bert, "MaskedLM"), text_batches_with(_mask_every_third_token)),
+    "classifier": _entry(partial(bert, "SequenceClassification"), text_batches_with(_use_class_labels)),
+    "regressor": _entry(partial(bert, "SequenceClassification", num_labels=1), text_batches_with(_use_float_labels)),
+    "llava": _entry(llava, text_batches_with(_add_image)),
     "mixtral": _entry(partial(mixtral, num_hidden_layers=1, num_local_experts=8, output_router_logits=True)),
     "lora": _entry(lora),
     "alibi past the position table": _entry(gpt2, partial(text_batch, length=12), lambda: [algorithms.Alibi(12, 1.0)]),
@@ -247,20 +284,16 @@ ZOO = {
     "complex weights": _entry(Complex, regression_batch),
     "sam": _entry(Net, regression_batch, lambda: [algorithms.SAM()]),
     "mixup and label smoothing": _entry(convnet, images, lambda: [algorithms.MixUp(), algorithms.LabelSmoothing()]),
-    "own placeholder id": _entry(
-        own_placeholder, text_batches_with(lambda x, at: x["input_ids"][0, 2].fill_(-200 if at > 2 else 5) and {})
-    ),
-    "own ignore index": _entry(
-        own_ignore_index, text_batches_with(lambda x, _: x["labels"][:, -1].fill_(-1).any() and {})
-    ),
+    "own placeholder id": _entry(own_placeholder, text_batches_with(_add_placeholder_from_batch_3)),
+    "own ignore index": _entry(own_ignore_index, text_batches_with(_ignore_last_label_with_minus_1)),
     "distillation with unlabelled batches": _entry(
         distillation,
-        text_batches_with(lambda x, at: {"labels": x["labels"].fill_(-100)} if at % 3 == 1 else {}),
-        optimizer=_students,
+        text_batches_with(_unlabel_every_third_batch),
+        optimizer=_student_optimizer,
     ),
-    "prefix lm": _entry(prefix_lm, text_batches_with(lambda x, _: x["labels"][:, :4].fill_(-100).any() and {})),
+    "prefix lm": _entry(prefix_lm, text_batches_with(_unlabel_prefix)),
     "torch's transformer": _entry(torch_transformer),
-    "selective checkpointing": _entry(keeping_its_products),
+    "selective checkpointing": _entry(transformer_that_saves_matmuls),
     "masks built late": _entry(
         LateMask, regression_batch, save_folder="checkpoints", save_interval="6ba", save_overwrite=True
     ),
