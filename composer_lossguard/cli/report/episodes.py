@@ -57,6 +57,7 @@ class Episode:
         return [self.entries[index] for index in sorted(chosen)]
 
     def as_json(self) -> dict[str, Any]:
+        """Return the episode as `--json` prints it, with the message of its first incident."""
         return {
             "first_batch": self.first,
             "last_batch": self.last,

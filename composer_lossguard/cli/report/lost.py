@@ -23,6 +23,7 @@ class Lost:
     """The whole loss in each of UNITS, with restarts. An earlier release's folder knows only the steps."""
 
     def __str__(self) -> str:
+        """Return the totals, followed by the steps and rows that make them up."""
         amounts = []
         for unit, total in self.totals.items():
             if total is not None:
