@@ -67,6 +67,8 @@ SAME = {
     "newest first": table("step,loss", "{step},{loss}", CURVE[::-1]),
     "footer": CLEAN + "Average,3.01\n",
     "torn": CLEAN + "2000,3.0e",
+    "trainer state in a code fence": f"```json\n{json.dumps(TRAINER_STATE, indent=2)}\n```\n",
+    "text with steps that are not finite": table("step nan loss 3.0\nstep inf loss 3.0", "step {step} loss {loss}"),
     "w&b": table(
         '"Step","a - _step","a - loss/train/total","a - loss/train/total__MIN","a - loss/train/total__MAX"',
         '"{step}","0","{loss}","0","9"',

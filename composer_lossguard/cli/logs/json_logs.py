@@ -18,7 +18,8 @@ _LOOKS_LIKE_JSON = re.compile(
     r"""
       \A\s* \[ \s* [\[{\]]      # The file begins with an array of arrays or objects,
     | \A\s* \{ \s* ["}]         # or with an object,
-    | ^\s* \{ \s* ".* \} \s*$   # or any line holds a whole object.
+    | ^\s* \{ \s* ".* \} \s*$   # or any line holds a whole object,
+    | ^\s* "log_history" \s*:   # or any line begins the history of a trainer_state.json.
     """,
     re.MULTILINE | re.VERBOSE,
 )

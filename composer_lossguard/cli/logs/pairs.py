@@ -1,5 +1,6 @@
 """Reads text logs with one line a step, in which names are followed by numbers: `iter 5: loss 2.1, lr=3e-4`."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -38,10 +39,11 @@ def read(source: Source, wanted: Wanted) -> Curve | None:
         pairs = _parse_pairs(line)
         if curve.name not in pairs:
             continue
+        logged_step = _number_named(step_name, pairs)
         if step_name is None:
             step = _step_in_progress_bar(line)
-        elif step_name in pairs:
-            step = int(_parse_number(pairs[step_name]))
+        elif logged_step is not None and math.isfinite(logged_step):
+            step = int(logged_step)
         else:
             curve.unreadable += 1
             continue
