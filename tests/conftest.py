@@ -5,23 +5,43 @@ import pytest
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1")
 pytest.register_assert_rewrite("tests.support")
 
-QUICK = tuple(
-    f"tests/{name}"
-    for name in (
-        *("test_docs", "test_public_interface", "options/", "libraries/", "step/test_policy", "step/test_losses"),
-        *("step/test_skip.py", "step/test_spikes", "recovery/test_rollback"),
-        *("health/test_mistakes", "moe/test_balancer", "cli/test_scan"),
-    )
+QUICK = (
+    "tests/test_docs",
+    "tests/test_public_interface",
+    "tests/options/",
+    "tests/libraries/",
+    "tests/core/test_policy",
+    "tests/core/test_losses",
+    "tests/core/test_skip.py",
+    "tests/core/test_spikes",
+    "tests/recovery/test_rollback",
+    "tests/health/test_mistakes",
+    "tests/moe/test_balancer",
+    "tests/cli/test_scan",
 )
 
 
+def is_gpu_run(config):
+    """Return whether this is `pytest -m gpu`. The GPU tests run on their own, and every other run hides the GPUs."""
+    return config.option.markexpr == "gpu"
+
+
 def pytest_configure(config):
-    # A process that has touched CUDA cannot fork ranks, so the GPU tests run on their own: pytest -m gpu.
-    if config.option.markexpr != "gpu":
+    if is_gpu_run(config):
+        # A process that has initialised CUDA cannot fork ranks. With this, `torch.cuda.is_available()` does not.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         from tests.support.tools import make_megablocks_importable
 
         make_megablocks_importable()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Keep a GPU run from importing the other test files, which need llm-foundry and the development tools."""
+    if is_gpu_run(config) and collection_path.is_file() and collection_path.name != "test_gpu.py":
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)
