@@ -1,152 +1,404 @@
 """Measures what the guard adds to a healthy step: python -m benchmarks.overhead [SETUP ...]
 
-Four trainers live in each of 2 ranks and take single steps in turn, in a new order each round, so that a
-drift in the machine's speed hits them alike. The result is the ratio of the total times from step 50 on, so that
-snapshots and the checks on an interval are averaged in. The guard's own code is also timed directly, as the CPU time
-of the training thread outside the passes and the optimizer. That leaves out the wait for gloo, and is what a GPU pays.
+Each arm has a Trainer of its own. They take single steps in turn, in a new order each round, so that a drift in the
+machine's speed hits them alike. Each figure compares an arm with no guard in the same rounds, on rank 0, and has a 95%
+bootstrap interval. Snapshots and the checks that come on an interval are averaged in.
+
+    Wall time   The ratio of the steps' durations.
+    CPU time    The ratio of the process's CPU time. Other work on the machine disturbs it less.
+    Own time    The CPU time that the guard adds to the training thread, outside the model's forward pass, its loss,
+                its backward pass and the optimizer's update. It leaves out waiting, and is what a GPU would wait for.
+
+On a GPU only the wall time is given, because a thread that waits for CUDA spins, which counts as CPU time. The table
+goes to stdout, and the libraries' warnings to stderr.
 """
 
 import argparse
+import gc
+import os
 import random
-import statistics
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+# A process that has initialised CUDA cannot fork ranks. With this, importing a library that looks for a GPU does not.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import numpy as np
 import torch
-from composer import Callback, Logger, State, Trainer
+import transformers
+from composer import Callback, Event, Logger, State, Trainer
 from composer.algorithms import GradientClipping
 from composer.models import HuggingFaceModel
 from composer.utils import dist
+from torch import Tensor, nn
 
-from benchmarks.text_model import llama
 from composer_lossguard import LossGuard
 from tests.support.ranks import on_ranks
 
-WARM_UP = 50
-ARMS = ("unguarded", "unguarded again", "defaults", "preset")
+BASELINE = "no-guard"
+# The options of `loss_guard` in each arm. The control has no guard either, so it shows the noise.
+ARMS: dict[str, dict[str, str] | None] = {
+    BASELINE: None,
+    "control": None,
+    "minimal": {"preset": "minimal"},
+    "defaults": {},
+    "unattended": {"preset": "unattended"},
+}
+LAYOUTS = ("ddp", "fsdp1", "fsdp2")
+BOOTSTRAP_DRAWS = 2000
+
+MODEL_CODE_BEGINS = (Event.BEFORE_FORWARD, Event.BEFORE_LOSS, Event.BEFORE_BACKWARD)
+MODEL_CODE_ENDS = (Event.AFTER_FORWARD, Event.AFTER_LOSS, Event.AFTER_BACKWARD)
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A Llama, the batch of one rank, and how long to measure."""
+
     width: int
     layers: int
-    rows: int
-    microbatches: int
-    rounds: int
+    steps: int
+    warm_up_steps: int = 50
+    """Steps that are not timed. The guard's checks come more often early in a run."""
+    heads: int = 4
+    vocabulary: int = 4096
+    microbatches: int = 1
+    microbatch_rows: int = 1
+    length: int = 128
     small_tensors: int = 0
+    layouts: Sequence[str] = ("ddp",)
 
 
 SETUPS = {
-    "5M": Setup(256, 4, rows=4, microbatches=1, rounds=100),
-    "5M-4-microbatches": Setup(256, 4, rows=8, microbatches=4, rounds=100),
-    # Almost no arithmetic, so that the guard's fixed cost stands out from the noise.
-    "tiny": Setup(8, 4, rows=1, microbatches=1, rounds=300),
-    "5000-tensors": Setup(8, 4, rows=1, microbatches=1, rounds=100, small_tensors=5000),
+    # These two have almost no arithmetic, so that the guard's fixed cost stands out from the noise.
+    "tiny": Setup(width=8, layers=4, steps=200),
+    "32-layers": Setup(
+        width=8,
+        layers=32,
+        steps=20,
+        warm_up_steps=20,
+        vocabulary=256,
+        microbatches=8,
+        length=16,
+        layouts=("fsdp1", "fsdp2"),
+    ),
+    "5M": Setup(width=256, layers=4, steps=100, microbatch_rows=4),
+    "5M-4-microbatches": Setup(width=256, layers=4, steps=100, microbatches=4, microbatch_rows=2),
+    "5000-tensors": Setup(width=8, layers=4, steps=100, small_tensors=5000),
+    "1B": Setup(
+        width=1536,
+        layers=32,
+        steps=50,
+        warm_up_steps=20,
+        heads=12,
+        vocabulary=32000,
+        microbatches=8,
+        length=1024,
+        layouts=("fsdp1", "fsdp2"),
+    ),
 }
+DEFAULT_SETUPS = {"cpu": ["tiny", "32-layers"], "gpu": ["1B"]}
 
 
-class SmallTensors(torch.nn.Module):
-    def __init__(self, inner: torch.nn.Module, count: int) -> None:
-        super().__init__()
-        self.inner, self.extras = inner, torch.nn.ParameterList(torch.randn(8) for _ in range(count))
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds that one step took."""
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.inner(hidden) + torch.stack([*self.extras]).mean(0)
+    wall: float
+    cpu: float
+    outside_model: float
+    """The training thread's CPU time outside the model's code and the optimizer's update."""
 
 
-class Turn(Callback):
-    """Holds its trainer's thread before each step, and times the step."""
+class Stopwatch:
+    """Adds up the calling thread's CPU time while it runs."""
 
     def __init__(self) -> None:
-        self.go, self.done = threading.Semaphore(0), threading.Semaphore(0)
-        self.seconds: list[float] = []
-        self.cpu_outside_passes: list[float] = []
+        self.seconds = 0.0
+        self._started_at = 0.0
+
+    def start(self) -> None:
+        self._started_at = time.thread_time()
+
+    def stop(self) -> None:
+        self.seconds += time.thread_time() - self._started_at
+
+
+class UntimedAdamW(torch.optim.AdamW):
+    """Stops the stopwatch during the update, but not during the closure, in which the guard works."""
+
+    def __init__(self, model: nn.Module, stopwatch: Stopwatch, fused: bool) -> None:
+        super().__init__(model.parameters(), lr=1e-4, fused=fused)
+        self._stopwatch = stopwatch
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        self._stopwatch.stop()
+        super().step()
+        self._stopwatch.start()
+        return loss
+
+
+class SteppedRun(Callback):
+    """Runs a Trainer in a thread of its own, one timed step at a time."""
+
+    def __init__(self, device: str) -> None:
+        self.stopwatch = Stopwatch()
+        self.times: list[StepTime] = []
+        self._device = device
+        self._may_step = threading.Semaphore(0)
+        self._is_waiting = threading.Semaphore(0)
+
+    def start(self, trainer: Trainer) -> None:
+        """Begin the fit, and return when it is about to take its first step."""
+        trainer.engine.run_event = partial(self._run_event, trainer.engine.run_event)
+        threading.Thread(target=self._fit, args=[trainer], daemon=True).start()
+        self._is_waiting.acquire()
+
+    def take_step(self) -> None:
+        self._may_step.release()
+        self._is_waiting.acquire()
+
+    def _fit(self, trainer: Trainer) -> None:
+        try:
+            if self._device == "gpu":
+                torch.cuda.set_device(dist.get_local_rank())  # Each thread has its own current device.
+            trainer.fit()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # The main thread would wait for ever.
+
+    def _run_event(self, run_event: Callable[[Event], Any], event: Event) -> Any:
+        """Keep the stopwatch running through every event, and stop it for the model's code between them."""
+        if event in MODEL_CODE_ENDS:
+            self.stopwatch.start()
+        result = run_event(event)
+        if event in MODEL_CODE_BEGINS:
+            self.stopwatch.stop()
+        return result
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
-        self.done.release()
-        self.go.acquire()
+        """End the last step's timing, wait for this run's turn, and begin the next step's."""
+        if state.timestamp.batch > 0:
+            self._end_timing()
+        self._is_waiting.release()
+        self._may_step.acquire()
         dist.barrier()
-        self.cpu_outside_passes.append(-time.thread_time())
-        self._start = time.perf_counter()
+        self._wall_start = time.perf_counter()
+        self._cpu_start = time.process_time()
+        self.stopwatch.seconds = 0.0
+        self.stopwatch.start()
 
-    def begin_pass(self, *_: object) -> None:
-        self.cpu_outside_passes[-1] += time.thread_time()
-
-    def end_pass(self, *_: object) -> None:
-        self.cpu_outside_passes[-1] -= time.thread_time()
-
-    def fit_start(self, state: State, logger: Logger) -> None:
-        state.optimizers[0].register_step_post_hook(self.end_pass)
-
-    before_forward, after_backward, after_train_batch = begin_pass, end_pass, begin_pass
-
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        self.cpu_outside_passes[-1] += time.thread_time()
-        self.seconds.append(time.perf_counter() - self._start)
-
-    def take(self) -> None:
-        self.go.release()
-        self.done.acquire()
+    def _end_timing(self) -> None:
+        self.stopwatch.stop()
+        if self._device == "gpu":
+            torch.cuda.synchronize()
+        wall = time.perf_counter() - self._wall_start
+        cpu = time.process_time() - self._cpu_start
+        self.times.append(StepTime(wall, cpu, self.stopwatch.seconds))
 
 
-def time_steps(setup: Setup, folder: str) -> tuple[list[list[float]], list[float]]:
-    steps = WARM_UP + setup.rounds
-    ids = torch.randint(
-        4096, (steps + 1, setup.rows, 128), generator=torch.Generator().manual_seed(dist.get_global_rank())
+class WithSmallTensors(nn.Module):
+    """Adds many tiny parameters to a layer."""
+
+    def __init__(self, layer: nn.Module, count: int, width: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.extras = nn.ParameterList(torch.randn(width) for _ in range(count))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.layer(hidden) + torch.stack(list(self.extras)).mean(0)
+
+
+def build_model(setup: Setup, device: str) -> HuggingFaceModel:
+    """Build the same Llama each time, with each layer marked as a unit for FSDP."""
+    config = transformers.LlamaConfig(
+        vocab_size=setup.vocabulary,
+        hidden_size=setup.width,
+        intermediate_size=setup.width * 11 // 4,
+        num_hidden_layers=setup.layers,
+        num_attention_heads=setup.heads,
+        use_cache=False,
     )
-    turns = []
-    for callbacks in ([], [], [LossGuard(folder=folder)], [LossGuard(preset="unattended", folder=folder + "/preset")]):
-        torch.manual_seed(0)
-        model, turn = HuggingFaceModel(llama(4096, setup.width, setup.layers).model), Turn()
+    torch.manual_seed(0)
+    with torch.device("cuda" if device == "gpu" else "cpu"):
+        llama = transformers.LlamaForCausalLM(config)
         if setup.small_tensors:
-            model.model.model.norm = SmallTensors(model.model.model.norm, setup.small_tensors)
-        trainer = Trainer(
-            model=model,
-            train_dataloader=[{"input_ids": rows, "labels": rows} for rows in ids],
-            max_duration=f"{steps + 1}ba",
-            device_train_microbatch_size=setup.rows // setup.microbatches,
-            optimizers=torch.optim.AdamW(model.parameters(), lr=1e-4),
-            # So low that every step is clipped. A step below the threshold is cheaper with the guard than without.
-            algorithms=[GradientClipping("norm", 0.01)],
-            callbacks=[turn, *callbacks],
-            device="cpu",
-            progress_bar=False,
-        )
-        threading.Thread(target=trainer.fit, daemon=True).start()
-        turn.done.acquire()
-        turns.append(turn)
-    order = random.Random(0)
-    for _ in range(steps):
-        for turn in order.sample(turns, len(turns)):
-            turn.take()
-    outside = [statistics.fmean(x.cpu_outside_passes[WARM_UP:steps]) for x in turns]
-    return [x.seconds[WARM_UP:] for x in turns], outside
+            llama.model.norm = WithSmallTensors(llama.model.norm, setup.small_tensors, setup.width)
+    model = HuggingFaceModel(llama)
+    for module in (llama, *llama.model.layers):
+        module._fsdp_wrap = True
+    return model
 
 
-def ratio_with_interval(arm: list[float], base: list[float]) -> str:
-    chance, pairs = random.Random(0), [*zip(arm, base, strict=True)]
-    drawn = (chance.choices(pairs, k=len(pairs)) for _ in range(1000))
-    ratios = sorted(sum(a for a, _ in sample) / sum(b for _, b in sample) for sample in drawn)
-    return f"{sum(arm) / sum(base):.3f} ({ratios[25]:.3f} to {ratios[974]:.3f})"
+def build_batches(setup: Setup) -> list[dict[str, Tensor]]:
+    """Return this rank's batches. To save time, all but the last two of the warm-up have a single microbatch."""
+    generator = torch.Generator().manual_seed(dist.get_global_rank())
+    batches = []
+    # The last batch is never trained on. It keeps the fit from ending.
+    for step in range(setup.warm_up_steps + setup.steps + 1):
+        microbatches = 1 if step < setup.warm_up_steps - 2 else setup.microbatches
+        shape = (microbatches * setup.microbatch_rows, setup.length)
+        ids = torch.randint(setup.vocabulary, shape, generator=generator)
+        batches.append({"input_ids": ids, "labels": ids})
+    return batches
+
+
+def parallelism_config(layout: str, device: str) -> dict[str, Any] | None:
+    """Prepare this process for the layout, and return the Trainer's setting for it."""
+    if layout == "ddp":
+        return None
+    os.environ["FSDP_VERSION"] = layout.removeprefix("fsdp")
+    if device == "gpu":
+        return {"fsdp": {"mixed_precision": "PURE"}}
+    if layout == "fsdp1":
+        torch.cuda.current_device = lambda: torch.device("cpu")  # FSDP1 asks for it even on a CPU.
+    return {"fsdp": {"mixed_precision": "FULL"}}
+
+
+def start_run(arm: str, setup: Setup, layout: str, device: str, folder: str) -> SteppedRun:
+    """Build one arm's Trainer, and leave it waiting before its first step."""
+    run = SteppedRun(device)
+    callbacks: list[Callback] = [run]
+    guard_options = ARMS[arm]
+    if guard_options is not None:
+        callbacks.append(LossGuard(folder=f"{folder}/{arm}", **guard_options))
+
+    model = build_model(setup, device)
+    batches = build_batches(setup)
+    trainer = Trainer(
+        model=model,
+        train_dataloader=batches,
+        max_duration=f"{len(batches)}ba",
+        device_train_microbatch_size=setup.microbatch_rows,
+        optimizers=UntimedAdamW(model, run.stopwatch, fused=device == "gpu"),
+        # So low that every step is clipped. A step below the threshold is cheaper with the guard than without.
+        algorithms=[GradientClipping("norm", 0.01)],
+        parallelism_config=parallelism_config(layout, device),
+        callbacks=callbacks,
+        device=device,
+        precision="amp_bf16" if device == "gpu" else "fp32",
+        progress_bar=False,
+    )
+    run.start(trainer)
+    return run
+
+
+def time_arms(arms: Sequence[str], setup: Setup, layout: str, device: str, folder: str) -> dict[str, list[StepTime]]:
+    """Step the arms in turn on this rank, and return the times of each one's steps after the warm-up."""
+    runs = {arm: start_run(arm, setup, layout, device, folder) for arm in arms}
+    shuffler = random.Random(0)  # Every rank draws the same order.
+    for step in range(setup.warm_up_steps + setup.steps):
+        if step == setup.warm_up_steps:
+            # A full collection would walk every arm's objects, and be charged to whichever was running.
+            gc.collect()
+            gc.freeze()
+        for arm in shuffler.sample(arms, len(arms)):
+            runs[arm].take_step()
+    return {arm: run.times[setup.warm_up_steps :] for arm, run in runs.items()}
+
+
+def resampled_means(arm: Sequence[float], baseline: Sequence[float]) -> np.ndarray:
+    """Return the means of both for each bootstrap draw of the rounds. The two steps of a round stay together."""
+    rounds = np.random.default_rng(0).integers(len(arm), size=(BOOTSTRAP_DRAWS, len(arm)))
+    return np.array([arm, baseline])[:, rounds].mean(-1)
+
+
+def format_ratio(arm: Sequence[float], baseline: Sequence[float]) -> str:
+    arm_means, baseline_means = resampled_means(arm, baseline)
+    low, high = np.percentile(arm_means / baseline_means, [2.5, 97.5])
+    return f"{sum(arm) / sum(baseline):.3f} ({low:.3f} to {high:.3f})"
+
+
+def format_difference(arm: Sequence[float], baseline: Sequence[float]) -> str:
+    arm_means, baseline_means = resampled_means(arm, baseline)
+    low, high = 1000 * np.percentile(arm_means - baseline_means, [2.5, 97.5])
+    milliseconds = 1000 * (np.mean(arm) - np.mean(baseline))
+    return f"{milliseconds:.2f} ms ({low:.2f} to {high:.2f})"
+
+
+def compare(arm: list[StepTime], baseline: list[StepTime], device: str) -> list[str]:
+    """Return the table's cells for one arm: the unguarded step's duration, the two ratios and the own time."""
+    baseline_wall = [step.wall for step in baseline]
+    cells = [f"{1000 * np.mean(baseline_wall):.0f} ms", format_ratio([step.wall for step in arm], baseline_wall)]
+    if device == "gpu":
+        return [*cells, "", ""]
+    cpu = format_ratio([step.cpu for step in arm], [step.cpu for step in baseline])
+    own = format_difference([step.outside_model for step in arm], [step.outside_model for step in baseline])
+    return [*cells, cpu, own]
+
+
+def print_row(cells: Sequence[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def measure(name: str, setup: Setup, layout: str, arms: list[str], device: str) -> None:
+    """Time the arms against no guard, and print a row for each."""
+    if device == "gpu":
+        ranks = torch.cuda.device_count()
+        backend = "nccl"
+        groups = [[arm] for arm in arms]  # A GPU has room for only two copies of a large model's training state.
+    else:
+        ranks = 2
+        backend = "gloo"
+        groups = [arms]
+
+    for group in groups:
+        with tempfile.TemporaryDirectory() as folder:
+            work = partial(time_arms, [BASELINE, *group], setup, layout, device, folder)
+            times = on_ranks(ranks, work, backend=backend)[0]
+        for arm in group:
+            print_row([name, layout, arm, *compare(times[arm], times[BASELINE], device)])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("setups", nargs="*", help=f"any of {', '.join(SETUPS)}. By default: {DEFAULT_SETUPS}")
+    parser.add_argument("--device", choices=list(DEFAULT_SETUPS), default="cpu", help="2 CPU ranks, or every GPU")
+    parser.add_argument("--layout", choices=LAYOUTS, help="measure only this layout, in place of each setup's own")
+    parser.add_argument("--steps", type=int, help="how many steps of each arm to time")
+    parser.add_argument("--warm-up-steps", type=int, help="how many steps to take before that")
+    parser.add_argument(
+        "--arms",
+        nargs="+",
+        choices=[arm for arm in ARMS if arm != BASELINE],
+        default=["minimal", "defaults", "unattended"],
+        help="what to compare with no guard. `control` is a second run with no guard",
+    )
+    arguments = parser.parse_args()
+    for name in arguments.setups:
+        if name not in SETUPS:
+            parser.error(f"there is no setup called {name}. Choose from {', '.join(SETUPS)}")
+    if arguments.steps is not None and arguments.steps < 2:
+        parser.error("--steps must be at least 2")
+    if arguments.warm_up_steps is not None and arguments.warm_up_steps < 0:
+        parser.error("--warm-up-steps cannot be negative")
+    if arguments.device == "gpu" and torch.cuda.device_count() == 0:
+        parser.error("--device gpu needs a GPU, and torch finds none")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("setups", nargs="*", default=list(SETUPS), help=", ".join(SETUPS))
-    print(
-        "| Setup | Step | " + " | ".join(ARMS[1:]) + " | Own code: defaults | Own code: preset |\n" + "| --- " * 7 + "|"
-    )
-    for name in parser.parse_args().setups:
-        with tempfile.TemporaryDirectory() as folder:
-            (base, *others), outside = on_ranks(2, partial(time_steps, SETUPS[name], folder))[0]
-        step = statistics.fmean(base)
-        cells = [name, f"{step * 1000:.0f} ms", *(ratio_with_interval(arm, base) for arm in others)]
-        own = [seconds - statistics.fmean(outside[:2]) for seconds in outside[2:]]
-        cells += [f"{seconds * 1000:.1f} ms ({seconds / step:.1%})" for seconds in own]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    arguments = parse_arguments()
+    header = ["Setup", "Layout", "Arm", "Unguarded step", "Wall time", "CPU time", "Own time"]
+    print_row(header)
+    print_row(["---"] * len(header))
+    for name in arguments.setups or DEFAULT_SETUPS[arguments.device]:
+        setup = SETUPS[name]
+        if arguments.steps is not None:
+            setup = replace(setup, steps=arguments.steps)
+        if arguments.warm_up_steps is not None:
+            setup = replace(setup, warm_up_steps=arguments.warm_up_steps)
+        if arguments.layout is not None:
+            setup = replace(setup, layouts=[arguments.layout])
+        for layout in setup.layouts:
+            measure(name, setup, layout, arguments.arms, arguments.device)
 
 
 if __name__ == "__main__":
