@@ -35,10 +35,11 @@ def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 def local_part(tensor: Tensor) -> Tensor:
     """Return this rank's part of a tensor, detached and in the tensor's own layout."""
-    tensor = tensor.detach()
     if isinstance(tensor, DTensor):
-        return tensor.to_local()
-    return tensor
+        # Detaching the DTensor itself would go through its dispatch in Python, which is many times slower.
+        with torch.no_grad():
+            tensor = tensor.to_local()
+    return tensor.detach()
 
 
 def local_values(tensor: Tensor) -> Tensor:
