@@ -1,107 +1,287 @@
-"""What `loss_guard` holds for the life of one Trainer, across calls of `fit()` and `eval()`."""
+"""The `loss_guard` callback. It holds the stored state and the log, and passes Composer's events to the core.
+
+llm-foundry imports every registered callback, also on a torch that is too old for this one. So the modules that
+need a recent torch are imported only after the versions have been checked.
+"""
 
 import json
-import math
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from composer import Callback, Event, Logger, State
+from composer import Event, Logger, State
 
-from composer_lossguard.core.guarded_step import report_or_halt
+from composer_lossguard.core.budgets import Budgets
+from composer_lossguard.core.eval_feature import EvalFeature, EvalRun
 from composer_lossguard.core.policy import StepPolicy
 from composer_lossguard.core.restore_points import RestorePoints
-from composer_lossguard.core.setup import require_guardable, require_routing_counts
-from composer_lossguard.core.state_check import bad_unsaved_buffers
-from composer_lossguard.data.samples import Samples
-from composer_lossguard.errors import SetupError
-from composer_lossguard.evaluation.feature import GuardedEvaluation
-from composer_lossguard.fit import Fit, GuardState
-from composer_lossguard.health.runner import new_memories
-from composer_lossguard.learning_rate.backoff import LRBackoff
-from composer_lossguard.libraries import composer as composer_library
+from composer_lossguard.core.setup import base_rates, require_guardable, require_routing_counts
+from composer_lossguard.errors import OptionError, SetupError
 from composer_lossguard.libraries import megablocks
-from composer_lossguard.libraries.algorithms import LossGuardAlgorithm, has_balancer
+from composer_lossguard.libraries.algorithms import LossGuardAlgorithm, run_last
+from composer_lossguard.libraries.composer import BatchFeed, on_failure, running_trainer
 from composer_lossguard.libraries.ranks import ranks_of
-from composer_lossguard.libraries.savers import loaded_path
-from composer_lossguard.libraries.stores import open_reporter
-from composer_lossguard.libraries.train_state import clock
-from composer_lossguard.moe.legacy_bias import LegacyBiasUse
+from composer_lossguard.libraries.versions import require_guard_versions
 from composer_lossguard.options.sections import GuardOptions
-from composer_lossguard.recovery.memory import RecoveryMemory
-from composer_lossguard.recovery.rollback import RecoveryState
-from composer_lossguard.reporting import alerts
+from composer_lossguard.options.values import parse_options
+from composer_lossguard.plugin_callback import PluginCallback
 from composer_lossguard.reporting.console import Notices, describe_options
 from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
-from composer_lossguard.reporting.stored_state import Stateful, StoredState
-from composer_lossguard.stability.metrics import StabilityMetrics
+from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.utils.patching import Patches
+from composer_lossguard.utils.tensors import tensors_in
+
+if TYPE_CHECKING:
+    from composer_lossguard.core.feature import Run
+    from composer_lossguard.core.guarded_step import GuardedStep
 
 
-def _rates(state: State) -> list[float]:
-    groups = (group for optimizer in state.optimizers for group in optimizer.param_groups)
-    return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+class LossGuard(PluginCallback):
+    """Repairs the loss, judges each step, and acts on every rank alike. `loss_guard` in YAML.
 
+    A bad option raises OptionError here, a setup that cannot be guarded raises SetupError before the first step,
+    and a halt raises TrainingHalted on every rank. docs/reference.md lists the keys of each section.
 
-class Guard(Callback):
-    """It holds the stored state and the log, and builds a `Fit` for each call of `fit()`."""
+    Args:
+        preset (str): `minimal` runs the core alone. `unattended` adds replay, row drops, clipping and rollbacks.
+        action (str): What a non-finite step gets: `skip` or `raise`. `warn` makes the whole guard a dry run.
+        max_consecutive_skips (int): One more skip in a row than this, and the run rolls back or halts.
+        max_skip_fraction (float), skip_window (int): The same limit, as a share of so many batches.
+        min_loss_scale (float): Under fp16, the run halts when the loss scale would fall below this.
+        skip_backward (bool): Leave out the backward passes of a lost step, at one all-reduce per microbatch.
+        replay (str): Whether a bad step is run again, to `diagnose` it or to `retry` it.
+        lr_scale (float): Multiplies the learning rate, in a resumed run too.
+        loss, tokens, rows, spikes, divergence, stability, health, eval (dict): One section for each check.
+        rollback, saved_batches, alerts (dict): Sections for recovery and for what is kept and sent.
+        folder (str): Where incidents and the history are written.
+        on_incident (callable): Is called on rank 0 with each record.
+    """
 
-    fit: Fit
-    evaluation: GuardedEvaluation
+    yaml_name = "loss_guard"
 
-    def __init__(
-        self,
-        options: GuardOptions,
-        on_incident: Callable[[dict[str, Any]], object] | None,
-        state: State,
-        logger: Logger,
-    ) -> None:
-        require_guardable(state, options)
-        self._options, self._on_incident, self._state, self._logger = options, on_incident, state, logger
+    def __init__(self, *, on_incident: Callable[[dict[str, Any]], object] | None = None, **options: Any) -> None:
+        self.options = parse_options(GuardOptions, "loss_guard", options)
+        if on_incident is not None and not callable(on_incident):
+            raise OptionError("loss_guard: 'on_incident' accepts a Python function. In YAML, use alerts.url_env")
+        self._on_incident = on_incident
+
+    def _set_up(self, state: State, logger: Logger) -> None:
+        require_guard_versions("loss_guard")
+        require_guardable(state, self.options)
+        self._state = state
+        self._logger = logger
         self._ranks = ranks_of(state)
-        self._policy, self._counts, signs = StepPolicy(options), IncidentCounts(), StabilityMetrics()
-        self._recovery = recovery = RecoveryState(RecoveryMemory(), RestorePoints(), LRBackoff(), signs, LostWork())
-        self._guard_state = GuardState(self._policy, signs, recovery, new_memories(), recovery.work)
         self._notices = Notices(self._ranks.rank)
-        self._patches, self._until_next_event = Patches(), Patches()
-        self._asked_rates: list[float] = []
-        self._facts = Facts(options=json.loads(json.dumps(options.model_dump(warnings=False)), parse_constant=str))
-        self._samples: Samples | None = None
-        self._is_first_fit = True
-        handlers = {
-            Event.AFTER_LOSS: lambda: self.fit.repair.after_loss(),
-            Event.AFTER_BACKWARD: lambda: self.fit.passes.after_backward(),
-            Event.EVAL_BEFORE_FORWARD: self._until_next_event.close,
-            Event.EVAL_AFTER_FORWARD: self._until_next_event.close,
-            Event.EVAL_BATCH_END: self._until_next_event.close,
-        }
-        self._bias_use = LegacyBiasUse()
-        sections: dict[str, Stateful] = {
-            "budgets": self._policy.budgets,
-            "curves": self._policy.curves,
-            "signs": signs,
-            "recovery": recovery.memory,
-            "lr": recovery.lr,
-            "restore_points": recovery.points,
-            "records": self._counts,
-            "work": self._guard_state.work,
-            "moe": self._bias_use,
-            **self._guard_state.monitors,
-        }
-        self._stored = StoredState("loss_guard", sections)
-        self._algorithm = LossGuardAlgorithm(handlers, self._stored)
-        self._algorithm.inject(state)
-        composer_library.on_failure(state, self._fit_failed)
+        self._reporter: IncidentReporter | None = None
+        self._summary = RunSummary(Facts(options=_as_json(self.options)))
 
-    @cached_property
+        self._stored = StoredState("loss_guard")
+        self._budgets = self._stored.section("budgets", Budgets)
+        self._points = self._stored.section("restore_points", RestorePoints)
+        self._counts = self._stored.section("records", IncidentCounts)
+        self._work = self._stored.section("work", LostWork)
+        self._policy = StepPolicy(self.options, self._budgets)
+
+        self._configured_rates: list[float] = []
+        self._is_first_fit = True
+        self._across_fits: dict[str, Any] = {}
+        self._fit_patches = Patches()
+        self._step: GuardedStep | None = None
+        self._eval_patches = Patches()
+        self._eval_features: list[EvalFeature] = []
+
+        # An algorithm gets these events before any other algorithm or callback does.
+        early_handlers = {
+            Event.AFTER_LOSS: lambda: self._running_step.passes.after_loss(),
+            Event.AFTER_BACKWARD: lambda: self._running_step.passes.after_backward(),
+            Event.EVAL_BEFORE_FORWARD: self._eval_patches.close,
+            Event.EVAL_AFTER_FORWARD: self._eval_patches.close,
+            Event.EVAL_BATCH_END: self._eval_patches.close,
+        }
+        self._algorithm = LossGuardAlgorithm(early_handlers, self._stored)
+        self._algorithm.inject(state)
+        on_failure(state, self._fit_failed)
+
+    def _handle(self, event: Event, state: State, logger: Logger) -> None:
+        match event:
+            case Event.BEFORE_FORWARD:
+                self._running_step.passes.before_forward()
+            case Event.BEFORE_LOSS:
+                self._running_step.passes.before_loss()
+            case Event.BEFORE_BACKWARD:
+                self._running_step.passes.before_backward()
+            case Event.AFTER_DATALOADER:
+                self._running_step.check_batch()
+            case Event.BATCH_END:
+                self._running_step.end_batch()
+            case Event.BEFORE_LOAD:
+                self._configured_rates = base_rates(state)
+            case Event.AFTER_LOAD:
+                self._after_load()
+            case Event.FIT_START:
+                self._begin_fit()
+            case Event.FIT_END:
+                self._end_fit()
+            case Event.EVAL_START:
+                self._begin_evaluation()
+            case Event.EVAL_BATCH_START:
+                for feature in self._eval_features:
+                    feature.check_batch()
+            case Event.EVAL_BEFORE_FORWARD:
+                for feature in self._eval_features:
+                    feature.before_forward()
+            case Event.EVAL_AFTER_FORWARD:
+                megablocks.clear_router_logits()
+                for feature in self._eval_features:
+                    feature.after_forward()
+            case Event.EVAL_END:
+                self._end_evaluation()
+
+    def close(self, state: State, logger: Logger) -> None:
+        if not self._is_set_up:
+            return
+        self._release()
+        if self._reporter is not None:
+            self._reporter.close()
+
+    # Loading and fitting
+
+    def _after_load(self) -> None:
+        """Look at what a checkpoint has brought, if one was loaded."""
+        state = self._state
+        run_last(self, state)
+        is_new_run = int(state.timestamp.batch) == 0
+        if is_new_run and self._budgets.steps > 0:
+            self._stored.forget()  # The user has loaded a checkpoint without its clock.
+
+        for configured, loaded in zip(self._configured_rates, base_rates(state), strict=False):
+            if loaded and loaded != configured:
+                self._notices.add(
+                    "rate_overridden",
+                    f"the checkpoint's learning rate, {loaded:g}, has overridden the configured {configured:g}. To "
+                    f"train at {configured:g}, put lr back and set loss_guard.lr_scale: {configured / loaded:.4g}",
+                )
+
+    def _begin_fit(self) -> None:
+        """Build the core and the features for one call of `fit()`."""
+        from composer_lossguard.core.guarded_step import GuardedStep
+        from composer_lossguard.features import build_features
+        from composer_lossguard.libraries.savers import loaded_path
+
+        state = self._state
+        self._release()
+        require_routing_counts(state)
+        self._algorithm.inject(state)
+        run_last(self, state)
+
+        loaded = loaded_path(state)
+        run = self._describe_run(loaded)
+        self._step = GuardedStep(run)
+        build_features(run)
+        self._stored.drop_unclaimed()
+        self._is_first_fit = False
+
+        run.reporter.note(describe_options(self.options, run.summary.facts.rolls_back_from, run.reporter.places))
+        run.reporter.begin_fit()
+        self._step.begin_fit(loaded)
+
+    def _describe_run(self, loaded: str | None) -> "Run":
+        """Collect what the core and the features build themselves from."""
+        from composer_lossguard.core.feature import Run
+        from composer_lossguard.libraries.train_state import TrainState
+
+        state = self._state
+        trainer = running_trainer(state)
+        train_state = TrainState(state)
+
+        facts = self._summary.facts
+        facts.loaded = loaded
+        facts.precision = state.precision.value
+        trained_weights = [weight for weight in train_state.parameters() if weight.requires_grad]
+        facts.has_float16_weights = any(weight.dtype is torch.float16 for weight in trained_weights)
+        facts.eps = min(train_state.eps_values, default=None)
+
+        return Run(
+            trainer=trainer,
+            train_state=train_state,
+            feed=BatchFeed(trainer),
+            ranks=self._ranks,
+            options=self.options,
+            policy=self._policy,
+            stored=self._stored,
+            across_fits=self._across_fits,
+            is_first_fit=self._is_first_fit,
+            is_resumed=self._is_first_fit and loaded is not None and train_state.batch > 0,
+            reporter=self.reporter,
+            summary=self._summary,
+            notices=self._notices,
+            patches=self._fit_patches,
+        )
+
+    @property
+    def _running_step(self) -> "GuardedStep":
+        assert self._step is not None, "Composer fires this event only within a fit"
+        return self._step
+
+    def _end_fit(self) -> None:
+        self._running_step.end_fit()
+        self._release()
+        self.reporter.end("finished")
+        summary = self._summarize()
+        if summary.is_diverged:
+            checkpoint = summary.last_good_checkpoint or "none"
+            self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint}")
+
+    def _fit_failed(self, error: BaseException) -> None:
+        self._release()
+        # Opening a reporter takes a collective, and the error may be this rank's alone.
+        if self._reporter is not None:
+            self._reporter.fail(error)
+
+    def _release(self) -> None:
+        """Take back every change to the Trainer and the model."""
+        self._fit_patches.close()
+        self._eval_patches.close()
+        self._step = None
+
+    # Evaluating
+
+    def _begin_evaluation(self) -> None:
+        from composer_lossguard.features import build_eval_features
+
+        self._eval_patches.close()
+        label = str(self._state.dataloader_label)
+        run = EvalRun(self._state, self._ranks, self.options, self.reporter, label, self._eval_patches)
+        self._eval_features = build_eval_features(run)
+
+    def _end_evaluation(self) -> None:
+        """Write the evaluator's metrics to measurements.csv, and report what the features have found."""
+        from composer_lossguard.core.step_log import report_or_halt
+
+        state = self._state
+        values = {}
+        for name, value in tensors_in(state.eval_metric_values):
+            if value.numel() == 1:
+                values[f"{state.dataloader_label}/{name}"] = float(value)
+        self.reporter.measure(int(state.timestamp.batch), "eval", values)
+        for feature in self._eval_features:
+            report_or_halt(self.reporter, feature.end())
+
+    # The log
+
+    @property
     def reporter(self) -> IncidentReporter:
-        """Made on first use, which is after any checkpoint has been loaded."""
-        options, url_env = self._options, self._options.alerts.url_env
-        if url_env and (problem := self._ranks.broadcast(alerts.problem_with(url_env))):
-            raise SetupError(problem)
+        """The run's log. It is opened on first use, on all ranks, which is after any checkpoint has been loaded."""
+        if self._reporter is None:
+            self._reporter = self._open_reporter()
+        return self._reporter
+
+    def _open_reporter(self) -> IncidentReporter:
+        from composer_lossguard.libraries.stores import open_reporter
+
+        options = self.options
         reporter = open_reporter(
             self._state,
             self._logger,
@@ -109,150 +289,58 @@ class Guard(Callback):
             options.folder,
             self._counts,
             sends_batches=options.saved_batches.upload,
-            alerts=alerts.Alerts(url_env, str(self._state.run_name)) if url_env else None,
+            alerts=self._open_alerts(),
             on_incident=self._on_incident,
         )
-        reporter.summarize = self._summary
-        reporter.before_halt, reporter.after_halt = self._before_halt, self._after_halt
+        reporter.summarize = self._summarize
+        reporter.before_halt = self._note_bad_buffers
+        reporter.after_halt = self._finish_uploads
         return reporter
 
-    def _summary(self) -> RunSummary:
-        budgets, memory, lr = self._policy.budgets, self._recovery.memory, self._recovery.lr
-        self._facts.good_steps, self._facts.tried = budgets.steps_taken, self._counts.recent_rollbacks
-        self._facts.lowered_rate = lr.cap if lr.cap < math.inf else None
-        self._facts.is_lr_cleared = memory.is_lr_cleared
-        checkpoint = self._recovery.points.last_good_checkpoint(settled=memory.is_diverged)
-        lost = budgets.skipped_total, budgets.dropped_rows_total, memory.undone_steps
-        dataset = self._samples.description if self._samples else None
-        path, now = checkpoint.path if checkpoint else None, clock(self._state)
-        return RunSummary(self._facts, path, *lost, memory.is_diverged, dataset, self._guard_state.work.lost, now)
+    def _open_alerts(self) -> Any:
+        """Return the sender of alerts, or None if they are off. Refuse a URL that rank 0 cannot use."""
+        url_env = self.options.alerts.url_env
+        if not url_env:
+            return None
+        from composer_lossguard.reporting import alerts
 
-    def _before_halt(self) -> None:
-        self._facts.bad_buffers = next(filter(None, self._ranks.gather(bad_unsaved_buffers(self._state.model))), [])
+        problem = self._ranks.broadcast(alerts.problem_with(url_env))
+        if problem:
+            raise SetupError(problem)
+        return alerts.Alerts(url_env, str(self._state.run_name))
 
-    def _after_halt(self) -> None:
-        if hasattr(self, "fit"):
-            self.fit.checkpoints.finish_uploads(self._ranks, self.reporter)
+    def _summarize(self) -> RunSummary:
+        """Bring the core's part of the summary up to date, and return it. The features keep theirs so."""
+        from composer_lossguard.libraries.train_state import clock
 
-    def before_load(self, state: State, logger: Logger) -> None:
-        self._asked_rates = _rates(state)
+        summary = self._summary
+        summary.skipped_steps = self._budgets.skipped_total
+        summary.dropped_rows = self._budgets.dropped_rows_total
+        summary.undone_steps = self._budgets.undone_steps
+        summary.lost = self._work.lost
+        summary.clock = clock(self._state)
+        summary.facts.good_steps = self._budgets.steps_taken
+        summary.facts.tried = self._counts.recent_rollbacks
+        checkpoint = self._points.last_good_checkpoint(must_be_settled=summary.is_diverged)
+        summary.last_good_checkpoint = None if checkpoint is None else checkpoint.path
+        return summary
 
-    def after_load(self, state: State, logger: Logger) -> None:
-        if self._policy.budgets.steps and not int(state.timestamp.batch):
-            self._stored.forget()  # a run that does not load the clock is a new one
-        if self._bias_use.is_in_use and not has_balancer(state):
-            self._notices.add(
-                "bias_lost",
-                "the checkpoint was trained with an expert bias, and this run has none, so its routers now choose "
-                "other experts. Add moe_balancer: {} to the callbacks, which moves the bias into the weights",
-            )
-        self._bias_use.is_in_use = False
-        if not self._options.rollback.keep_cut:
-            self._recovery.lr.set_cut()
-            self._recovery.memory.cut_before = [1.0, math.inf]
-        for asked, loaded in zip(self._asked_rates, _rates(state), strict=False):
-            if not loaded or asked == loaded:
-                continue
-            self._notices.add(
-                "rate_overridden",
-                f"the checkpoint's learning rate, {loaded:g}, has overridden the configured {asked:g}. To train at "
-                f"{asked:g}, put lr back and set loss_guard.lr_scale: {asked / loaded:.4g}",
-            )
+    def _note_bad_buffers(self) -> None:
+        """Before a halt, look for bad buffers that no checkpoint holds. They change the advice."""
+        from composer_lossguard.core.state_check import bad_unsaved_buffers
 
-    def fit_start(self, state: State, logger: Logger) -> None:
-        self._release()
-        trainer = composer_library.running_trainer(state)
-        require_routing_counts(state)
-        self._algorithm.inject(state)
-        reporter = self.reporter
-        loaded = loaded_path(state)
-        loader = composer_library.BatchFeed(trainer).loader
-        if self._samples is None or self._samples.loader is not loader:
-            self._samples = Samples(loader)
-        is_resumed = self._is_first_fit and loaded is not None and int(state.timestamp.batch) > 0
-        self._is_first_fit = False
-        self.fit = Fit(
-            trainer, self._ranks, self._guard_state, self._samples, reporter, self._notices, self._patches, is_resumed
-        )
-        self._note_facts(loaded)
-        rolls_back_from = None
-        if self._options.rollback.max_rollbacks:
-            rolls_back_from = self.fit.snapshots.allocate(self._options.rollback.snapshots)
-        reporter.note(describe_options(self._options, rolls_back_from, reporter.places))
-        self._mention_tokens()
-        reporter.begin_fit()
-        self.fit.begin(loaded)
+        self._summary.facts.bad_buffers = []
+        for names in self._ranks.gather(bad_unsaved_buffers(self._state.model)):
+            if names:
+                self._summary.facts.bad_buffers = names
+                break
 
-    def _note_facts(self, loaded: str | None) -> None:
-        facts, train_state = self._facts, self.fit.train_state
-        facts.loaded, facts.precision = loaded, self._state.precision.value
-        facts.has_float16_weights = any(x.dtype is torch.float16 and x.requires_grad for x in train_state.parameters())
-        facts.eps = min((x["eps"] for x in train_state.groups if isinstance(x.get("eps"), float)), default=None)
+    def _finish_uploads(self) -> None:
+        if self._step is not None:
+            self._step.finish_uploads()
 
-    def _mention_tokens(self) -> None:
-        tokens = self.fit.tokens
-        size, rows = tokens.vocabulary.tokenizer_size or 0, tokens.vocabulary.inputs
-        if size > rows > 0 and self._options.tokens.action != "ignore":
-            self.reporter.note(
-                f"the tokenizer has {size} tokens and the embedding only {rows} rows, so some text will give ids "
-                "that the model cannot index"
-            )
-        if tokens.is_blind:
-            self.reporter.note(
-                "token ids are not checked inside a compiled custom model. Set tokens.vocab_size to check them"
-            )
 
-    def fit_end(self, state: State, logger: Logger) -> None:
-        self.fit.verifier.end_fit()
-        self._release()
-        self.reporter.end("finished")
-        if self._recovery.memory.is_diverged:
-            checkpoint = self._summary().last_good_checkpoint
-            self.reporter.note(f"the run has ended diverged. Last good checkpoint: {checkpoint or 'none'}")
-
-    def _fit_failed(self, error: BaseException) -> None:
-        self._release()
-        if "reporter" in vars(self):  # making one takes a collective, and the error may be this rank's alone
-            self.reporter.fail(error)
-
-    def _release(self) -> None:
-        self._patches.close()
-        self._until_next_event.close()
-        vars(self).pop("fit", None)
-
-    def close(self, state: State, logger: Logger) -> None:
-        self._release()
-        if "reporter" in vars(self):
-            self.reporter.close()
-
-    def after_dataloader(self, state: State, logger: Logger) -> None:
-        self.fit.after_dataloader()
-
-    def before_forward(self, state: State, logger: Logger) -> None:
-        self.fit.passes.before_forward()
-
-    def before_loss(self, state: State, logger: Logger) -> None:
-        self.fit.before_loss()
-
-    def before_backward(self, state: State, logger: Logger) -> None:
-        self.fit.before_backward()
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        self.fit.end_batch()
-
-    def eval_start(self, state: State, logger: Logger) -> None:
-        self._until_next_event.close()
-        self.evaluation = GuardedEvaluation(state, self._ranks, self._options, self.reporter)
-
-    def eval_batch_start(self, state: State, logger: Logger) -> None:
-        self.evaluation.begin_batch()
-
-    def eval_before_forward(self, state: State, logger: Logger) -> None:
-        self.evaluation.before_forward(self._until_next_event)
-
-    def eval_after_forward(self, state: State, logger: Logger) -> None:
-        megablocks.clear_router_logits()
-        self.evaluation.after_forward(self._until_next_event)
-
-    def eval_end(self, state: State, logger: Logger) -> None:
-        report_or_halt(self.reporter, self.evaluation.end())
+def _as_json(options: GuardOptions) -> dict[str, Any]:
+    """Return the options as nested dicts that strict JSON can hold, so with inf as a string."""
+    text = json.dumps(options.model_dump(warnings=False))
+    return json.loads(text, parse_constant=str)

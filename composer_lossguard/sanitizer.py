@@ -1,9 +1,9 @@
-"""The loss repair on its own, with no verdict: what it cannot repair is raised on the rank that saw it."""
+"""The `loss_sanitizer` callback: the loss repair alone. It runs on every torch that Composer does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from composer import Callback, Event, Logger, State
+from composer import Event, Logger, State
 from composer.utils import dist
 from torch import Tensor
 
@@ -11,73 +11,97 @@ from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.core.setup import adapt_kill_loss_spike, require_routing_counts
 from composer_lossguard.errors import LossError
 from composer_lossguard.libraries import megablocks
-from composer_lossguard.libraries.algorithms import LossSanitizerAlgorithm
+from composer_lossguard.libraries.algorithms import LossSanitizerAlgorithm, run_last
 from composer_lossguard.libraries.composer import on_failure, running_trainer, wrap_attempt
 from composer_lossguard.libraries.versions import require_sanitizer_versions
-from composer_lossguard.moe.losses import MoETerms
 from composer_lossguard.options.sections import LossOptions
+from composer_lossguard.options.values import parse_options
+from composer_lossguard.plugin_callback import PluginCallback
 from composer_lossguard.reporting.console import Notices
 from composer_lossguard.utils.patching import Patches
 
 
-def _raise(error: LossError) -> NoReturn:
-    raise error
+class LossSanitizer(PluginCallback):
+    """The loss repair alone, with no collective. `loss_sanitizer` in YAML.
 
+    It raises LossError on the rank that saw a fault.
 
-class Sanitizer(Callback):
-    """What `loss_sanitizer` holds for the life of one Trainer."""
+    Args:
+        weights (dict): Term to weight. When given, `total` is rebuilt from exactly these terms.
+        zero_terms (str): Whether a term of weight 0 is left out of the logs (`drop`) or logged as 0 (`keep`).
+        strict (bool): Raise instead of repairing.
+        router_zloss (float | str): Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`.
+    """
 
-    repair: MicrobatchRepair
+    yaml_name = "loss_sanitizer"
+    _repair: MicrobatchRepair
 
-    def __init__(self, options: LossOptions, state: State) -> None:
+    def __init__(self, **options: Any) -> None:
+        self.options = parse_options(LossOptions, "loss_sanitizer", options)
+
+    def _set_up(self, state: State, logger: Logger) -> None:
         require_sanitizer_versions()
-        self._options = options
         self._notices = Notices(dist.get_global_rank())
         self._patches = Patches()
-        handlers = {
-            Event.AFTER_LOSS: lambda: self.repair.after_loss(),
-            Event.AFTER_BACKWARD: lambda: self.repair.after_backward(),
+        # An algorithm gets these events before any other algorithm or callback does.
+        early_handlers = {
+            Event.AFTER_LOSS: lambda: self._repair.after_loss(),
+            Event.AFTER_BACKWARD: lambda: self._repair.after_backward(),
         }
-        self._algorithm = LossSanitizerAlgorithm(handlers)
+        self._algorithm = LossSanitizerAlgorithm(early_handlers)
         self._algorithm.inject(state)
         on_failure(state, lambda error: self._patches.close())
 
-    def fit_start(self, state: State, logger: Logger) -> None:
+    def _handle(self, event: Event, state: State, logger: Logger) -> None:
+        match event:
+            case Event.BEFORE_FORWARD:
+                self._repair.before_forward()
+            case Event.BEFORE_LOSS:
+                self._repair.before_loss()
+            case Event.BEFORE_BACKWARD:
+                self._repair.before_backward()
+            case Event.BATCH_END:
+                megablocks.clear_routing_counts()
+            case Event.EVAL_AFTER_FORWARD:
+                megablocks.clear_router_logits()
+            case Event.AFTER_LOAD:
+                run_last(self, state)
+            case Event.FIT_START:
+                self._begin_fit(state)
+            case Event.FIT_END:
+                self._patches.close()
+
+    def close(self, state: State, logger: Logger) -> None:
+        if self._is_set_up:
+            self._patches.close()
+
+    def _begin_fit(self, state: State) -> None:
+        """Build the repair for one call of `fit()`."""
+        from composer_lossguard.moe.terms import MoETerms
+
         self._patches.close()
         require_routing_counts(state)
         self._algorithm.inject(state)
-        moe_terms = MoETerms(state, self._options, self._patches, self._notices.say_here)
-        self.repair = MicrobatchRepair(state, self._options, moe_terms, self._patches, self._notices.say_here, _raise)
+        run_last(self, state)
+
+        announce = self._notices.say_here
+        self._repair = MicrobatchRepair(state, self.options, self._patches, announce, on_error=_raise)
+        self._repair.extra_terms = MoETerms(state, self.options, self._patches, announce)
         wrap_attempt(self._patches, running_trainer(state), self._run_attempt)
-        adapt_kill_loss_spike(self._patches, state, self.repair.last_total)
-
-    def before_forward(self, state: State, logger: Logger) -> None:
-        self.repair.before_forward()
-
-    def before_loss(self, state: State, logger: Logger) -> None:
-        self.repair.before_loss()
-
-    def before_backward(self, state: State, logger: Logger) -> None:
-        self.repair.before_backward()
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        megablocks.clear_routing_counts()
-
-    def eval_after_forward(self, state: State, logger: Logger) -> None:
-        megablocks.clear_router_logits()
-
-    def close(self, state: State, logger: Logger) -> None:
-        self._patches.close()
-
-    fit_end = close
+        adapt_kill_loss_spike(self._patches, state, self._repair.last_total)
 
     def _run_attempt(
-        self, run: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any
+        self, closure: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any
     ) -> Tensor:
-        self.repair.begin_attempt(microbatches)
+        """Run Composer's forward and backward passes over all microbatches, and return the total loss."""
+        self._repair.begin_attempt(microbatches)
         try:
-            total = run(microbatches, losses, **kwargs)
+            total = closure(microbatches, losses, **kwargs)
         finally:
-            self.repair.release()
-        self.repair.end_attempt(losses)
+            self._repair.release()
+        self._repair.end_attempt(losses)
         return total
+
+
+def _raise(error: LossError) -> NoReturn:
+    raise error

@@ -1,1 +1,4 @@
-"""The core: the loss repair, the verdict, the skip, finite checkpoints and the log. Start at guarded_step.py."""
+"""The core: it repairs the loss, all-reduces one verdict, and takes the step or skips it. It imports no feature.
+
+Start reading at guarded_step.py.
+"""

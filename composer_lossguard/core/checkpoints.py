@@ -6,43 +6,61 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from composer_lossguard.core.feature import Run
 from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
-from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.libraries.savers import ComposerSaver, Saver
-from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.utils.patching import Patches
+from composer_lossguard.libraries.savers import CheckpointReader, ComposerSaver, Saver, find_savers
 
 _SECONDS_FOR_UPLOADS = 3600
 
-Admit = Callable[[], RestorePoint | None]
-
 
 class CheckpointKeeper:
-    """Stands between Composer's and llm-foundry's savers and the disk."""
+    """Wraps Composer's and llm-foundry's savers. A pinned checkpoint is one that rotation must not delete."""
 
-    def __init__(self, savers: list[Saver], points: RestorePoints) -> None:
-        self._savers, self._points = savers, points
-        self._rotating = [saver for saver in savers if isinstance(saver, ComposerSaver)]
+    def __init__(self, run: Run, points: RestorePoints, admit: Callable[[], RestorePoint | None]) -> None:
+        """`admit` describes the state that is about to be saved, or returns None to keep it from being saved."""
+        self._ranks = run.ranks
+        self._reporter = run.reporter
+        self._points = points
+        self._admit = admit
         self._pins: set[str | None] = set()
-        self._written: dict[Saver, list[str]] = {saver: [] for saver in savers}
 
-    def guard(self, patches: Patches, admit: Admit) -> None:
-        """`admit` describes the state that is about to be saved, or gives None to keep it from being saved."""
-        for saver in self._savers:
-            saver.wrap_save(patches, partial(self._save, saver, admit))
-        for saver in self._rotating:
-            saver.spare_from_rotation(patches, lambda: self._pins)
+        savers = find_savers(run.state, run.trainer.logger)
+        self.reader = CheckpointReader(run.state, run.trainer.logger, savers)
+        self._rotating_savers = [saver for saver in savers if isinstance(saver, ComposerSaver)]
+        self._written: dict[Saver, list[str]] = {saver: [] for saver in savers}
+        """The checkpoints of each saver that still exist, oldest first."""
+        for saver in savers:
+            saver.wrap_save(run.patches, partial(self._save, saver))
+        for saver in self._rotating_savers:
+            saver.spare_from_rotation(run.patches, lambda: self._pins)
+
+    def forget_missing(self) -> None:
+        """Forget listed checkpoints that are gone: the run may have rotated them, or moved to another machine."""
+        paths = [point.path for point in self._points.checkpoints if point.path and point.can_be_loaded]
+        if not paths:
+            return
+        missing = []
+        if self._ranks.rank == 0:
+            missing = [path for path in paths if self.reader.is_missing(path)]
+        self._points.forget_checkpoints(self._ranks.broadcast(missing))
 
     def begin_fit(self) -> None:
-        for saver in self._rotating:  # after a resume, it rotates the earlier checkpoints too
-            self._written[saver] = [x.path for x in self._points.checkpoints if x.path and saver.rotates(x.path)]
+        """Note the checkpoints from before a resume, which the savers rotate too."""
+        paths = [point.path for point in self._points.checkpoints if point.path]
+        for saver in self._rotating_savers:
+            self._written[saver] = [path for path in paths if saver.rotates(path)]
         self.update_pins()
 
-    def _save(self, saver: Saver, admit: Admit, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if (point := admit()) is None:
+    def _save(self, saver: Saver, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Save a checkpoint if its state is admitted, and add it to the restore points."""
+        point = self._admit()
+        if point is None:
             return
-        # Before the save, so that a run that resumes from this checkpoint knows of it too.
-        if (path := saver.next_path()) and (saver.can_be_loaded or not self._rotating):
+        path = saver.next_path()
+        # An export cannot be resumed from, so it is listed only if the run saves nothing else.
+        is_worth_listing = saver.can_be_loaded or not self._rotating_savers
+        if path and is_worth_listing:
+            # This comes before the save, so that a run that resumes from the checkpoint knows of it.
             self._points.add_checkpoint(replace(point, path=path, can_be_loaded=saver.can_be_loaded))
         save(*args, **kwargs)
         if path:
@@ -50,38 +68,42 @@ class CheckpointKeeper:
         self._forget_rotated()
 
     def update_pins(self) -> None:
-        """Let go of a checkpoint once a newer one has proved good."""
+        """Pin the last good checkpoint, and unpin the one before it."""
         if self._points.checkpoints or self._pins:
             self._pin({checkpoint.path for checkpoint in self._points.pinned})
 
     def release_pins(self) -> None:
-        """A run that ends well leaves the files that it would leave unguarded."""
+        """Unpin all, so that a run that ends well leaves the files that it would leave without the guard."""
         self._pin(set())
 
     def _pin(self, pins: set[str | None]) -> None:
-        if pins != self._pins:
-            self._pins = pins
-            for saver in self._rotating:
-                saver.rotate()
-            self._forget_rotated()
+        if pins == self._pins:
+            return
+        self._pins = pins
+        for saver in self._rotating_savers:
+            saver.rotate()
+        self._forget_rotated()
 
     def _forget_rotated(self) -> None:
-        """Worked out on every rank alike, because only some of them write and delete the files."""
-        for saver in self._rotating:
+        """Forget what rotation has deleted. Each rank works that out, because only some of them see the files."""
+        for saver in self._rotating_savers:
             written = self._written[saver]
-            kept = self._pins.union(written[-saver.kept :] if saver.kept else written)
+            newest = written
+            if saver.kept:
+                newest = written[-saver.kept :]
+            kept = self._pins.union(newest)
             self._points.forget_checkpoints(set(written) - kept)
             self._written[saver] = [path for path in written if path in kept]
 
-    def finish_uploads(self, ranks: Ranks, reporter: IncidentReporter) -> None:
-        """After a halt. One rank's upload may take longer than the others would wait in a single collective."""
+    def finish_uploads(self) -> None:
+        """Wait for every rank's uploads. They run in a thread, since one may outlast the timeout of a collective."""
+        if all(saver.store is None for saver in self._rotating_savers):
+            return
+        uploading = threading.Thread(target=self._upload, name="lossguard checkpoint upload", daemon=True)
+        uploading.start()
+        self._ranks.wait_until(lambda: not uploading.is_alive(), _SECONDS_FOR_UPLOADS)
 
-        def finish() -> None:
-            with reporter.only_warning("finish uploading the checkpoints"):
-                for saver in self._rotating:
-                    saver.finish_uploads()
-
-        if any(saver.store is not None for saver in self._rotating):
-            uploading = threading.Thread(target=finish, name="lossguard checkpoint upload", daemon=True)
-            uploading.start()
-            ranks.wait_until(lambda: not uploading.is_alive(), _SECONDS_FOR_UPLOADS)
+    def _upload(self) -> None:
+        with self._reporter.only_warning("finish uploading the checkpoints"):
+            for saver in self._rotating_savers:
+                saver.finish_uploads()

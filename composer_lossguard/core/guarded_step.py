@@ -1,52 +1,34 @@
 """The guarded step, from top to bottom: repair the loss, all-reduce one verdict, and take the step or skip it.
 
-Composer runs the forward and backward passes as a closure inside `optimizer.step`. `run_batch` stands around that
-call, and `run_closure` around the closure. Raising from the closure is what keeps the optimizer from its update.
+Composer runs the forward and backward passes as a closure inside `optimizer.step`. `_run_batch` wraps that call,
+and `_run_closure` wraps the closure. Raising from the closure is what keeps the optimizer from its update.
 """
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from composer_lossguard.core import messages
-from composer_lossguard.core.gradients import GradientCheck
+from composer_lossguard.core.clipping import speed_up_clipping
+from composer_lossguard.core.feature import Run
+from composer_lossguard.core.judge import Judge
 from composer_lossguard.core.passes import Passes
-from composer_lossguard.core.policy import NONFINITE, StepPolicy
-from composer_lossguard.core.rank_report import RankReport
-from composer_lossguard.core.records import Attempt, Findings, MicrobatchPlan, Step
-from composer_lossguard.core.state_check import StateCheck
+from composer_lossguard.core.records import Attempt, Step
+from composer_lossguard.core.setup import adapt_kill_loss_spike, run_length
+from composer_lossguard.core.step_log import StepLog, report_or_halt
 from composer_lossguard.core.undo import StepUndo
-from composer_lossguard.errors import SetupError, TrainingHalted
-from composer_lossguard.libraries.composer import TOTAL_KEY
-from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.core.verdict import Decision, Verdict
+from composer_lossguard.core.verifier import StateVerifier
+from composer_lossguard.errors import SetupError
+from composer_lossguard.libraries import megablocks
+from composer_lossguard.libraries.composer import TOTAL_KEY, wrap_attempt, wrap_batch
 from composer_lossguard.libraries.torch import report_overflow
-from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.causes import Action, Cause
-from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import IncidentReporter
-from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import scale_gradients
-
-
-class StepExtension:
-    """What recovery and the monitors plug into the step. The step is whole without any."""
-
-    def before_step(self, step: Step, until_it_ends: Patches) -> None:
-        pass
-
-    def retry(self, step: Step, findings: Findings) -> Findings:
-        """After a bad verdict: run the step again, perhaps without some rows, and give the findings that count."""
-        return findings
-
-    def before_update(self) -> None:
-        pass
-
-    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
-        """The step's incidents, with any that it adds or changes. The one that decided the step is last."""
-        return incidents
 
 
 class _SkipUpdate(Exception):
@@ -54,116 +36,178 @@ class _SkipUpdate(Exception):
 
 
 class GuardedStep:
-    """Every rank makes the same decision here, because it is made from the all-reduced verdict alone."""
+    """Guards each step of one fit. All ranks decide alike, because they decide from the all-reduced verdict alone."""
 
-    current: Step
+    _step: Step
 
-    def __init__(
-        self,
-        train_state: TrainState,
-        ranks: Ranks,
-        passes: Passes,
-        gradients: GradientCheck,
-        state_check: StateCheck,
-        policy: StepPolicy,
-        undo: StepUndo,
-        reporter: IncidentReporter,
-        extensions: Sequence[StepExtension] = (),
-    ) -> None:
-        self._train_state, self._ranks, self._passes = train_state, ranks, passes
-        self._gradients, self._state_check, self._policy = gradients, state_check, policy
-        self._undo, self._reporter, self._extensions = undo, reporter, extensions
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.passes = run.part(Passes)
+        self._judge = run.part(Judge)
+        self._undo = run.part(StepUndo)
+        self._verifier = run.part(StateVerifier)
+        self._log = StepLog(run)
+        self._composer_microbatches: Sequence[Any] | None = None
+        """What Composer last passed to the closure in this step."""
 
-    def run_batch(self, step: Step, train_batch: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        self.current = step
-        with Patches() as until_it_ends:
-            self._undo.begin_step(step.is_scaled)
-            for extension in self._extensions:
-                extension.before_step(step, until_it_ends)
+        wrap_batch(run.patches, run.trainer, self._run_batch)
+        wrap_attempt(run.patches, run.trainer, self._run_closure)
+        speed_up_clipping(run)
+        adapt_kill_loss_spike(run.patches, run.state, self._last_sound_loss)
+
+    def begin_fit(self, loaded_path: str | None) -> None:
+        """Check the state that the fit begins from, and start the features."""
+        run = self._run
+        run.policy.run_length = run_length(run.state) or math.inf
+        self._verifier.begin_fit(loaded_path)
+        for feature in run.features:
+            report_or_halt(run.reporter, feature.begin_fit())
+
+    def check_batch(self) -> None:
+        """Begin a step, and let the features check its batch before Composer reads it."""
+        state = self._run.state
+        step = Step(self._run.train_state.batch, int(state.timestamp.epoch), original=state.batch, batch=state.batch)
+        for feature in self._run.features:
+            feature.check_batch(step)
+        state.batch = step.batch
+        self._step = step
+
+    def _run_batch(self, train_batch: Callable[[bool], dict[str, Tensor]], is_scaled: bool) -> dict[str, Tensor]:
+        """Run Composer's step, and undo it if it is skipped. Return the loss terms for Composer to log."""
+        run = self._run
+        step = self._step
+        step.batch = run.state.batch  # An algorithm or a callback may have changed it.
+        step.is_scaled = is_scaled
+        run.policy.run_length = run_length(run.state) or math.inf
+        self._composer_microbatches = None
+
+        with step.patches:
+            self._undo.begin_step(is_scaled)
+            for feature in run.features:
+                feature.before_step(step)
             try:
-                with self._ranks.inside_batch():
-                    losses = train_batch()
+                with run.ranks.inside_batch():
+                    losses = train_batch(is_scaled)
             except _SkipUpdate:
                 losses = step.attempt.logged_losses
                 self._undo.undo_step()
 
-        if step.microbatches is None:
+        if self._composer_microbatches is None:
             raise SetupError("the optimizer's step() did not call its closure, so Composer ran no forward pass")
-        self._policy.commit(step.findings.evidence, step.decision)
-        incidents = messages.incidents_of(step, self._policy)
-        for extension in self._extensions:
-            incidents = extension.after_step(step, incidents)
-        self._log_metrics(step)
-        report_or_halt(self._reporter, incidents)
+        self._finish(step)
         return losses
 
-    def run_closure(
+    def _run_closure(
         self, closure: Callable[..., Tensor], microbatches: Sequence[Any], losses: dict[str, Tensor], **kwargs: Any
     ) -> Tensor:
-        step, policy, undo = self.current, self._policy, self._undo
-        # SAM and LBFGS pass the same microbatches again. After running out of memory they are split anew.
-        is_first = microbatches is not step.microbatches
-        step.microbatches, step.closure = microbatches, partial(closure, **kwargs)
-        undo.copies_weights |= not is_first
+        """Run the forward and backward passes, and decide what becomes of the step. Return the total loss."""
+        step = self._step
+        step.closure = partial(closure, **kwargs)
+        # SAM and LBFGS pass the same list again. After running out of memory, Composer splits the batch anew.
+        is_first_closure = microbatches is not self._composer_microbatches
+        self._composer_microbatches = microbatches
+        if not is_first_closure:
+            self._undo.copies_weights = True
 
-        # The passes repair each microbatch's loss, and end with the verdict.
-        step.attempt = Attempt(self._passes.plan(step) if step.dropped else MicrobatchPlan(microbatches), losses)
-        findings = self._passes.run(step, step.attempt)
-        if is_first:
-            findings = self._inspect_further(step, findings)
-        decision = policy.decide(findings.evidence, can_undo=is_first or undo.has_weights)
-        if is_first or policy.overrules(decision, step.decision):
-            step.findings, step.decision = findings, decision
+        step.attempt = Attempt(self.passes.choose_microbatches(step, microbatches), losses)
+        verdict = self.passes.run(step, step.attempt)
+        if is_first_closure:
+            verdict = self._investigate(step, verdict)
+        decision = self._decide(step, verdict, can_undo=is_first_closure or self._undo.has_weights)
+        if is_first_closure or self._run.policy.overrules(decision, step.decision):
+            step.verdict = verdict
+            step.decision = decision
 
         if step.decision.action.abandons_step:
-            self._ranks.join_oom_handshake()  # the exception jumps over Composer's own handshake
+            self._run.ranks.join_oom_handshake()  # The exception jumps over Composer's own.
             raise _SkipUpdate
+        self._prepare_update(step, decision.is_overflow)
+        return self._total_for_optimizer(losses[TOTAL_KEY], verdict)
+
+    def _investigate(self, step: Step, verdict: Verdict) -> Verdict:
+        """Find out what the all-reduce alone cannot tell. A healthy step needs none of it."""
+        run = self._run
+        cause = run.policy.decide(verdict).cause
+        if cause not in (None, Cause.INVALID_LOSS):
+            if verdict.nonfinite_fault is not None:
+                damage = self._verifier.state_check.damage(self._undo.saved_buffers)
+                if damage is not None:
+                    return verdict.with_fault(damage)
+            for feature in run.features:
+                verdict = feature.retry(step, verdict)
+            cause = run.policy.decide(verdict).cause
+
+        reaches_optimizer = cause is None or run.options.dry_run
+        if reaches_optimizer:
+            return self._judge.check_gradient_size(verdict)
+        return verdict
+
+    def _decide(self, step: Step, verdict: Verdict, can_undo: bool) -> Decision:
+        """Apply the core's policy, and let each feature revise the result."""
+        decision = self._run.policy.decide(verdict)
+        for feature in self._run.features:
+            decision = feature.revise(step, verdict, decision)
+        return self._run.policy.restrict(decision, can_undo)
+
+    def _prepare_update(self, step: Step, is_overflow: bool) -> None:
+        """Carry out a decision that lets the optimizer go on."""
+        run = self._run
+        train_state = run.train_state
         if step.decision.action is Action.CLIP:
-            factor = step.decision.usual_norm / (step.findings.evidence.clipped_norm or 1)
-            scale_gradients(self._train_state.parameters(), factor)
-        if decision.overflow and self._train_state.scaler is not None:
-            report_overflow(self._train_state.scaler, self._train_state.optimizers[0], self._ranks.device)
-        for extension in self._extensions:
-            extension.before_update()
-        total = losses[TOTAL_KEY]
-        if undo.copies_weights and self._ranks.count > 1 and findings.evidence.loss != 0:
-            # SAM leaves its second pass out on a rank whose own loss is 0, and the others would wait for it.
+            scale_gradients(train_state.parameters(), step.decision.gradient_factor)
+        if is_overflow and train_state.scaler is not None:
+            # The overflow may lie in another rank's shard, and all ranks must leave out the update.
+            report_overflow(train_state.scaler, train_state.optimizers[0], run.ranks.device)
+        for feature in run.features:
+            feature.before_update(step)
+
+    def _total_for_optimizer(self, total: Tensor, verdict: Verdict) -> Tensor:
+        """Keep a total of 0 from SAM, which would leave out its second pass on this rank and hang the others."""
+        has_more_closures = self._undo.copies_weights
+        if has_more_closures and self._run.ranks.count > 1 and verdict.loss != 0:
             return torch.where(total == 0, torch.finfo(total.dtype).tiny, total)
         return total
 
-    def _inspect_further(self, step: Step, findings: Findings) -> Findings:
-        """What the verdict alone cannot tell. A healthy step needs none of it."""
-        policy, ranks = self._policy, self._ranks
-        if policy.worst_fault(findings.evidence) not in (None, Cause.INVALID_LOSS):
-            if findings.evidence.faults & NONFINITE and (damage := self._state_check.damage(self._undo.saved_buffers)):
-                return findings.with_fault(damage)
-            for extension in self._extensions:
-                findings = extension.retry(step, findings)
-        if findings.evidence.strains_optimizer and not policy.decide(findings.evidence).action.abandons_step:
-            reports = ranks.gather(RankReport(ranks.rank, ranks.hostname, gradients=self._gradients.too_large()))
-            if any(report.gradients for report in reports):
-                # Without the scale, so that under fp16 it is not taken for an overflow that the scaler would see.
-                return findings.with_evidence(loss_scale=None).with_fault(messages.of_gradients(reports))
-        if policy.options.spikes.action in ("clip", "skip"):
-            decision = policy.decide(findings.evidence)
-            if Action.CLIP in (decision.action, decision.would):
-                return findings.with_evidence(clipped_norm=ranks.total(self._gradients.measure().square) ** 0.5)
-        return findings
+    def _finish(self, step: Step) -> None:
+        """Count the step, show it to the features, and report it."""
+        run = self._run
+        decision = step.decision
+        run.policy.commit(step.verdict, decision)
+        if decision.incident is not None:
+            incident = decision.incident.decided(step.number, decision.action, decision.reason)
+            step.incident = replace(incident, would=decision.would)
 
-    def _log_metrics(self, step: Step) -> None:
-        budgets = self._policy.budgets
-        metrics = {
-            "skipped": int(step.decision.action.abandons_step),
-            "skipped_total": budgets.skipped_total,
-            "dropped_rows_total": budgets.dropped_rows_total,
-            "grad_norm": step.findings.evidence.grad_norm,
-        }
-        self._reporter.metrics({**metrics, "overflow": int(step.decision.overflow)} if step.is_scaled else metrics)
+        rollbacks_before = run.budgets.rollbacks
+        self._verifier.before_features(step)
+        for feature in run.features:
+            incidents = list(feature.after_step(step))
+            step.other_incidents += incidents
+        self._verifier.after_features(step)
 
+        is_rolled_back = run.budgets.rollbacks > rollbacks_before
+        if is_rolled_back and decision.is_taken:
+            self._undo.pause_averaging_and_scaler()
+        self._log.report_step(step, is_rolled_back)
 
-def report_or_halt(reporter: IncidentReporter, incidents: Sequence[Incident]) -> None:
-    """Every halt is raised from here, on all ranks and with the same message."""
-    for incident in incidents:
-        reporter.incident(incident)
-        if incident.action is Action.HALT:
-            raise TrainingHalted(reporter.end_with_halt(incident), incident.cause.value)
+    def end_batch(self) -> None:
+        """Do what must wait until Composer's clock has moved on."""
+        run = self._run
+        megablocks.clear_routing_counts()
+        self._log.count_work(self._step)
+        self._verifier.end_batch()
+        for feature in run.features:
+            report_or_halt(run.reporter, feature.batch_end(self._step))
+
+    def end_fit(self) -> None:
+        """Check the state that the fit ends with."""
+        self._verifier.end_fit()
+
+    def finish_uploads(self) -> None:
+        """Wait until the checkpoints have reached their object store. Call it on all ranks before a halt."""
+        self._verifier.checkpoints.finish_uploads()
+
+    def _last_sound_loss(self) -> Tensor | None:
+        """Return the total of the last microbatch, or None if the step had a fault."""
+        if self._step.verdict.faults:
+            return None
+        return self.passes.repair.last_total()

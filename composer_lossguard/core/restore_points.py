@@ -1,6 +1,5 @@
 """The states that a run can go back to, and which of them to keep."""
 
-import math
 from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,29 +9,32 @@ _CHECKPOINTS_REMEMBERED = 8
 
 @dataclass(eq=False)
 class RestorePoint:
-    """A snapshot in host memory, or with `path` a checkpoint."""
+    """A checkpoint, or a snapshot in host memory."""
 
     step: int
     batch: int
     steps_taken: int = 0
     age: int = 0
-    """How many steps its weights have been through. A rollback rewinds this, and not the three above."""
-    level: float = math.nan
-    lr: float = 0.0
+    """The number of updates that its weights have been through. A rollback rewinds this, and not the three above."""
     peak_lr: float = 0.0
+    """The highest learning rate that its weights have been trained at, or 0 if that is unknown."""
     is_settled: bool = True
-    """Neither the loss nor an early sign was rising."""
+    """Neither the loss nor a stability metric was rising."""
     is_proven: bool = False
     """An ordinary step has been taken from it."""
     path: str | None = None
+    """None for a snapshot."""
     can_be_loaded: bool = True
+    """False for an export, such as one in Hugging Face's format."""
     work: list[float] = field(default_factory=list)
     """`LostWork.kept`, as it was."""
 
     def __str__(self) -> str:
         if self.path:
             return f"the checkpoint {self.path}"
-        return f"the state from before batch {self.batch}" if self.batch else "the initial weights"
+        if self.batch == 0:
+            return "the initial weights"
+        return f"the state from before batch {self.batch}"
 
 
 class RestorePoints:
@@ -42,50 +44,44 @@ class RestorePoints:
         self.snapshots: list[RestorePoint] = []
         self.checkpoints: list[RestorePoint] = []
 
-    def usable(self, since_steps_taken: float) -> list[RestorePoint]:
-        """From the newest back. Of a snapshot and a checkpoint of the same step, the snapshot comes first."""
-        points = [x for x in (*self.snapshots, *self.checkpoints) if x.can_be_loaded]
-        return sorted((x for x in points if x.steps_taken >= since_steps_taken), key=lambda x: -x.step)
-
     def prove(self) -> None:
-        for point in (*self.snapshots, *self.checkpoints):
+        """Record that an ordinary step has followed every point so far."""
+        for point in self.snapshots + self.checkpoints:
             point.is_proven = True
 
-    def add_snapshot(self, new: RestorePoint, capacity: int, since_steps_taken: float) -> bool:
-        """One from an unsettled time never displaces the last settled one, while that is within reach."""
-        settled = [old for old in self.snapshots if old.is_settled and old.steps_taken >= since_steps_taken]
-        spare = [old for old in self.snapshots if new.is_settled or old not in settled[-1:]]
-        while len(self.snapshots) >= capacity and spare:
-            self.snapshots.remove(spare.pop(0))
-        if has_room := len(self.snapshots) < capacity:
-            self.snapshots.append(new)
-        return has_room
-
     def add_checkpoint(self, new: RestorePoint) -> None:
+        """Add a checkpoint, and forget old ones that are not pinned."""
         others = [old for old in self.checkpoints if old.path != new.path]
-        kept = {*self.pinned, *others[-_CHECKPOINTS_REMEMBERED:]}
-        self.checkpoints = [old for old in others if old in kept] + [new]
+        kept = self.pinned.union(others[-_CHECKPOINTS_REMEMBERED:])
+        self.checkpoints = [old for old in others if old in kept]
+        self.checkpoints.append(new)
 
-    def last_good_checkpoint(self, settled: bool = False) -> RestorePoint | None:
+    def last_good_checkpoint(self, must_be_settled: bool = False) -> RestorePoint | None:
+        """Return the newest proven checkpoint. If it must be settled and none is, return the oldest proven one."""
         proven = [checkpoint for checkpoint in self.checkpoints if checkpoint.is_proven]
-        return next(reversed([x for x in proven if x.is_settled or not settled] or proven[:1]), None)
+        if not proven:
+            return None
+        for checkpoint in reversed(proven):
+            if checkpoint.is_settled or not must_be_settled:
+                return checkpoint
+        return proven[0]
 
     @property
     def pinned(self) -> set[RestorePoint]:
         """The checkpoints that rotation must spare."""
-        return {found for settled in (False, True) if (found := self.last_good_checkpoint(settled))}
+        candidates = [self.last_good_checkpoint(), self.last_good_checkpoint(must_be_settled=True)]
+        return {checkpoint for checkpoint in candidates if checkpoint is not None}
 
     def forget_checkpoints(self, paths: Container[str | None]) -> None:
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.path not in paths]
 
-    def give_up(self, point: RestorePoint) -> None:
-        """It cannot be restored, or is damaged itself."""
+    def forget(self, point: RestorePoint) -> None:
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot is not point]
         self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint is not point]
 
-    def forget_after(self, restored: RestorePoint) -> None:
-        self.snapshots = [x for x in self.snapshots if x.step <= restored.step]
-        self.checkpoints = [x for x in self.checkpoints if x.step <= restored.step]
+    def forget_after(self, point: RestorePoint) -> None:
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.step <= point.step]
+        self.checkpoints = [checkpoint for checkpoint in self.checkpoints if checkpoint.step <= point.step]
 
     def state_dict(self) -> dict[str, Any]:
         return {"checkpoints": [asdict(checkpoint) for checkpoint in self.checkpoints]}

@@ -34,23 +34,39 @@ def require_routing_counts(state: State) -> None:
         require_allowed(Setup(callbacks=["mbmoe_tok_per_expert"], is_megablocks_loss_off=is_off))
 
 
-def adapt_kill_loss_spike(patches: Patches, state: State, total: Callable[[], Tensor | None]) -> None:
-    """It takes only a tensor, and one NaN blinds it. `total` gives None for a step that it should not see."""
+def adapt_kill_loss_spike(patches: Patches, state: State, last_total: Callable[[], Tensor | None]) -> None:
+    """Show llm-foundry's KillLossSpike a tensor, which is all that it takes, and no NaN, which would blind it.
+
+    `last_total` returns None for a step that the callback should not see.
+    """
 
     def batch_end(original: Callable[..., Any], state: State, logger: Logger) -> None:
-        if (value := total()) is not None:
-            with Patches() as during:
-                if not isinstance(state.loss, Tensor):
-                    during.set(state, "loss", value)
-                original(state, logger)
+        total = last_total()
+        if total is None:
+            return
+        with Patches() as during_call:
+            if not isinstance(state.loss, Tensor):
+                during_call.set(state, "loss", total)
+            original(state, logger)
 
     for callback in foundry.among(state.callbacks, "KillLossSpike"):
         patches.wrap(callback, "batch_end", batch_end)
 
 
+def base_rates(state: State) -> list[float]:
+    """Return the learning rate of each parameter group, before any schedule."""
+    rates = []
+    for optimizer in state.optimizers:
+        for group in optimizer.param_groups:
+            rate = group.get("initial_lr", group.get("lr"))
+            rates.append(float(rate or 0))
+    return rates
+
+
 def run_length(state: State) -> int | None:
-    """In batches, where that can be known."""
-    duration, now = state.max_duration, state.timestamp
+    """Return the number of batches in the whole run, or None if that cannot be known yet."""
+    duration = state.max_duration
+    now = state.timestamp
     if duration is None:
         return None
     if duration.unit == TimeUnit.BATCH:
@@ -59,6 +75,9 @@ def run_length(state: State) -> int | None:
         # Earlier epochs may have had another batch size, so count only what is left.
         epochs_left = int(duration.value) - int(now.epoch)
         return int(now.batch) + epochs_left * int(state.dataloader_len) - int(now.batch_in_epoch)
-    # Tokens and samples: extrapolate from the batches so far. The clock is the same on every rank.
-    done = now.get(duration.unit).value if duration.unit in (TimeUnit.TOKEN, TimeUnit.SAMPLE) else 0
-    return math.ceil(duration.value * now.batch.value / done) if done else None
+    if duration.unit in (TimeUnit.TOKEN, TimeUnit.SAMPLE):
+        # Extrapolate from the batches so far. The clock is the same on every rank.
+        done = now.get(duration.unit).value
+        if done > 0:
+            return math.ceil(duration.value * now.batch.value / done)
+    return None

@@ -1,101 +1,149 @@
-"""Between steps: checks that the state is finite before it is copied to a snapshot, saved, or left as the result."""
+"""Checks that the state is finite before a fit begins from it, before it is saved, and when the fit ends."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from composer_lossguard.core.checkpoints import CheckpointKeeper
-from composer_lossguard.core.guarded_step import report_or_halt
-from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.feature import Run
+from composer_lossguard.core.records import Step
 from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
 from composer_lossguard.core.state_check import StateCheck
-from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.recovery.manager import RecoveryManager
-from composer_lossguard.recovery.snapshots import CheckpointLoader
-from composer_lossguard.reporting.causes import Action
+from composer_lossguard.core.step_log import report_or_halt
+from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import IncidentReporter
+from composer_lossguard.reporting.lost_work import LostWork
 
 
 class StateVerifier:
-    """For one `fit()`. A state that is not finite is rolled back, or halts the run."""
+    """A state that is not finite halts the run, unless a feature recovers it."""
 
-    def __init__(
-        self,
-        train_state: TrainState,
-        ranks: Ranks,
-        policy: StepPolicy,
-        points: RestorePoints,
-        recovery: RecoveryManager,
-        state_check: StateCheck,
-        checkpoints: CheckpointKeeper,
-        loader: CheckpointLoader,
-        reporter: IncidentReporter,
-    ) -> None:
-        self._train_state, self._ranks, self._budgets, self._points = train_state, ranks, policy.budgets, points
-        self._recovery, self._state_check, self._checkpoints, self._loader = recovery, state_check, checkpoints, loader
-        self._reporter = reporter
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._points = run.stored.section("restore_points", RestorePoints)
+        self._work = run.stored.section("work", LostWork)
+        self.state_check = StateCheck(run.train_state, run.ranks)
+        self.checkpoints = CheckpointKeeper(run, self._points, self._admit_checkpoint)
+        self.has_stepped = False
+        """Whether a step has been taken in this fit."""
         self._buffers_bad_at: int | None = None
+        """The count of taken steps when a bad buffer was first seen."""
 
-    def begin_fit(self, loaded: str | None) -> None:
-        batch, points = self._train_state.batch, self._points
-        # The run has rotated since it wrote this list, or has moved to another machine.
-        if paths := [x.path for x in points.checkpoints if x.path and x.can_be_loaded]:
-            points.forget_checkpoints(self._loader.missing(paths))
-        if loaded and batch and not any(known.batch == batch for known in points.checkpoints):
-            points.add_checkpoint(replace(self._recovery.rollback.describe_state(), path=loaded))
-        self._checkpoints.begin_fit()
-        if damage := self._state_check.damage():
-            where = f" in the checkpoint {loaded}" if loaded else " before the first step"
-            self._recover(replace(damage, text=damage.text + where), batch)
-        self._recovery.take_snapshot()
+    def begin_fit(self, loaded_path: str | None) -> None:
+        """Bring the list of checkpoints up to date, and check the state that training begins from."""
+        batch = self._run.train_state.batch
+        self.checkpoints.forget_missing()
+        is_listed = any(checkpoint.batch == batch for checkpoint in self._points.checkpoints)
+        if loaded_path and batch > 0 and not is_listed:
+            self._points.add_checkpoint(replace(self.describe_state(), path=loaded_path))
+        self.checkpoints.begin_fit()
+
+        damage = self.state_check.damage()
+        if damage is None:
+            return
+        if loaded_path:
+            text = f"{damage.text} in the checkpoint {loaded_path}"
+        else:
+            text = f"{damage.text} before the first step"
+        self._halt_or_recover(replace(damage, text=text), batch)
+
+    def before_features(self, step: Step) -> None:
+        """Handle a finished step, before the features see it."""
+        if step.decision.is_taken and not self.has_stepped:
+            self.has_stepped = True
+            self.state_check.accept_buffers()
+        if step.incident is not None and step.incident.cause is Cause.NONFINITE_STATE:
+            step.incident = self._offer_to_features(step.incident)
+
+    def after_features(self, step: Step) -> None:
+        """Count the restore points as good if the step was ordinary, and no feature doubts the weights."""
+        if step.decision.is_ordinary and not step.is_suspect:
+            self._points.prove()
 
     def end_batch(self) -> None:
-        self._checkpoints.update_pins()
-        is_due = self._recovery.wants_snapshot
-        if (is_due or self._buffers_bad_at is not None) and self._verify() and self._recovery.wants_snapshot:
-            self._recovery.take_snapshot()
-
-    def admit_checkpoint(self, before_save: Callable[[], None]) -> RestorePoint | None:
-        """Describes the state that is about to be saved, or gives None to keep it from being saved."""
-        batch, budgets = self._train_state.batch, self._budgets
-        has_state = any(optimizer.state for optimizer in self._train_state.optimizers)
-        if budgets.steps and not budgets.steps_taken and not self._ranks.total(has_state):
-            # torch would run a phantom optimizer step to fill it, or save what a sharded load rejects.
-            self._reporter.note(f"the checkpoint at batch {batch} is left out, because no step has been taken yet")
-            return None
-        if not self._verify():
-            self._reporter.note(f"the checkpoint at batch {batch} is left out, because the state is not finite")
-            return None
-        before_save()
-        self._reporter.flush()
-        return self._recovery.rollback.describe_state()
+        """Let rotation delete what is no longer the last good checkpoint, and look again at a bad buffer."""
+        self.checkpoints.update_pins()
+        if self._buffers_bad_at is not None:
+            self.verify()
 
     def end_fit(self) -> None:
-        """A run must not exit 0 with weights that the last step ruined, or having skipped most of its data."""
-        self._verify(may_heal=False)
-        budgets, memory = self._budgets, self._recovery.rollback.memory
-        cause = self._recovery.last_skipped_for
-        if cause and memory.excused_skips and budgets.steps_taken < budgets.skipped_total:
-            text = f"{budgets.skipped_total} of the run's {budgets.steps} steps were skipped for bad data"
-            report_or_halt(self._reporter, [Incident(cause, text).decided(self._train_state.batch - 1, Action.HALT)])
-        if not (memory.is_diverged or budgets.consecutive_skips):
-            self._points.prove()  # no step will be taken from the final checkpoint
-            self._checkpoints.release_pins()
+        """Halt rather than exit with 0 if the last step has ruined the state."""
+        run = self._run
+        self.verify(may_wait=False)
+        for feature in run.features:
+            report_or_halt(run.reporter, feature.end_fit())
+        ends_well = not run.summary.is_diverged and run.budgets.consecutive_skips == 0
+        if ends_well:
+            self._points.prove()  # No step will be taken from the final checkpoint.
+            self.checkpoints.release_pins()
 
-    def _verify(self, may_heal: bool = True) -> bool:
-        """Whether the state is finite, after a rollback if it took one."""
-        damage, taken = self._state_check.damage(), self._budgets.steps_taken
-        if damage and may_heal and all("buffer" in detail["part"] for detail in damage.details):
-            # Buffers get one step in which a forward pass may overwrite them.
-            self._buffers_bad_at = taken if self._buffers_bad_at is None else self._buffers_bad_at
-            if self._buffers_bad_at == taken:
-                return False
+    def describe_state(self) -> RestorePoint:
+        """Return a restore point for the state between two steps."""
+        run = self._run
+        budgets = run.budgets
+        point = RestorePoint(
+            step=budgets.steps,
+            batch=run.train_state.batch,
+            steps_taken=budgets.steps_taken,
+            age=budgets.age,
+            work=self._work.kept,
+        )
+        for feature in run.features:
+            feature.describe_state(point)
+        return point
+
+    def verify(self, may_wait: bool = True) -> bool:
+        """Return whether the state is finite, perhaps after a rollback. Halt if it is not and cannot become so.
+
+        A forward pass may overwrite a bad buffer. So with `may_wait`, bad buffers get one more step.
+        """
+        damage = self.state_check.damage()
+        if damage is None:
+            self._buffers_bad_at = None
+            return True
+
+        steps_taken = self._run.budgets.steps_taken
+        is_only_in_buffers = all("buffer" in detail["part"] for detail in damage.details)
+        if may_wait and is_only_in_buffers and self._buffers_bad_at in (None, steps_taken):
+            self._buffers_bad_at = steps_taken
+            return False
         self._buffers_bad_at = None
         # Between steps the clock has moved on, and the damage belongs to the step before.
-        return damage is None or self._recover(damage, max(0, self._train_state.batch - 1))
+        return self._halt_or_recover(damage, max(0, self._run.train_state.batch - 1))
 
-    def _recover(self, damage: Incident, batch: int) -> bool:
-        incident = self._recovery.failures.undo_nonfinite_state(damage, batch)
-        report_or_halt(self._reporter, [incident])
+    def _admit_checkpoint(self) -> RestorePoint | None:
+        """Describe the state that is about to be saved, or return None to keep it from being saved."""
+        run = self._run
+        if self._has_optimizer_never_stepped():
+            # torch would run a phantom optimizer step to fill the state, or save what a sharded load rejects.
+            self._note_left_out("no step has been taken yet")
+            return None
+        if not self.verify():
+            self._note_left_out("the state is not finite")
+            return None
+        for feature in run.features:
+            feature.before_save()
+        run.reporter.flush()
+        return self.describe_state()
+
+    def _has_optimizer_never_stepped(self) -> bool:
+        """Return whether every step so far was skipped, so that no rank has optimizer state."""
+        run = self._run
+        if run.budgets.steps == 0 or run.budgets.steps_taken > 0:
+            return False
+        has_state = any(optimizer.state for optimizer in run.train_state.optimizers)
+        return run.ranks.total(has_state) == 0
+
+    def _note_left_out(self, reason: str) -> None:
+        batch = self._run.train_state.batch
+        self._run.reporter.note(f"the checkpoint at batch {batch} is left out, because {reason}")
+
+    def _halt_or_recover(self, damage: Incident, batch: int) -> bool:
+        """Report the damage, and return whether it has been rolled back. Only a dry run goes on without that."""
+        incident = self._run.policy.with_action(damage, batch, Action.HALT)
+        incident = self._offer_to_features(incident)
+        report_or_halt(self._run.reporter, [incident])
         return incident.action is Action.ROLLBACK
+
+    def _offer_to_features(self, incident: Incident) -> Incident:
+        for feature in self._run.features:
+            incident = feature.recover_state(incident)
+        return incident

@@ -1,4 +1,4 @@
-"""What is expected of the loss and of the gradient norm.
+"""The level of a loss curve, and whether it has risen or fallen.
 
 It is plain Python, so that `lossguard scan` runs the very rules that training does.
 """
@@ -8,10 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import fmean, median, stdev
-from typing import Any
 
-from composer_lossguard.curves.spike_rule import SHIFT_STEPS, Spike, SpikeRule
-from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.reporting.stored_state import Stored
 
 LEVEL_STEPS = 16
@@ -29,13 +26,6 @@ _MEDIAN_ERROR = 1.6
 _FALLEN_SHARE = 0.05
 # Near 0 any change is a large ratio, so `loss_unit` is never less than this share of the progress made.
 _SHARE_OF_PROGRESS = 0.4
-
-# `spikes: skip` waits out a burst of so many spikes, and then takes them for the data's new level.
-_SKIPPED_SHIFT_STEPS = 8
-# After so many passing spikes whose heights are within this share of each other, they have a source in the data.
-_SOURCE_SPIKES = 3
-_SOURCE_SHARE = 0.3
-_PASSING_SPIKES_KEPT = 12
 
 
 @dataclass
@@ -149,64 +139,3 @@ def ends_above_its_start(losses: Sequence[float]) -> bool:
     first = finite[:3]
     last = finite[3:][-LEVEL_STEPS:]
     return len(last) > 1 and fmean(last) - fmean(first) > 2 * stdev(last)
-
-
-class Curves:
-    """The spike rules of the loss and of the gradient norm, and the loss's trend."""
-
-    def __init__(self, options: SpikeOptions, learns_sources: bool) -> None:
-        """With `learns_sources`, spikes that keep coming and passing at one height are put down to the data."""
-        self._options = options
-        self._learns_sources = learns_sources
-        self.trend = Trend()
-        self.age = 0
-        """The number of steps that these weights have been through."""
-        self._passing_spikes: list[float] = []
-        self.begin_again()
-
-    def begin_again(self) -> None:
-        """Start the curves afresh, for weights whose curves were not kept."""
-        options = self._options
-        shift_steps = SHIFT_STEPS
-        if options.action == "skip":
-            shift_steps = _SKIPPED_SHIFT_STEPS
-        self.loss = SpikeRule(options.window, options.threshold, shift_steps=shift_steps)
-        self.norm = SpikeRule(options.window, options.threshold, logarithmic=True, shift_steps=shift_steps)
-        self.trend.begin_again()
-
-    def observe(self, loss: float, grad_norm: float) -> None:
-        """Add one step to the curves."""
-        self.loss.observe(loss)
-        self.norm.observe(grad_norm)
-        self.trend.observe(loss)
-        self.age += 1
-        passed_spike = self.loss.passed_spike
-        if self._learns_sources and passed_spike is not None:
-            self._passing_spikes = [*self._passing_spikes[-_PASSING_SPIKES_KEPT:], passed_spike]
-
-    def accept_new_level(self) -> None:
-        """Take the present losses for the ordinary ones."""
-        self.loss.accept_episode()
-        self.norm.accept_episode()
-        self.trend.begin_again()
-
-    def is_known_source(self, spike: Spike) -> bool:
-        """Return whether spikes of about this height keep coming and passing, as those of a harder source do."""
-        alike = [loss for loss in self._passing_spikes if abs(spike.value - loss) <= _SOURCE_SHARE * abs(loss)]
-        return len(alike) >= _SOURCE_SPIKES
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "loss": self.loss.state_dict(),
-            "grad_norm": self.norm.state_dict(),
-            "trend": self.trend.state_dict(),
-            "age": self.age,
-            "sources": list(self._passing_spikes),
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.loss.load_state_dict(state.get("loss", {}))
-        self.norm.load_state_dict(state.get("grad_norm", {}))
-        self.trend.load_state_dict(state.get("trend", {}))
-        self.age = state.get("age", 0)
-        self._passing_spikes = list(state.get("sources", []))

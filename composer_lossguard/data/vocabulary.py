@@ -274,3 +274,15 @@ def _choose_stand_in(options: TokenOptions, tokenizer: Any, limit: int) -> int:
         if isinstance(token, int) and 0 <= token < limit:
             return token
     return 0
+
+
+def decode_tokens(tokens: list[int], vocabulary: Vocabulary) -> str | None:
+    """Return the text of the tokens that the tokenizer knows, or None if there is no tokenizer or it fails."""
+    size = vocabulary.tokenizer_size
+    if size is None:
+        return None
+    try:
+        return vocabulary.tokenizer.decode([token for token in tokens if 0 <= token < size])
+    except Exception:
+        # A tokenizer that fails here must not take one rank out of the step.
+        return None

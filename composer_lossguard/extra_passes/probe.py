@@ -1,17 +1,16 @@
-"""Forward passes."""
+"""Runs the model forward outside a step, and leaves no trace of that."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.core.feature import Run
+from composer_lossguard.core.passes import Passes
 from composer_lossguard.extra_passes.runner import ExtraPasses
 from composer_lossguard.libraries import megablocks
-from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.tokens.check import TokenCheck
 from composer_lossguard.utils.batches import copy_to_host
+from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
 T = TypeVar("T")
@@ -23,45 +22,39 @@ class Probe:
     Every rank must pass the same number of microbatches. A result is None on every rank if one of them failed.
     """
 
-    def __init__(
-        self,
-        train_state: TrainState,
-        extra_passes: ExtraPasses,
-        prepare: Callable[[Any], Any],
-        compute_total: Callable[[Any], Tensor],
-        tokens: TokenCheck,
-    ) -> None:
-        """`prepare` moves a microbatch to the device, and `compute_total` runs the model and its loss on it."""
-        self._train_state = train_state
-        self._extra_passes = extra_passes
-        self._prepare = prepare
-        self._compute_total = compute_total
-        self._tokens = tokens
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._repair = run.part(Passes).repair
+        self._extra_passes = ExtraPasses(run.train_state, run.ranks, run.notices)
 
     def read(self, purpose: str, microbatches: Sequence[Any], read: Callable[[Any, Any], T]) -> list[T] | None:
         """Run the model on each microbatch, and return `read(microbatch, outputs)` for each."""
-        model = self._train_state.model
-        return self._run(purpose, microbatches, lambda microbatch: read(microbatch, model(microbatch)))
+        model = self._run.train_state.model
+        return self._run_all(purpose, microbatches, lambda microbatch: read(microbatch, model(microbatch)))
 
     def losses(self, purpose: str, microbatches: Sequence[Any], in_eval_mode: bool = False) -> list[float] | None:
         """Return this rank's loss on each microbatch."""
-        totals = self._run(purpose, microbatches, self._compute_total, in_eval_mode)
-        return torch.stack(totals).tolist() if totals else None
+        totals = self._run_all(purpose, microbatches, self._repair.compute_total, in_eval_mode)
+        if not totals:
+            return None
+        return torch.stack(totals).tolist()
 
-    def _run(
+    def _run_all(
         self, purpose: str, microbatches: Sequence[Any], compute: Callable[[Any], T], in_eval_mode: bool = False
     ) -> list[T] | None:
-        def run_one(microbatch: Any) -> T:
-            RandomState().seed(0)
-            microbatch = self._prepare(copy_to_host(microbatch))  # the model may write to it
-            megablocks.clear_routing_counts()
-            without_bad_ids = self._tokens.watching(lambda: microbatch, [], Violations())
-            with torch.no_grad(), self._train_state.autocast(), without_bad_ids:
-                return compute(microbatch)
-
-        def run_all() -> list[T]:
+        def compute_all() -> list[T]:
             if in_eval_mode:
-                self._train_state.model.eval()
-            return [run_one(microbatch) for microbatch in microbatches]
+                self._run.train_state.model.eval()
+            return [self._run_one(microbatch, compute) for microbatch in microbatches]
 
-        return self._extra_passes.run(purpose, run_all)
+        return self._extra_passes.run(purpose, compute_all)
+
+    def _run_one(self, microbatch: Any, compute: Callable[[Any], T]) -> T:
+        run = self._run
+        RandomState().seed(0)
+        microbatch = run.feed.prepare(copy_to_host(microbatch))  # The model may write to its input.
+        megablocks.clear_routing_counts()
+        with torch.no_grad(), run.train_state.autocast(), Patches() as patches:
+            for feature in run.features:
+                feature.before_probe(microbatch, patches)
+            return compute(microbatch)

@@ -1,1 +1,1 @@
-"""One file for each fault that is only reported: its measurement, rule, message and advice."""
+"""The `health` option: faults that make no NaN and no spike. Each has a monitor."""

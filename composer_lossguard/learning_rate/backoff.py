@@ -1,7 +1,7 @@
 """By how much the guard has lowered the learning rate. All rates here are without `lr_scale`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.reporting.stored_state import Stored
@@ -25,10 +25,15 @@ class LRBackoff(Stored):
     """While the schedule climbs on past the cap it has no shape to keep, and this decays towards the run's end."""
     scheduled: float = 0.0
     """The schedule's rate in the latest step."""
-    current: float = 0.0
-    """The rate that was used in that step."""
     peak: float = 0.0
     """The highest rate that the current weights have been trained at."""
+
+    steps_to_damage: int = 0
+    """How long the damage took to show before the latest cut."""
+    cut_before: list[float] = field(default_factory=lambda: [1.0, math.inf])
+    """The scale and the cap to return to if that cut does not help."""
+    is_lr_cleared: bool = False
+    """A cut did not help, and was taken back."""
 
     @property
     def is_cut(self) -> bool:
@@ -53,8 +58,7 @@ class LRBackoff(Stored):
 
     def advance(self, scheduled: float, steps_left: float) -> None:
         """Record a step at this scheduled rate."""
-        self.current = scheduled * self.factor(scheduled)
-        self.peak = max(self.peak, self.current)
+        self.peak = max(self.peak, scheduled * self.factor(scheduled))
         capped_scale = self._capped_scale(scheduled)
         climbs_past_cap = scheduled > self.scheduled and capped_scale < self.scale
         if climbs_past_cap:

@@ -61,8 +61,7 @@ class LRScaler:
     def scheduled(self) -> float:
         """Release the rates, and return the highest of the parameter groups' own."""
         self.release()
-        rates = [float(group.get("lr") or 0) for group in self._train_state.groups]
-        return max(rates, default=0.0)
+        return self._train_state.highest_lr
 
     def apply(self, cut: float) -> None:
         """Scale the rates until `release` is called."""

@@ -193,6 +193,17 @@ class TrainState:
         return list(groups.values())
 
     @property
+    def highest_lr(self) -> float:
+        """The highest learning rate of any parameter group."""
+        rates = [float(group.get("lr") or 0) for group in self.groups]
+        return max(rates, default=0.0)
+
+    @property
+    def eps_values(self) -> list[float]:
+        """The `eps` of each parameter group that has a single one."""
+        return [group["eps"] for group in self.groups if isinstance(group.get("eps"), float)]
+
+    @property
     def moves_weights_between_closures(self) -> bool:
         """Whether the optimizer runs its closure several times in a step, and changes the weights in between."""
         return any(isinstance(optimizer, SAMOptimizer | LBFGS) for optimizer in self.optimizers)

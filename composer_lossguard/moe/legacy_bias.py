@@ -1,6 +1,5 @@
 """The expert bias that checkpoints of release 0.3 hold beside the model, until it has been moved into the weights."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,15 +8,7 @@ from torch import Tensor, nn
 
 from composer_lossguard.errors import SetupError
 from composer_lossguard.moe.routers import Router
-from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.patching import Patches, UncopiedHook
-
-
-@dataclass
-class LegacyBiasUse(Stored):
-    """The section of `loss_guard`'s state that says whether a checkpoint was trained with such a bias."""
-
-    is_in_use: bool = False
 
 
 class LegacyBias:

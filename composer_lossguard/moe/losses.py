@@ -1,78 +1,25 @@
-"""Connects the MoE loss terms that the libraries leave out or hide to the loss repair."""
+"""Connects the MoE loss terms to the guard's loss repair. It does nothing in a model without routers."""
 
-import re
-from collections.abc import Callable
-from typing import Any
-
-from composer import State
-from torch import Tensor
-
-from composer_lossguard.core.loss_terms import Loss
-from composer_lossguard.libraries import megablocks
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.passes import Passes
 from composer_lossguard.libraries.algorithms import has_balancer
-from composer_lossguard.libraries.composer import composer_model
-from composer_lossguard.moe.aux_loss import AuxLoss, find_aux_weight
-from composer_lossguard.moe.padding import real_tokens
-from composer_lossguard.moe.routers import Router, find_routers
-from composer_lossguard.moe.zloss import RouterZLoss
-from composer_lossguard.options.refusals import Setup, require_allowed
-from composer_lossguard.options.sections import LossOptions
-from composer_lossguard.utils.patching import Patches
+from composer_lossguard.moe.expert_parallel import spread_nan_tokens
+from composer_lossguard.moe.terms import MoETerms
 
 
-class MoETerms:
-    """The `ExtraTerms` of an MoE model: it adds the router z-loss, and logs Hugging Face's aux loss."""
+class MoELosses(Feature):
+    """The part of the loss repair that knows MoE models. It is on under every preset."""
 
-    def __init__(
-        self, state: State, options: LossOptions, patches: Patches, announce: Callable[[str, str], None]
-    ) -> None:
-        self._model = composer_model(state)
-        self._announce = announce
-        self._configured_zloss_weight = megablocks.configured_zloss_weight(self._model)
-        routers = find_routers(self._model)
-        require_allowed(Setup(loss=options, has_routers=bool(routers)))
-        self._zloss = self._build_zloss(routers, options.router_zloss, patches)
+    def __init__(self, run: Run) -> None:
+        spread_nan_tokens(run.train_state.model, run.patches)
+        repair = run.part(Passes).repair
+        repair.extra_terms = MoETerms(run.state, run.options.loss, run.patches, run.notices.add)
 
-        self._aux_loss = None
-        aux_weight = find_aux_weight(self._model)
-        if aux_weight is not None:
-            keeps_zero_terms = options.zero_terms == "keep"
-            self._aux_loss = AuxLoss(aux_weight, routers, keeps_zero_terms, has_balancer(state), patches, announce)
-
-    def _build_zloss(self, routers: list[Router], setting: float | str, patches: Patches) -> RouterZLoss | None:
-        if setting == 0:
-            return None
-        weight = self._configured_zloss_weight if setting == "model" else float(setting)
-        if weight == 0:
-            text = "loss.router_zloss is 'model' and the model's moe_zloss_weight is 0: none is added"
-            self._announce("zloss_zero", text)
-            return None
-        return RouterZLoss(routers, weight, patches)
-
-    def before_forward(self, microbatch: Any) -> None:
-        if self._zloss is not None:
-            self._zloss.start_recording(real_tokens(microbatch, self._model))
-
-    def after_forward(self) -> None:
-        if self._zloss is not None:
-            self._zloss.stop_recording()
-
-    def release(self) -> None:
-        if self._zloss is not None:
-            self._zloss.release()
-
-    def add_to(self, loss: Loss) -> Loss:
-        if self._zloss is not None:
-            return self._zloss.add_to(loss)
-        if self._configured_zloss_weight and not any(re.search("z_?loss", name) for name in loss.terms):
-            self._announce(
-                "zloss_unused",
-                f"the model sets moe_zloss_weight: {self._configured_zloss_weight}, but that z-loss is not applied. "
-                "Set loss.router_zloss: model to apply it",
+        # Only a checkpoint of guard state 3 has this section.
+        was_trained_with_bias = run.stored.peek("moe").get("is_in_use", False)
+        if was_trained_with_bias and not has_balancer(run.state):
+            run.notices.add(
+                "bias_lost",
+                "the checkpoint was trained with an expert bias, and this run has none, so its routers now choose "
+                "other experts. Add moe_balancer: {} to the callbacks, which moves the bias into the weights",
             )
-        return loss
-
-    def logged_terms(self, outputs: Any) -> dict[str, Tensor]:
-        if self._aux_loss is None:
-            return {}
-        return self._aux_loss.logged_terms(outputs)

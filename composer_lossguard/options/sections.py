@@ -13,6 +13,14 @@ from composer_lossguard.options.values import Section, batches, choice, flag, na
 
 # A key that the user writes overrides its preset.
 PRESETS: dict[str, dict[str, Any]] = {
+    "minimal": {
+        "tokens": {"action": "ignore"},
+        "eval": {"action": "ignore"},
+        "spikes": {"action": "ignore"},
+        "divergence": {"action": "ignore"},
+        "stability": {"action": "ignore"},
+        "health": {"action": "ignore"},
+    },
     "default": {},
     "unattended": {
         "replay": "retry",
@@ -52,7 +60,9 @@ class ActionSection(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {} if word(value) == "on" else {"action": value}
+        if word(value) == "on":
+            return {}
+        return {"action": value}
 
 
 class LossOptions(Section):
@@ -166,7 +176,9 @@ class AlertOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {} if word(value) == "off" else value
+        if word(value) == "off":
+            return {}
+        return value
 
 
 class RollbackOptions(Section):
@@ -189,7 +201,9 @@ class RollbackOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {"max_rollbacks": 0} if word(value) == "off" else value
+        if word(value) == "off":
+            return {"max_rollbacks": 0}
+        return value
 
 
 class SavedBatchOptions(Section):
@@ -204,14 +218,18 @@ class SavedBatchOptions(Section):
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
-        return {"max_count": 0} if word(value) == "off" else {} if word(value) == "on" else value
+        if word(value) == "off":
+            return {"max_count": 0}
+        if word(value) == "on":
+            return {}
+        return value
 
 
 class GuardOptions(Section):
     """The options of `loss_guard`."""
 
     preset: Annotated[str, choice(*PRESETS, off="default")] = "default"
-    """`unattended` also rolls back, lowers the rate, clips spikes and drops bad rows."""
+    """`minimal` runs the core alone. `unattended` also rolls back, lowers the rate, clips spikes and drops rows."""
     action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = "skip"
     """What to do with a non-finite step. `warn` is a dry run of the whole guard."""
     max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf})] = 10
@@ -244,7 +262,11 @@ class GuardOptions(Section):
 
     @classmethod
     def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return PRESETS.get(word(given.get("preset")), {})
+        name = word(given.get("preset"))
+        preset = PRESETS.get(name, {})
+        if name == "minimal":  # To name a section at all is to switch it on.
+            return {section: values for section, values in preset.items() if section not in given}
+        return preset
 
     @property
     def dry_run(self) -> bool:

@@ -1,1 +1,1 @@
-"""What the preset adds: replay, dropping rows, the state machine, snapshots and the learning-rate cut."""
+"""The `rollback` option: restore points, and the four reasons to go back to one."""

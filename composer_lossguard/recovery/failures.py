@@ -1,14 +1,15 @@
 """The first reason to roll back: the state is not finite, or steps keep failing."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import replace
 
-from composer_lossguard.core.policy import StepPolicy
-from composer_lossguard.core.records import MicrobatchPlan, Step
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.records import Microbatch, Step, number_rows
 from composer_lossguard.core.restore_points import RestorePoint
-from composer_lossguard.recovery.reference import ReferenceMicrobatch
+from composer_lossguard.divergence.reference import ReferenceMicrobatch
 from composer_lossguard.recovery.rollback import LRCut, Rollback
-from composer_lossguard.recovery.snapshots import Snapshots
+from composer_lossguard.recovery.snapshot_keeper import SnapshotKeeper
 from composer_lossguard.replay.replayer import Replayer
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -19,48 +20,52 @@ _POINTS_TRIED = 3
 _EXCUSED_BEFORE_FIRST_STEP = 0.1
 
 
-class Failures:
+class Failures(Feature):
     """Turns a halt into a rollback, or into one more skip if the data is at fault."""
 
-    def __init__(
-        self,
-        policy: StepPolicy,
-        rollback: Rollback,
-        snapshots: Snapshots,
-        replayer: Replayer,
-        reference: ReferenceMicrobatch,
-    ) -> None:
-        self._policy = policy
-        self._rollback = rollback
-        self._snapshots = snapshots
-        self._replayer = replayer
-        self._reference = reference
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._rollback = run.part(Rollback)
+        self._snapshots = run.part(SnapshotKeeper).snapshots
+        self._replayer = run.part(Replayer)
+        self._reference = run.part(ReferenceMicrobatch)
+        self._last_skipped_for: Cause | None = None
+        """The cause of the latest step's skip, or None if it was taken."""
 
-    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
-        """Revise the incident that decided the step, which is the last, if it is about to halt the run."""
-        decision = step.decision
-        if decision.cause is Cause.NONFINITE_STATE:
-            return [*incidents[:-1], self.undo_nonfinite_state(incidents[-1], step.number)]
-        if decision.is_over_budget and self._rollback.is_on and not self._policy.options.dry_run:
-            return [*incidents[:-1], self._handle_too_many_skips(step, incidents[-1])]
-        return incidents
-
-    def undo_nonfinite_state(self, incident: Incident, batch: int) -> Incident:
+    def recover_state(self, incident: Incident) -> Incident:
         """Roll back to the newest point. An update with a finite gradient writes no NaN, so the rate is kept."""
-        return self._rollback.roll_back(incident, batch, self._rollback.points(), LRCut.NEVER)
+        return self._rollback.roll_back(incident, incident.batch, self._rollback.points(), LRCut.NEVER)
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        decision = step.decision
+        self._last_skipped_for = None
+        if decision.action.abandons_step:
+            self._last_skipped_for = decision.cause
+        if decision.is_over_budget and step.incident is not None and not self._run.options.dry_run:
+            step.incident = self._handle_too_many_skips(step, step.incident)
+        return ()
+
+    def end_fit(self) -> Iterable[Incident]:
+        """Halt rather than exit with 0 if excused skips have cost the run most of its data."""
+        budgets = self._run.budgets
+        is_mostly_skipped = self._rollback.memory.excused_skips > 0 and budgets.skipped_total > budgets.steps_taken
+        if self._last_skipped_for is None or not is_mostly_skipped:
+            return []
+        text = f"{budgets.skipped_total} of the run's {budgets.steps} steps were skipped for bad data"
+        return [Incident(self._last_skipped_for, text).decided(self._run.train_state.batch - 1, Action.HALT)]
 
     def _handle_too_many_skips(self, step: Step, incident: Incident) -> Incident:
         """Find out whether the weights or the data make the steps fail, and act on that."""
-        if step.decision.cause is None or not step.decision.cause.traits.is_nonfinite:
-            return self._excuse_skips(step, incident)  # No weights get through a bad token id or an empty batch.
+        if not incident.cause.traits.is_nonfinite:
+            return self._excuse_skips(incident)  # No weights get through a bad token id or an empty batch.
 
-        first_skip = self._policy.budgets.first_counted_skip(self._policy.options)
+        first_skip = self._run.budgets.first_counted_skip(self._run.options)
         points = self._rollback.points(first_skip)
-        fails_again = self._fails(step, self._replayer.plan(step)) is True
+        fails_again = self._fails(step, self._replayer.fresh_microbatches(step)) is True
         if fails_again:
             for index, point in enumerate(points[:_POINTS_TRIED]):
                 if self._gets_through(step, point):
-                    incident = _with_blame(incident, "weights")
+                    incident = incident.with_detail({"blame": "weights"})
                     return self._rollback.roll_back(incident, step.number, points[index:], LRCut.IF_REPEATED)
 
         if self._reference.data is None:
@@ -68,46 +73,42 @@ class Failures:
         else:
             is_data_at_fault = self._gets_through_reference(step)
         if is_data_at_fault:
-            return self._excuse_skips(step, incident)
+            return self._excuse_skips(incident)
 
         # Nothing gets through, as with a broken kernel. A rollback is all there is to try.
         proven = [point for point in points if point.is_proven]
-        return self._rollback.roll_back(_with_blame(incident, "unknown"), step.number, proven or points, LRCut.NEVER)
+        incident = incident.with_detail({"blame": "unknown"})
+        return self._rollback.roll_back(incident, step.number, proven or points, LRCut.NEVER)
 
     def _gets_through(self, step: Step, point: RestorePoint) -> bool:
         """Return whether the point's weights give a finite loss and gradient on the step's batch."""
         with self._snapshots.borrowed_weights(point) as is_loaded:
-            return is_loaded and self._fails(step, self._replayer.plan(step)) is False
+            return is_loaded and self._fails(step, self._replayer.fresh_microbatches(step)) is False
 
     def _gets_through_reference(self, step: Step) -> bool:
         """Return whether the current weights give a finite loss and gradient on data that they once trained on."""
-        microbatch = copy.deepcopy(self._reference.data)
-        earlier_step = Step(step.number, step.epoch, microbatch, microbatch, is_scaled=step.is_scaled)
+        data = copy.deepcopy(self._reference.data)
+        earlier_step = Step(step.number, step.epoch, original=data, batch=data, is_scaled=step.is_scaled)
         earlier_step.closure = step.closure
-        return self._fails(earlier_step, MicrobatchPlan([microbatch])) is False
+        return self._fails(earlier_step, number_rows([data])) is False
 
-    def _fails(self, step: Step, plan: MicrobatchPlan) -> bool | None:
+    def _fails(self, step: Step, microbatches: list[Microbatch]) -> bool | None:
         """Run the passes again, and return whether they are non-finite, or None if they could not be run."""
-        replay = self._replayer.run_aside("tell bad data from bad weights", step, plan)
+        replay = self._replayer.run_aside("tell bad data from bad weights", step, microbatches)
         if replay is None:
             return None
-        _, findings = replay
-        return self._policy.is_nonfinite(findings.evidence)
+        return replay.verdict.nonfinite_fault is not None and not replay.verdict.is_overflow
 
-    def _excuse_skips(self, step: Step, incident: Incident) -> Incident:
+    def _excuse_skips(self, incident: Incident) -> Incident:
         """Take the skips off the budgets, since they harmed nothing. A run whose data is all bad still halts."""
-        budgets = self._policy.budgets
+        budgets = self._run.budgets
         memory = self._rollback.memory
-        incident = _with_blame(incident, "data")
+        incident = incident.with_detail({"blame": "data"})
         memory.excused_skips += len(budgets.budget_skips)
-        allowed: float = self._policy.options.skip_window
+        allowed: float = self._run.options.skip_window
         if budgets.steps_taken == 0:
             allowed *= _EXCUSED_BEFORE_FIRST_STEP
         if memory.excused_skips > allowed:
             return incident
-        budgets.clear()
+        budgets.forgive_skips()
         return replace(incident, action=Action.SKIP, reason="the data is at fault and the weights are unharmed")
-
-
-def _with_blame(incident: Incident, blame: str) -> Incident:
-    return incident.with_detail({"blame": blame})

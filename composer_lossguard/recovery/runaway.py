@@ -1,53 +1,55 @@
 """The third reason to roll back: a stability metric has run away, and the loss has stopped falling."""
 
+from collections.abc import Iterable
+
+from composer_lossguard.core.feature import Feature, Run
 from composer_lossguard.core.records import Step
 from composer_lossguard.core.restore_points import RestorePoint
-from composer_lossguard.curves.trend import Trend
+from composer_lossguard.curves.tracker import CurveTracker
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.stability.metrics import StabilityMetrics
+from composer_lossguard.stability.feature import Stability
 
 # The loss has stopped falling if its fall over this latest share of the weights' age is within its noise.
 _STALL_SHARE = 0.25
-# The steps that are undone may be at most this share of those that are left to make up for them.
+# The steps that are undone may be at most this share of those that are left.
 _AFFORDABLE_SHARE = 0.5
 
 
-class Runaway:
-    """Goes back to before the metric began to grow, and lowers the learning rate.
+class Runaway(Feature):
+    """The weights still work, so this never halts a run, and it acts only while the rest of the run can catch up."""
 
-    The weights still work, so this never halts a run, and it acts only while the rest of the run can catch up.
-    """
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._trend = run.part(CurveTracker).trend
+        self._metrics = run.part(Stability).metrics
+        self._rollback = run.part(Rollback)
 
-    def __init__(self, trend: Trend, signs: StabilityMetrics, rollback: Rollback) -> None:
-        self._trend = trend
-        self._signs = signs
-        self._rollback = rollback
-
-    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
-        """Roll back if a metric has run away, the loss has stalled, and a settled restore point is near enough."""
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        """Go back to before the metric began to rise, and lower the learning rate."""
         rollback = self._rollback
-        if not (self._signs.have_run_away and step.decision.is_taken) or rollback.is_stopped_dry_run:
-            return incidents
-        if not self._signs.has_loss_stalled(_STALL_SHARE, self._trend.noise):
-            return incidents
+        if not step.decision.is_taken or rollback.has_just_rolled_back or rollback.is_stopped_dry_run:
+            return []
+        if not self._metrics.have_run_away or not self._metrics.has_loss_stalled(_STALL_SHARE, self._trend.noise):
+            return []
         targets = [point for point in rollback.settled_points() if self._can_catch_up_from(point)]
         if not targets:
-            return incidents
+            return []
 
-        alarm = self._signs.runaway_alarm()
+        alarm = self._metrics.runaway_alarm()
         incident = Incident(Cause.INSTABILITY, f"{alarm}, and the loss stopped falling", details=[alarm.detail()])
         incident = rollback.roll_back(incident, step.number, targets, LRCut.ALWAYS)
         if Action.ROLLBACK not in (incident.action, incident.would):
-            return incidents
+            return []
         # A warning about the same metric in this step would say that training goes on.
-        others = [other for other in incidents if other.cause is not Cause.INSTABILITY]
-        return [*others, incident]
+        step.other_incidents = [other for other in step.other_incidents if other.cause is not Cause.INSTABILITY]
+        return [incident]
 
     def _can_catch_up_from(self, point: RestorePoint) -> bool:
         """Return whether the rest of the run can make up for a rollback to this point, at the lower rate."""
-        steps_left = self._rollback.steps_left
-        steps_to_regain_loss = (self._signs.age_at_current_loss() - point.age) / self._rollback.lr_factor
+        steps_left = self._run.steps_left
+        steps_of_progress = self._metrics.age_at_current_loss() - point.age
+        steps_to_regain_loss = steps_of_progress / self._run.options.rollback.lr_factor
         is_near = self._rollback.steps_since(point) <= _AFFORDABLE_SHARE * steps_left
         return is_near and steps_to_regain_loss <= steps_left

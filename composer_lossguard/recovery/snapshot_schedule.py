@@ -1,6 +1,7 @@
 """When the next snapshot is due."""
 
-from composer_lossguard.core.policy import Budgets, Decision
+from composer_lossguard.core.budgets import Budgets
+from composer_lossguard.core.verdict import Decision
 from composer_lossguard.options.sections import RollbackOptions
 from composer_lossguard.reporting.causes import Cause
 

@@ -77,13 +77,6 @@ class CheckpointLoader:
             sizes.append(size)
         return math.fsum(sizes)
 
-    def missing(self, paths: Sequence[str]) -> list[str]:
-        """Return those of the checkpoints that rank 0 knows to be gone."""
-        gone = []
-        if self._ranks.rank == 0:
-            gone = [path for path in paths if self._reader.is_missing(path)]
-        return self._ranks.broadcast(gone)
-
     def load(self, path: str, besides_the_model: Sequence[str]) -> bool:
         """Load the model and the named parts of Composer's State, and return whether every rank succeeded."""
         if not self.is_usable:

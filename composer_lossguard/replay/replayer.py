@@ -1,131 +1,194 @@
 """Runs a step again from its start: to see where a NaN begins, whether it passes, or what the step is without a row."""
 
-import json
-from collections.abc import Sequence
-from typing import Any
+import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
-from composer import State
-from safetensors.torch import save
+from torch import Tensor
 
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.loss_terms import Loss
 from composer_lossguard.core.passes import Passes
-from composer_lossguard.core.records import Attempt, Findings, MicrobatchPlan, Step
+from composer_lossguard.core.records import Attempt, Microbatch, Step
 from composer_lossguard.core.undo import StepUndo
+from composer_lossguard.core.verdict import Verdict
+from composer_lossguard.data.naming import RowNames
 from composer_lossguard.extra_passes.runner import ExtraPasses
 from composer_lossguard.extra_passes.trace import Tracer
-from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.libraries.train_state import TrainState
-from composer_lossguard.options.sections import SavedBatchOptions
-from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.reporter import IncidentReporter
+from composer_lossguard.libraries.composer import TOTAL_KEY, between_events
+from composer_lossguard.replay.origins import with_gradient_origin, with_loss_origin
+from composer_lossguard.reporting.causes import Cause
+from composer_lossguard.reporting.incidents import Detail
+from composer_lossguard.utils.batches import deep_copy
 from composer_lossguard.utils.patching import Patches
-from composer_lossguard.utils.tensors import local_values, tensors_in
+from composer_lossguard.utils.randomness import RandomState
 
 
-class Replayer:
-    """Each method gives None on every rank if the passes failed on one. The step's gradients are gone either way."""
+@dataclass
+class TracedAttempt(Attempt):
+    """An attempt in which every module and autograd node is watched for the first non-finite value."""
 
-    def __init__(
-        self, state: State, train_state: TrainState, ranks: Ranks, passes: Passes, extra: ExtraPasses, undo: StepUndo
-    ) -> None:
-        self._state, self._train_state, self._ranks = state, train_state, ranks
-        self._passes, self._extra, self._undo = passes, extra, undo
+    tracer: Tracer = field(kw_only=True)
 
-    def plan(self, step: Step) -> MicrobatchPlan:
-        """Return fresh microbatches for another attempt at the step."""
-        return self._passes.plan(step)
 
-    def run_instead(self, step: Step, traces: bool) -> Findings | None:
-        """In place of the last attempt, so that the step can be taken from this one."""
-        attempt = self._new_attempt(step, traces)
-        findings = self._run("run the step again", step, attempt, replaces_attempt=True)
-        return findings and self._adopt(step, attempt, findings)
+class TracedResult(NamedTuple):
+    attempt: TracedAttempt
+    verdict: Verdict
 
-    def run_compiled(self, step: Step) -> Findings:
-        """As an ordinary step, for one that an eager replay has shown to be sound. Eager code rounds differently."""
-        self._ranks.join_oom_handshake()
+
+@dataclass
+class _StepStart:
+    """A part of the step."""
+
+    randomness: RandomState | None = None
+
+
+class Replayer(Feature):
+    """A replay returns None on every rank if its passes failed on one. The step's gradients are gone either way."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._passes = run.part(Passes)
+        self._undo = run.part(StepUndo)
+        self._names = run.part(RowNames)
+        self._extra_passes = ExtraPasses(run.train_state, run.ranks, run.notices)
+
+    def keep_start(self, step: Step) -> None:
+        """Copy the batch, which a model may write to, and the random state, so that a replay is exact."""
+        start = step.part(_StepStart)
+        if start.randomness is None:
+            start.randomness = RandomState()
+            step.batch = deep_copy(step.batch)
+
+    def fresh_microbatches(self, step: Step) -> list[Microbatch]:
+        """Return new microbatches from the step's batch, without any rows that have been dropped."""
+        parts = self._run.feed.split(copy.deepcopy(step.batch))
+        return self._passes.choose_microbatches(step, parts)
+
+    # Replays that the step can be taken from
+
+    def run_instead(self, step: Step, is_traced: bool) -> Verdict | None:
+        """Run the step again in place of its last attempt."""
+        attempt = self._replacing_attempt(step, is_traced)
+        verdict = self._run_safely("run the step again", step, attempt, replaces_attempt=True)
+        if verdict is not None:
+            self._adopt(step, attempt)
+        return verdict
+
+    def run_compiled(self, step: Step) -> Verdict:
+        """Do the same as an ordinary step, once an eager replay has been clean. Eager code rounds differently."""
+        self._run.ranks.join_oom_handshake()
         self._undo.undo_passes()
-        if step.randomness:
-            step.randomness.restore()
-        attempt = self._new_attempt(step, traces=False)
-        return self._adopt(step, attempt, self._passes.run(step, attempt))
+        attempt = self._replacing_attempt(step, is_traced=False)
+        verdict = self._run_from_start(step, attempt)
+        self._adopt(step, attempt)
+        return verdict
 
-    def _new_attempt(self, step: Step, traces: bool) -> Attempt:
-        for metric in (self._state.train_metrics or {}).values():
+    def _replacing_attempt(self, step: Step, is_traced: bool) -> Attempt:
+        """Return a new attempt, and make the training metrics forget the last one."""
+        for metric in (self._run.state.train_metrics or {}).values():
             metric.reset()
-        tracer = Tracer(self._train_state.model) if traces else None
-        return Attempt(self._passes.plan(step), self._passes.new_losses(), tracer)
+        microbatches = self.fresh_microbatches(step)
+        if is_traced:
+            return TracedAttempt(microbatches, self._new_losses(), tracer=Tracer(self._run.train_state.model))
+        return Attempt(microbatches, self._new_losses())
 
-    def _adopt(self, step: Step, attempt: Attempt, findings: Findings) -> Findings:
-        losses = step.attempt.logged_losses  # Composer holds this very dict
+    def _adopt(self, step: Step, attempt: Attempt) -> None:
+        """Make this the attempt that counts. Composer holds the first one's dict of losses, so that is refilled."""
+        losses = step.attempt.logged_losses
         losses.clear()
         losses.update(attempt.logged_losses)
-        attempt.logged_losses, step.attempt = losses, attempt
-        return findings
+        attempt.logged_losses = losses
+        step.attempt = attempt
+
+    # Replays that only serve to learn something
 
     def run_aside(
-        self, purpose: str, step: Step, plan: MicrobatchPlan, is_search: bool = False
-    ) -> tuple[Attempt, Findings] | None:
-        """Traced, and only to learn something."""
-        attempt = Attempt(plan, self._passes.new_losses(), Tracer(self._train_state.model), is_search)
+        self, purpose: str, step: Step, microbatches: list[Microbatch], is_search: bool = False
+    ) -> TracedResult | None:
+        """Run and trace these microbatches, and undo that afterwards."""
+        tracer = Tracer(self._run.train_state.model)
+        attempt = TracedAttempt(microbatches, self._new_losses(), is_search=is_search, tracer=tracer)
         with Patches() as patches:
-            patches.set(self._state, "train_metrics", None)
-            findings = self._run(purpose, step, attempt, replaces_attempt=False)
-        return (attempt, findings) if findings else None
+            patches.set(self._run.state, "train_metrics", None)
+            verdict = self._run_safely(purpose, step, attempt, replaces_attempt=False)
+        if verdict is None:
+            return None
+        return TracedResult(attempt, verdict)
 
-    def _run(self, purpose: str, step: Step, attempt: Attempt, replaces_attempt: bool) -> Findings | None:
-        def passes() -> Findings:
-            if step.randomness:
-                step.randomness.restore()
-            return self._passes.run(step, attempt)
+    def find_origin(self, step: Step, verdict: Verdict) -> Verdict:
+        """Return the verdict of a lost step with the module where its fault begins, if a replay shows that."""
+        replay = self.run_aside("find where the fault begins", step, self.fresh_microbatches(step))
+        if replay is None or not verdict.faults.keys() <= replay.verdict.faults.keys():
+            return verdict
+        for cause in verdict.faults:
+            verdict = verdict.with_fault(replay.verdict.faults[cause])
+        return verdict
 
-        batch = self._state.batch
-        self._ranks.join_oom_handshake()
+    # Running
+
+    def _new_losses(self) -> dict[str, Tensor]:
+        return {TOTAL_KEY: torch.zeros(1, device=self._run.ranks.device)}
+
+    def _run_from_start(self, step: Step, attempt: Attempt) -> Verdict:
+        randomness = step.part(_StepStart).randomness
+        if randomness is not None:
+            randomness.restore()
+        return self._passes.run(step, attempt)
+
+    def _run_safely(self, purpose: str, step: Step, attempt: Attempt, replaces_attempt: bool) -> Verdict | None:
+        """Run the attempt so that an error on any rank costs its result and nothing else."""
+        state = self._run.state
+        batch = state.batch
+        self._run.ranks.join_oom_handshake()
         self._undo.undo_passes()
-        findings = self._extra.run(purpose, passes, has_backward=True, replaces_attempt=replaces_attempt)
-        if findings is None:  # Composer was stopped in the middle of a microbatch
-            self._state.batch, self._state.outputs = batch, ()
-            self._state.loss = torch.full((), torch.nan, device=self._ranks.device)
-        if findings is None or not replaces_attempt:
+        verdict = self._extra_passes.run(
+            purpose, lambda: self._run_from_start(step, attempt), has_backward=True, replaces_attempt=replaces_attempt
+        )
+        if verdict is None:  # Composer was stopped in the middle of a microbatch.
+            state.batch = batch
+            state.outputs = ()
+            state.loss = torch.full((), torch.nan, device=self._run.ranks.device)
+        if verdict is None or not replaces_attempt:
             self._undo.undo_passes()
-        return findings
+        return verdict
 
+    # Tracing
 
-def save_bad_microbatch(
-    incident: Incident,
-    batch: int,
-    microbatches: Sequence[Any],
-    limits: SavedBatchOptions,
-    ranks: Ranks,
-    reporter: IncidentReporter,
-) -> None:
-    """Send the first offending microbatch to rank 0, which writes it, and name the file in the details."""
-    detail = next((detail for detail in incident.details if "microbatch" in detail), None)
-    if detail is None or reporter.counts.saved_batches >= limits.max_count:
-        return
-    content = None
-    if detail["rank"] == ranks.rank:
-        with reporter.only_warning("serialise the offending microbatch"):
-            content = _serialise(microbatches[detail["microbatch"]], detail.get("rows", []), limits.max_megabytes * 1e6)
-    content = ranks.broadcast(content, detail["rank"])
-    if content is None:
-        detail["not_saved"] = "the microbatch holds no tensor, or exceeds saved_batches.max_megabytes"
-        return
-    detail["file"] = f"batch{batch}-rank{detail['rank']}-microbatch{detail['microbatch']}.safetensors"
-    if ranks.rank == 0:
-        with reporter.only_warning(f"save the offending microbatch in {reporter.path}"):
-            reporter.path.mkdir(parents=True, exist_ok=True)
-            (reporter.path / detail["file"]).write_bytes(content)
-    reporter.counts.saved_batches += 1
+    def before_attempt(self, step: Step, attempt: Attempt) -> None:
+        if isinstance(attempt, TracedAttempt):
+            attempt.patches.callback(attempt.tracer.release)
+            between_events(attempt.patches, self._run.trainer, attempt.tracer.install)
 
+    def before_forward(self, attempt: Attempt) -> None:
+        if isinstance(attempt, TracedAttempt):
+            attempt.tracer.begin_microbatch(self._run.state.batch)
 
-def _serialise(microbatch: Any, rows: list[int], max_bytes: float) -> bytes | None:
-    tensors = {name or "batch": local_values(tensor) for name, tensor in tensors_in(microbatch)}
-    metadata = {}
-    if rows and sum(tensor.nbytes for tensor in tensors.values()) > max_bytes:
-        tensors = {name: x[rows] if x.ndim and len(x) > max(rows) else x for name, x in tensors.items()}
-        metadata["rows"] = json.dumps(rows)
-    if not tensors or sum(tensor.nbytes for tensor in tensors.values()) > max_bytes:
-        return None
-    own = {name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    return save(own, metadata or None)
+    def before_backward(self, attempt: Attempt, loss: Loss) -> None:
+        if isinstance(attempt, TracedAttempt):
+            attempt.tracer.watch_loss(loss.trained.values())
+
+    def add_faults(self, step: Step, attempt: Attempt, verdict: Verdict) -> Verdict:
+        if not isinstance(attempt, TracedAttempt) or verdict.nonfinite_fault is None:
+            return verdict
+        origins = self._run.ranks.gather(self._own_origin(step, attempt))
+        if Cause.NONFINITE_LOSS in verdict.faults:
+            verdict = verdict.with_fault(with_loss_origin(verdict.faults[Cause.NONFINITE_LOSS], origins))
+        if Cause.NONFINITE_GRAD in verdict.faults:
+            verdict = verdict.with_fault(with_gradient_origin(verdict.faults[Cause.NONFINITE_GRAD], origins))
+        return verdict
+
+    def _own_origin(self, step: Step, attempt: TracedAttempt) -> Detail:
+        """Return where the fault began on this rank, with the sample of its first row, or {} if it did not."""
+        first_bad_loss = min(attempt.losses.bad_microbatches(), default=None)
+        origin = attempt.tracer.origin(first_bad_loss)
+        if not origin:
+            return {}
+        sample: Detail = {}
+        source_rows = attempt.microbatches[origin["microbatch"]].source_rows
+        rows = origin.get("rows")
+        if rows and rows[0] < len(source_rows):
+            (sample,) = self._names.name(step, [{"row": source_rows[rows[0]]}])
+        ranks = self._run.ranks
+        return {"rank": ranks.rank, "host": ranks.hostname, **sample, **origin}

@@ -22,6 +22,8 @@ class Facts:
     """The non-persistent buffers that are not finite."""
     tried: list[str] = field(default_factory=list)
     """The messages of the latest rollbacks."""
+    rolls_back_from: str | None = None
+    """The snapshots and checkpoints that a rollback can use, in words."""
     lowered_rate: float | None = None
     """The highest learning rate that is allowed, if a rollback has lowered it."""
     is_lr_cleared: bool = False

@@ -1,8 +1,10 @@
 """Names the ranks and the rows with the highest loss in a spike."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -10,156 +12,207 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from composer_lossguard.core import messages
-from composer_lossguard.core.guarded_step import StepExtension
+from composer_lossguard.core.feature import Feature, Run
 from composer_lossguard.core.records import Step
 from composer_lossguard.curves.spike_rule import Spike
-from composer_lossguard.curves.trend import Curves
+from composer_lossguard.curves.tracker import CurveTracker
+from composer_lossguard.data.naming import RowNames, describe_sample, vocabulary_of
 from composer_lossguard.extra_passes.probe import Probe
 from composer_lossguard.libraries.composer import TOTAL_KEY
-from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.transformers import logits_of
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident
 from composer_lossguard.spikes.noisy_batches import NoisyBatches
 from composer_lossguard.utils.batches import token_ids
+from composer_lossguard.utils.text import named_ranks
 
-_ROWS_NAMED, _POSITIONS_AT_ONCE = 3, 256
+_ROWS_NAMED = 3
+_CHARACTERS_SHOWN = 80
+_POSITIONS_AT_ONCE = 256
+# The label that torch's cross_entropy ignores.
+_IGNORED = -100
 # Each traced step costs a probe and a look into the dataset.
 _MOST_STEPS_TRACED = 200
 
 
-def row_losses(microbatch: Any, outputs: Any, shifted: bool) -> list[float]:
-    """From the logits of a language model or a classifier. The model's own `loss()` may need all rows together."""
-    logits, labels = logits_of(outputs), microbatch.get("labels") if hasattr(microbatch, "get") else None
-    if logits is None or not isinstance(labels, Tensor) or labels.is_floating_point():
+def row_losses(microbatch: Any, outputs: Any, shifts_labels: bool) -> list[float]:
+    """Return each row's loss, from the logits of a language model or a classifier, or nothing for any other model.
+
+    The model's own `loss()` is not used, because it may need all rows together.
+    """
+    logits = logits_of(outputs)
+    if logits is None or not hasattr(microbatch, "get"):
         return []
-    if logits.shape[:-1] != labels.shape:
+    labels = microbatch.get("labels")
+    if not isinstance(labels, Tensor) or labels.is_floating_point() or logits.shape[:-1] != labels.shape:
         return []
-    if labels.ndim == 1:
-        logits, labels = logits[:, None], labels[:, None]
-    elif shifted:
-        logits, labels = logits[:, :-1], labels[:, 1:]
+
+    if labels.ndim == 1:  # A classifier has one position in each row.
+        logits = logits[:, None]
+        labels = labels[:, None]
+    elif shifts_labels:
+        logits = logits[:, :-1]
+        labels = labels[:, 1:]
     labels = labels.to(logits.device).long()
-    labels = labels.where((labels >= 0) & (labels < logits.shape[-1]), -100)
-    return torch.stack([_mean_loss(*row) for row in zip(logits, labels, strict=True)]).tolist()
+    is_valid = (labels >= 0) & (labels < logits.shape[-1])
+    labels = labels.where(is_valid, _IGNORED)
+    losses = [_mean_loss(row_logits, row_labels) for row_logits, row_labels in zip(logits, labels, strict=True)]
+    return torch.stack(losses).tolist()
 
 
 def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """In pieces, because a float32 copy of a row's logits might not fit."""
-    pieces = zip(logits.split(_POSITIONS_AT_ONCE), labels.split(_POSITIONS_AT_ONCE), strict=True)
-    total = torch.stack([functional.cross_entropy(x.float(), y, reduction="sum") for x, y in pieces]).sum()
-    return total / (labels != -100).sum().clamp(min=1)
+    """Return one row's cross-entropy. It works in pieces, because a float32 copy of the logits might not fit."""
+    sums = []
+    for start in range(0, max(len(labels), 1), _POSITIONS_AT_ONCE):
+        piece = slice(start, start + _POSITIONS_AT_ONCE)
+        sums.append(functional.cross_entropy(logits[piece].float(), labels[piece], reduction="sum"))
+    label_count = (labels != _IGNORED).sum().clamp(min=1)
+    return torch.stack(sums).sum() / label_count
 
 
-class SpikeRows(StepExtension):
+class SpikeRows(Feature):
     """Names the worst rows of each spike, and goes on tracing rows for as long as the batches look like noise.
 
     It reads the step's own logits. They are the last microbatch's, so a probe runs only if another is worse.
     """
 
-    def __init__(
-        self,
-        ranks: Ranks,
-        curves: Curves,
-        probe: Probe,
-        shifts_labels: bool,
-        last_outputs: Callable[[], Any],
-        name_rows: Callable[[Step, Sequence[Detail]], list[Detail]],
-    ) -> None:
-        self._ranks, self._curves, self._probe = ranks, curves, probe
-        self._shifts_labels, self._last_outputs, self._name_rows = shifts_labels, last_outputs, name_rows
+    def __init__(self, run: Run) -> None:
+        self._state = run.state
+        self._ranks = run.ranks
+        self._tracker = run.part(CurveTracker)
+        self._probe = run.part(Probe)
+        self._names = run.part(RowNames)
+        self._shifts_labels = run.part(vocabulary_of).shifts_labels
         self._noisy: NoisyBatches | None = None
-        self._ordinary: list[Any] = []
+        self._ordinary_microbatch: Any = None
         """The last microbatch of the latest ordinary step, if it held tokens."""
 
-    def after_step(self, step: Step, incidents: list[Incident]) -> list[Incident]:
+    def after_step(self, step: Step) -> Iterable[Incident]:
         decision = step.decision
-        if decision.cause is Cause.SPIKE and decision.loss_spike is not None:
-            spike = self._with_rows(step, incidents[-1], decision.loss_spike)
-            incidents = [*incidents[:-1], spike]
+        spike = self._tracker.loss_spike
+        if step.incident is not None and decision.cause is Cause.SPIKE and spike is not None:
+            step.incident = self._add_rows(step, step.incident, spike)
         elif self._noisy is not None:
-            if decision.is_taken and step.findings.evidence.loss > self._noisy.high_loss:
-                self._trace(step, self._noisy.usual_loss, is_spiking=False)
+            if decision.is_taken and step.verdict.loss > self._noisy.high_loss:
+                self._trace(step, self._noisy.usual_loss, is_rank_spiking=False)
         elif decision.cause is None and token_ids(step.batch) is not None:
-            self._ordinary = list(step.attempt.plan.microbatches[-1:])
-        return [*self._sum_up_noise(step), *incidents]
+            self._ordinary_microbatch = step.attempt.microbatches[-1].data
+        return self._sum_up_noise(step)
 
-    def _with_rows(self, step: Step, incident: Incident, spike: Spike) -> Incident:
-        """Add the ranks and the rows with the highest loss to the spike's incident."""
-        loss = float(step.attempt.logged_losses[TOTAL_KEY])
+    def _add_rows(self, step: Step, incident: Incident, spike: Spike) -> Incident:
+        """Return the spike's incident with the ranks and the rows that have the highest loss."""
+        own_loss = float(step.attempt.logged_losses[TOTAL_KEY])
         halfway = (spike.expected + spike.value) / 2
-        worst = self._trace(step, spike.expected, is_spiking=loss > halfway)
-        losses = self._ranks.gather((self._ranks.hostname, loss))
-        spiking = [rank for rank, (_, loss) in enumerate(losses) if loss > halfway]
-        return messages.with_spiking_rows(incident, spiking, losses, worst[:_ROWS_NAMED])
+        worst_rows = self._trace(step, spike.expected, is_rank_spiking=own_loss > halfway)
+        own_detail: Detail = {"rank": self._ranks.rank, "host": self._ranks.hostname, "value": own_loss}
+        spiking = [detail for detail in self._ranks.gather(own_detail) if detail["value"] > halfway]
+        return with_spiking_rows(incident, spiking, self._ranks.count, worst_rows[:_ROWS_NAMED])
 
-    def _trace(self, step: Step, usual_loss: float, is_spiking: bool) -> list[Detail]:
+    def _trace(self, step: Step, usual_loss: float, is_rank_spiking: bool) -> list[Detail]:
         """Return the worst rows of all ranks with their samples, and count the step as noisy if they are noise."""
         ranks = self._ranks
-        gathered = ranks.gather((self._loss_of_guessing(), self._worst_rows(step, is_spiking)))
-        worst = _highest([row for _, rows in gathered for row in rows])
-        if not worst:
+        gathered = ranks.gather((self._loss_of_guessing(), self._worst_local_rows(step, is_rank_spiking)))
+        worst_rows = _highest(rows for _, rows in gathered)
+        if not worst_rows:
             return []
         # Reading the dataset is left to the ranks whose rows these are.
-        named = ranks.gather(self._name_rows(step, [row for row in worst if row["rank"] == ranks.rank]))
-        worst = _highest([row for rows in named for row in rows])
+        own_rows = [row for row in worst_rows if row["rank"] == ranks.rank]
+        worst_rows = _highest(ranks.gather(self._names.name(step, own_rows)))
 
-        # A language model does worse than a uniform guess on noise, and hardly ever on text, unless it is damaged.
-        chance = min(chance for chance, _ in gathered)
-        at_chance = [row for row in worst if row["loss"] >= chance]
-        high_loss = (usual_loss + chance) / 2
-        if at_chance and self._does_well_on_ordinary_data(high_loss):
-            for row in at_chance:
+        loss_of_guessing = min(loss for loss, _ in gathered)
+        self._note_noise(step, worst_rows, usual_loss, loss_of_guessing)
+        return worst_rows
+
+    def _note_noise(self, step: Step, worst_rows: list[Detail], usual_loss: float, loss_of_guessing: float) -> None:
+        """Mark the rows that are noise. Undamaged weights do worse than a uniform guess on that, and rarely on text."""
+        rows_at_chance = [row for row in worst_rows if row["loss"] >= loss_of_guessing]
+        if not rows_at_chance:
+            return
+        high_loss = (usual_loss + loss_of_guessing) / 2
+        if self._does_well_on_ordinary_data(high_loss):
+            for row in rows_at_chance:
                 row["is_at_chance"] = True
-            self._noisy = self._noisy or NoisyBatches(step.number, step.number, usual_loss, high_loss)
-        if at_chance and self._noisy is not None:
+            if self._noisy is None:
+                self._noisy = NoisyBatches(step.number, step.number, usual_loss, high_loss)
+        if self._noisy is not None:
             self._noisy.last = step.number
-            self._noisy.rows += worst
-        return worst
+            self._noisy.rows += worst_rows
 
     def _sum_up_noise(self, step: Step) -> list[Incident]:
-        """Return the record of the noisy batches once they have ended. A single one has its spike's record."""
+        """Return the record of the noisy batches once they have ended."""
         noisy = self._noisy
-        if noisy is None or (noisy.last == step.number and noisy.last - noisy.first < _MOST_STEPS_TRACED):
+        if noisy is None:
+            return []
+        if noisy.last == step.number and noisy.last - noisy.first < _MOST_STEPS_TRACED:
             return []
         self._noisy = None
-        return [noisy.as_incident(step.number)] if noisy.last > noisy.first else []
+        if noisy.last == noisy.first:
+            return []  # A single batch has its spike's record.
+        return [noisy.as_incident(step.number)]
 
     def _loss_of_guessing(self) -> float:
-        logits = logits_of(self._last_outputs())
-        return math.log(logits.shape[-1]) if logits is not None and logits.ndim == 3 else math.inf
+        """Return the loss of a uniform guess at the next token, or inf if this is no language model."""
+        logits = logits_of(self._state.outputs)
+        if logits is None or logits.ndim != 3:
+            return math.inf
+        return math.log(logits.shape[-1])
 
     def _does_well_on_ordinary_data(self, high_loss: float) -> bool:
         """Probe the weights on a microbatch from before the spike. All ranks get the same answer."""
-        if self._ranks.total(not self._ordinary):
+        if self._ranks.total(self._ordinary_microbatch is None) > 0:
             return False
-        own = self._probe_rows("tell noise from damaged weights", self._ordinary[0])
-        losses = [loss for rows in self._ranks.gather(own) for loss in rows]
+        own_losses = self._probe_rows("tell noise from damaged weights", self._ordinary_microbatch)
+        losses = list(chain.from_iterable(self._ranks.gather(own_losses)))
         return bool(losses) and fmean(losses) < high_loss
 
-    def _probe_rows(self, purpose: str, microbatch: Any) -> list[float]:
-        read = self._probe.read(purpose, [microbatch], partial(row_losses, shifted=self._shifts_labels))
-        return read[0] if read else []
-
-    def _worst_rows(self, step: Step, is_spiking: bool) -> list[Detail]:
-        plan, outputs, ranks = step.attempt.plan, self._last_outputs(), self._ranks
-        index, last = int(torch.stack(step.attempt.losses.totals).argmax()), len(plan.microbatches) - 1
-        has_logits = logits_of(outputs) is not None and token_ids(step.batch) is not None
-        if ranks.total(is_spiking and has_logits and index != last):
-            losses = self._probe_rows("find the rows of a spike", plan.microbatches[index])
+    def _worst_local_rows(self, step: Step, is_rank_spiking: bool) -> list[Detail]:
+        """Return the rows with the highest loss in this rank's worst microbatch, or else in its last."""
+        microbatches = step.attempt.microbatches
+        worst = microbatches[int(torch.stack(step.attempt.losses.totals).argmax())]
+        has_logits = logits_of(self._state.outputs) is not None and token_ids(step.batch) is not None
+        needs_probe = is_rank_spiking and has_logits and worst is not microbatches[-1]
+        if self._ranks.total(needs_probe) > 0:
+            microbatch = worst
+            losses = self._probe_rows("find the rows of a spike", microbatch.data)
         else:
-            index, losses = last, self._from_outputs(plan.microbatches[last], outputs)
-        place = {"rank": ranks.rank, "host": ranks.hostname}
-        rows = dict(zip(plan.rows_of(index), losses, strict=False))
-        return _highest([{**place, "row": row, "loss": loss} for row, loss in rows.items() if math.isfinite(loss)])
+            microbatch = microbatches[-1]
+            losses = self._read_last_outputs(microbatch.data)
 
-    def _from_outputs(self, microbatch: Any, outputs: Any) -> list[float]:
+        details = []
+        for row, loss in dict(zip(microbatch.source_rows, losses, strict=False)).items():
+            if math.isfinite(loss):
+                details.append({"rank": self._ranks.rank, "host": self._ranks.hostname, "row": row, "loss": loss})
+        return _highest([details])
+
+    def _probe_rows(self, purpose: str, microbatch: Any) -> list[float]:
+        results = self._probe.read(purpose, [microbatch], partial(row_losses, shifts_labels=self._shifts_labels))
+        if not results:
+            return []
+        return results[0]
+
+    def _read_last_outputs(self, microbatch: Any) -> list[float]:
         try:
-            return row_losses(microbatch, outputs, self._shifts_labels)
+            return row_losses(microbatch, self._state.outputs, self._shifts_labels)
         except torch.OutOfMemoryError:
             return []
 
 
-def _highest(rows: list[Detail]) -> list[Detail]:
+def with_spiking_rows(spike: Incident, spiking: Sequence[Detail], rank_count: int, rows: Sequence[Detail]) -> Incident:
+    """Return the spike's incident with the ranks whose own loss is high, and the rows with the highest loss."""
+    ranks = [detail["rank"] for detail in spiking]
+    text = spike.text
+    if 0 < len(ranks) < rank_count:
+        text += f", mostly on {named_ranks(ranks)}"
+    if rows:
+        worst = rows[0]
+        place = f"row {worst['row']} on rank {worst['rank']}{describe_sample(worst)}"
+        text += f"; {place} has the highest loss, {worst['loss']:.4g}"
+        if "text" in worst:
+            text += f": {worst['text'][:_CHARACTERS_SHOWN]!r}"
+    return replace(spike, text=text, ranks=ranks, details=[*spike.details, *rows, *spiking])
+
+
+def _highest(rows_by_rank: Iterable[list[Detail]]) -> list[Detail]:
+    """Return the few rows with the highest loss, the highest first."""
+    rows = chain.from_iterable(rows_by_rank)
     return sorted(rows, key=lambda row: -row["loss"])[:MAX_DETAILS]

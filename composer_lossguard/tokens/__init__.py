@@ -1,1 +1,1 @@
-"""The `tokens` feature: finds the ids and labels that the model cannot index."""
+"""The `tokens` option: ids and labels that the model cannot index."""

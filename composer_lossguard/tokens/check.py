@@ -1,12 +1,10 @@
-"""Ids and labels that the model cannot index. Only what would really fail is a fault."""
+"""Chooses how ids and labels are checked. Only what would really fail is a fault."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
 
-from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.bad_rows import Violations
 from composer_lossguard.data.vocabulary import is_known, read_vocabulary
 from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.tokens.known import KnownInputs
@@ -17,30 +15,41 @@ class TokenCheck:
     """Checks the batch beforehand where its use is certain, and otherwise watches what the model does with it."""
 
     def __init__(self, model: nn.Module, options: TokenOptions, is_transformed: bool, is_compiled: bool) -> None:
-        self._model, self._options, self.vocabulary = model, options, read_vocabulary(model, options)
-        self._known = self.lookups = None
+        """`is_transformed` says that the model may get other values than the batch holds."""
+        self._model = model
+        self._options = options
+        self.vocabulary = read_vocabulary(model, options)
+        self._known_inputs: KnownInputs | None = None
+        self.lookups: Lookups | None = None
         self.is_blind = False
-        if options.action == "ignore":
-            return
+        """Whether the model has an embedding that can be neither checked nor watched."""
+
         if options.vocab_size is not None or (is_known(model) and not is_transformed):
-            self._known = KnownInputs(self.vocabulary, options)
-        elif is_compiled:  # watching would compile the model anew, and might change its rounding
+            self._known_inputs = KnownInputs(self.vocabulary, options)
+        elif is_compiled:  # Watching would compile the model anew, and might change its rounding.
             self.is_blind = self.vocabulary.inputs > 0
         else:
             self.lookups = Lookups(model, self.vocabulary)
 
     def replace_bad_ids(self, batch: Any) -> tuple[Any, Violations]:
-        if self._known is None:
+        """Return the batch with stand-ins for its bad ids, and what was wrong with it."""
+        if self._known_inputs is None:
             return batch, Violations()
-        checked, found = self._known.replace_bad_ids(batch)
-        if isinstance(found.count, int) and found.count:  # a callback may have resized the embedding
-            now = read_vocabulary(self._model, self._options)
-            if now.indexes_directly and now != self.vocabulary:
-                self.vocabulary, self._known = now, KnownInputs(now, self._options)
-                return self._known.replace_bad_ids(batch)
-        return checked, found
+        checked, found = self._known_inputs.replace_bad_ids(batch)
+        has_bad_ids = isinstance(found.count, int) and found.count > 0
+        if not has_bad_ids:
+            return checked, found
 
-    def watching(
-        self, batch: Callable[[], Any], rows: Sequence[int], found: Violations
-    ) -> AbstractContextManager[None]:
-        return self.lookups.watching(batch, rows, found) if self.lookups else nullcontext()
+        # A callback may have resized the embedding.
+        vocabulary = read_vocabulary(self._model, self._options)
+        if vocabulary == self.vocabulary or not vocabulary.indexes_directly:
+            return checked, found
+        self.vocabulary = vocabulary
+        self._known_inputs = KnownInputs(vocabulary, self._options)
+        return self._known_inputs.replace_bad_ids(batch)
+
+    def lookups_to_watch(self, batch: Any) -> Lookups | None:
+        """Return the watcher if the batch holds values that the model has not been seen to accept, or else None."""
+        if self.lookups is not None and self.lookups.is_new(batch):
+            return self.lookups
+        return None

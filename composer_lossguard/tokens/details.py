@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from composer_lossguard.data.vocabulary import Vocabulary
+from composer_lossguard.data.vocabulary import Vocabulary, decode_tokens
 from composer_lossguard.reporting.incidents import MAX_DETAILS
 
 # On each side of a bad id, this many tokens are decoded, and this many characters of them are shown.
@@ -35,18 +35,6 @@ def describe_bad_ids(
             detail.update(_explain(key, ids[row].tolist(), position, limit, dtype, vocabulary))
         details.append(detail)
     return details
-
-
-def decoded(tokens: list[int], vocabulary: Vocabulary) -> str | None:
-    """Return the text of the tokens that the tokenizer knows, or None if there is no tokenizer or it fails."""
-    size = vocabulary.tokenizer_size
-    if size is None:
-        return None
-    try:
-        return vocabulary.tokenizer.decode([token for token in tokens if 0 <= token < size])
-    except Exception:
-        # A tokenizer that fails here must not take one rank out of the step.
-        return None
 
 
 def likely_cause(key: str, value: int, limit: int, is_int16: bool, tokenizer: Any) -> str | None:
@@ -107,8 +95,8 @@ def _text_around(row: list[int], position: int, vocabulary: Vocabulary) -> str |
     """Return the text on both sides of a bad id, with the id marked in between, or None if it cannot be decoded."""
     start = max(0, position - _CONTEXT_TOKENS)
     end = position + 1 + _CONTEXT_TOKENS
-    before = decoded(row[start:position], vocabulary)
-    after = decoded(row[position + 1 : end], vocabulary)
+    before = decode_tokens(row[start:position], vocabulary)
+    after = decode_tokens(row[position + 1 : end], vocabulary)
     if before is None or after is None:
         return None
     return f"{before[-_CONTEXT_CHARACTERS:]} <<{row[position]}>> {after[:_CONTEXT_CHARACTERS]}".strip()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.bad_rows import Violations
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.options.sections import TokenOptions
 from composer_lossguard.tokens.details import describe_bad_ids

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from composer_lossguard.core.rank_report import Violations
+from composer_lossguard.data.bad_rows import Violations
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.libraries.torch import is_in_backward, watching_calls
 from composer_lossguard.reporting.incidents import Detail

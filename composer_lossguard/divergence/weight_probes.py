@@ -1,4 +1,4 @@
-"""Measures the current weights and earlier ones, with forward passes that change nothing."""
+"""Measures the loss of the weights that the model holds, with forward passes that change nothing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,14 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from composer_lossguard.core.feature import Run
 from composer_lossguard.core.records import Step
-from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.data.next_token import label_offset, random_text
 from composer_lossguard.extra_passes.probe import Probe
-from composer_lossguard.libraries.composer import BatchFeed
-from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.recovery.comparison import Comparison
-from composer_lossguard.recovery.snapshots import Snapshots
 from composer_lossguard.utils.batches import copy_to_host
 
 MICROBATCHES = 4
@@ -33,12 +29,11 @@ class ProbedMicrobatch:
 class WeightProbes:
     """Every rank calls these methods alike, and gets the same result. A probe that fails on any rank gives None."""
 
-    def __init__(self, ranks: Ranks, probe: Probe, snapshots: Snapshots, feed: BatchFeed, ignore_index: int) -> None:
-        self._ranks = ranks
-        self._probe = probe
-        self._snapshots = snapshots
-        self._feed = feed
-        self._ignore_index = ignore_index
+    def __init__(self, run: Run) -> None:
+        self._ranks = run.ranks
+        self._feed = run.feed
+        self._probe = run.part(Probe)
+        self._ignore_index = run.options.tokens.ignore_index
 
     def first_microbatch(self, step: Step) -> Any:
         """Return a copy in host memory of the step's first microbatch."""
@@ -46,7 +41,7 @@ class WeightProbes:
 
     def measure(self, microbatch: Any) -> ProbedMicrobatch | None:
         """Probe the current weights on a microbatch."""
-        losses = self._losses([microbatch])
+        losses = self.losses([microbatch])
         if losses is None:
             return None
         return ProbedMicrobatch(microbatch, losses[0])
@@ -63,22 +58,12 @@ class WeightProbes:
             return None
         return measured.loss
 
-    def compare(self, probed: Sequence[ProbedMicrobatch], point: RestorePoint) -> Comparison | None:
-        """Probe a restore point's weights on the same microbatches."""
-        with self._snapshots.borrowed_weights(point) as is_loaded:
-            if not is_loaded:
-                return None
-            earlier = self._losses([microbatch.data for microbatch in probed])
-        if earlier is None:
-            return None
-        return Comparison([microbatch.loss for microbatch in probed], earlier)
-
     def mean_over_ranks(self, values: Sequence[float | Tensor]) -> list[float]:
         """All-reduce the values, and return the mean of each."""
         sums = self._ranks.sum({str(index): value for index, value in enumerate(values)})
         return [total / self._ranks.count for total in sums.values()]
 
-    def _losses(self, microbatches: Sequence[Any]) -> list[float] | None:
+    def losses(self, microbatches: Sequence[Any]) -> list[float] | None:
         """Return the model's loss on each microbatch, averaged over the ranks."""
         local_losses = self._probe.losses(_PURPOSE, microbatches)
         if local_losses is None:

@@ -1,26 +1,28 @@
 """The one microbatch that a healthy run keeps, to tell later whether the weights still cope with the old data."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
-from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.feature import Feature, Run
 from composer_lossguard.core.records import Step
-from composer_lossguard.recovery.comparison import Comparison
-from composer_lossguard.recovery.rollback import Rollback
-from composer_lossguard.recovery.weight_probes import ProbedMicrobatch, WeightProbes
+from composer_lossguard.curves.tracker import CurveTracker
+from composer_lossguard.divergence.comparison import Comparison
+from composer_lossguard.divergence.weight_probes import ProbedMicrobatch, WeightProbes
+from composer_lossguard.reporting.incidents import Incident
 
 # Steps between two copies.
 _INTERVAL = 16
 
 
-class ReferenceMicrobatch:
+class ReferenceMicrobatch(Feature):
     """A microbatch from a recent ordinary step, in host memory, with the loss that it had in training."""
 
-    def __init__(self, policy: StepPolicy, rollback: Rollback, probes: WeightProbes) -> None:
-        self._budgets = policy.budgets
-        self._rollback = rollback
-        self._probes = probes
+    def __init__(self, run: Run) -> None:
+        self._budgets = run.budgets
+        self._tracker = run.part(CurveTracker)
+        self._probes = run.part(WeightProbes)
         self.data: Any = None
         """None until a step has been ordinary."""
         self._training_loss: Tensor | float = 0.0
@@ -33,17 +35,16 @@ class ReferenceMicrobatch:
         if self._budgets.steps >= self._due_at:
             self._candidate = self._probes.first_microbatch(step)
 
-    def after_step(self, step: Step) -> None:
+    def after_step(self, step: Step) -> Iterable[Incident]:
         """Make the copy the reference if its step turned out to be ordinary."""
-        if self._candidate is None:
-            return
-        is_whole = step.decision.is_sound and not step.findings.evidence.dropped_rows
-        if is_whole and self._rollback.is_loss_calm:
-            self.data = self._candidate
-            self._training_loss = step.attempt.losses.totals[0]
-        if is_whole:
+        is_whole = step.decision.is_sound and step.verdict.dropped_rows == 0
+        if self._candidate is not None and is_whole:
             self._due_at = self._budgets.steps + _INTERVAL - 1
+            if self._tracker.is_loss_calm:
+                self.data = self._candidate
+                self._training_loss = step.attempt.losses.totals[0]
         self._candidate = None
+        return ()
 
     def probe(self) -> list[ProbedMicrobatch]:
         """Probe the current weights on the reference. The list is empty if there is none, or if the probe fails."""

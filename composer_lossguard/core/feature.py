@@ -1,0 +1,174 @@
+"""The one interface through which everything but the core takes part in training."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from composer import State, Trainer
+from torch import Tensor
+
+from composer_lossguard.core.budgets import Budgets
+from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.core.policy import StepPolicy
+from composer_lossguard.core.records import Attempt, Microbatch, Step
+from composer_lossguard.core.restore_points import RestorePoint
+from composer_lossguard.core.verdict import Decision, Verdict
+from composer_lossguard.libraries.composer import BatchFeed
+from composer_lossguard.libraries.ranks import Ranks
+from composer_lossguard.libraries.train_state import TrainState
+from composer_lossguard.options.sections import GuardOptions
+from composer_lossguard.reporting.console import Notices
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.reporting.reporter import IncidentReporter, RunSummary
+from composer_lossguard.reporting.stored_state import StoredState
+from composer_lossguard.utils.patching import Patches
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Run:
+    """What stays the same through one call of `fit()`. The core's parts and the features build themselves from it."""
+
+    trainer: Trainer
+    train_state: TrainState
+    feed: BatchFeed
+    ranks: Ranks
+    options: GuardOptions
+    policy: StepPolicy
+
+    stored: StoredState
+    """What goes into checkpoints."""
+    across_fits: dict[str, Any]
+    """What lasts for the life of the Trainer, and does not go into checkpoints."""
+    is_first_fit: bool
+    is_resumed: bool
+    """Whether this is the first fit after a checkpoint has been loaded with its clock."""
+
+    reporter: IncidentReporter
+    summary: RunSummary
+    """What run.json and the message of a halt say about the run."""
+    notices: Notices
+    patches: Patches
+    """Taken back when the fit ends."""
+
+    features: list["Feature"] = field(default_factory=list)
+    """In the order in which they were built, so each comes after those that it uses."""
+    _parts: dict[Any, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # The parts refer back to this object. Without this, the cycle would keep the Trainer alive.
+        self.patches.callback(self._parts.clear)
+        self.patches.callback(self.features.clear)
+
+    def part(self, build: Callable[["Run"], T]) -> T:
+        """Return `build(run)`, which is called only once in a fit. A part that is a Feature joins `features`."""
+        if build not in self._parts:
+            built = build(self)
+            self._parts[build] = built
+            if isinstance(built, Feature):
+                self.features.append(built)
+        return self._parts[build]
+
+    @property
+    def state(self) -> State:
+        return self.trainer.state
+
+    @property
+    def budgets(self) -> Budgets:
+        return self.policy.budgets
+
+    @property
+    def steps_left(self) -> float:
+        """The number of steps after the current one, or inf if the run's length is unknown."""
+        return max(0, self.policy.run_length - self.train_state.batch - 1)
+
+
+class Feature:
+    """Something that an option switches on. It is built from a `Run`, and overrides the hooks that it needs.
+
+    The hooks are listed in the order in which they are called. Every rank makes the same calls, so a hook may make
+    a collective unless its docstring says otherwise, and must decide from numbers that all ranks share.
+    """
+
+    def begin_fit(self) -> Iterable[Incident]:
+        """Prepare for the first step. The state has been checked by now."""
+        return ()
+
+    def check_batch(self, step: Step) -> None:
+        """Look at the batch as the loader gave it, and perhaps replace `step.batch`."""
+
+    def before_step(self, step: Step) -> None:
+        """Prepare for a step, before its first forward pass."""
+
+    # One attempt at the step. Ranks may have different numbers of microbatches, so these make no collective.
+
+    def choose_microbatches(self, step: Step, microbatches: list[Microbatch]) -> list[Microbatch]:
+        """Return the microbatches that an attempt will run."""
+        return microbatches
+
+    def before_attempt(self, step: Step, attempt: Attempt) -> None:
+        """Prepare for an attempt, before its first microbatch."""
+
+    def before_microbatch(self, step: Step, microbatch: Microbatch, patches: Patches) -> None:
+        """Prepare for a microbatch. `patches` is closed after its backward pass."""
+
+    def before_forward(self, attempt: Attempt) -> None:
+        """Look at `state.batch` as the model will get it."""
+
+    def after_forward(self, attempt: Attempt) -> None:
+        """Look at `state.outputs`, before the loss is computed."""
+
+    def before_backward(self, attempt: Attempt, loss: Loss) -> None:
+        """Look at the repaired loss."""
+
+    def after_backward(self, attempt: Attempt) -> None:
+        """Clean up after a backward pass."""
+
+    def local_counts(self, step: Step) -> Mapping[str, float | Tensor]:
+        """Return numbers that join the step's one all-reduce. Every rank must return the same keys."""
+        return {}
+
+    # The verdict and the decision
+
+    def add_faults(self, step: Step, attempt: Attempt, verdict: Verdict) -> Verdict:
+        """Return the verdict with the faults that the sums of those counts show."""
+        return verdict
+
+    def retry(self, step: Step, verdict: Verdict) -> Verdict:
+        """After a fault, perhaps make another attempt, and return the verdict that counts."""
+        return verdict
+
+    def revise(self, step: Step, verdict: Verdict, decision: Decision) -> Decision:
+        """Return the decision, or another in its place."""
+        return decision
+
+    def before_update(self, step: Step) -> None:
+        """Prepare for the optimizer's update. It is not called in a skipped step."""
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        """Look at a step that has been taken or skipped, and return what the user must be told."""
+        return ()
+
+    def batch_end(self, step: Step) -> Iterable[Incident]:
+        """Do the same after Composer's clock, its scheduler and all other callbacks have moved on."""
+        return ()
+
+    # Between steps
+
+    def before_probe(self, microbatch: Any, patches: Patches) -> None:
+        """Prepare for a forward pass outside a step. `patches` is closed after it. It makes no collective."""
+
+    def describe_state(self, point: RestorePoint) -> None:
+        """Fill in what this feature knows of the state that is about to be saved or copied."""
+
+    def before_save(self) -> None:
+        """Bring the stored state up to date for a checkpoint."""
+
+    def recover_state(self, incident: Incident) -> Incident:
+        """Perhaps repair a state that is not finite, and return the incident with what was done."""
+        return incident
+
+    def end_fit(self) -> Iterable[Incident]:
+        """Look at a run that has reached its end."""
+        return ()

@@ -1,0 +1,118 @@
+"""Keeps the curves of the loss and of the gradient norm up to date, for the features that read them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint
+from composer_lossguard.curves.spike_rule import SHIFT_STEPS, Spike, SpikeRule
+from composer_lossguard.curves.trend import Trend
+from composer_lossguard.options.sections import SpikeOptions
+from composer_lossguard.reporting.incidents import Incident
+
+CALM_SHARE = 0.1
+"""The loss is calm while its level is less than this share above its best."""
+
+# `spikes: skip` waits out a burst of so many spikes, and then takes them for the data's new level.
+_SKIPPED_SHIFT_STEPS = 8
+# After so many passing spikes whose heights are within this share of each other, they have a source in the data.
+_SOURCE_SPIKES = 3
+_SOURCE_SHARE = 0.3
+_PASSING_SPIKES_KEPT = 12
+
+
+class Curves:
+    """The spike rules of the loss and of the gradient norm, and the loss's trend."""
+
+    def __init__(self, options: SpikeOptions, learns_sources: bool) -> None:
+        """With `learns_sources`, spikes that keep coming and passing at one height are put down to the data."""
+        self._options = options
+        self._learns_sources = learns_sources
+        self.trend = Trend()
+        self._passing_spikes: list[float] = []
+        self.begin_again()
+
+    def begin_again(self) -> None:
+        """Start the curves afresh, for weights whose curves were not kept."""
+        options = self._options
+        shift_steps = SHIFT_STEPS
+        if options.action == "skip":
+            shift_steps = _SKIPPED_SHIFT_STEPS
+        self.loss = SpikeRule(options.window, options.threshold, shift_steps=shift_steps)
+        self.norm = SpikeRule(options.window, options.threshold, logarithmic=True, shift_steps=shift_steps)
+        self.trend.begin_again()
+
+    def observe(self, loss: float, grad_norm: float) -> Spike | None:
+        """Add one step to the curves, and return the spike in its loss, if there is one."""
+        loss_spike = self.loss.observe(loss)
+        self.norm.observe(grad_norm)
+        self.trend.observe(loss)
+        passed_spike = self.loss.passed_spike
+        if self._learns_sources and passed_spike is not None:
+            self._passing_spikes = [*self._passing_spikes[-_PASSING_SPIKES_KEPT:], passed_spike]
+        return loss_spike
+
+    def accept_new_level(self) -> None:
+        """Take the present losses for the ordinary ones."""
+        self.loss.accept_episode()
+        self.norm.accept_episode()
+        self.trend.begin_again()
+
+    def is_known_source(self, spike: Spike) -> bool:
+        """Return whether spikes of about this height keep coming and passing, as those of a harder source do."""
+        alike = [loss for loss in self._passing_spikes if abs(spike.value - loss) <= _SOURCE_SHARE * abs(loss)]
+        return len(alike) >= _SOURCE_SPIKES
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "loss": self.loss.state_dict(),
+            "grad_norm": self.norm.state_dict(),
+            "trend": self.trend.state_dict(),
+            "sources": list(self._passing_spikes),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loss.load_state_dict(state.get("loss", {}))
+        self.norm.load_state_dict(state.get("grad_norm", {}))
+        self.trend.load_state_dict(state.get("trend", {}))
+        self._passing_spikes = list(state.get("sources", []))
+
+
+class CurveTracker(Feature):
+    """Adds each sound step to the curves. A checkpoint from a time of high loss does not count as good."""
+
+    def __init__(self, run: Run) -> None:
+        options = run.options
+        acts_on_spikes = options.spikes.action in ("clip", "skip") or options.rollback.max_rollbacks > 0
+        self.curves = run.stored.section("curves", lambda: Curves(options.spikes, learns_sources=acts_on_spikes))
+        self.trend = self.curves.trend
+        self.loss_spike: Spike | None = None
+        """The spike in the latest step's loss, if there was one."""
+        self.far_share = options.rollback.divergence_ratio - 1
+        """The share by which a diverged loss is above its best."""
+        if options.divergence.action == "ignore":
+            self.far_share = math.inf
+
+    @property
+    def is_loss_far(self) -> bool:
+        """Whether the latest loss or the loss's level is far above its best."""
+        return self.trend.has_risen(self.far_share) or self.trend.has_jumped(self.far_share)
+
+    @property
+    def is_loss_calm(self) -> bool:
+        """Whether the loss is near its best."""
+        return not self.trend.has_risen(CALM_SHARE) and not self.is_loss_far
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        self.loss_spike = None
+        if step.decision.is_sound:
+            self.loss_spike = self.curves.observe(step.verdict.loss, step.verdict.grad_norm)
+        if self.is_loss_far:
+            step.is_suspect = True
+        return ()
+
+    def describe_state(self, point: RestorePoint) -> None:
+        if not self.is_loss_calm:
+            point.is_settled = False

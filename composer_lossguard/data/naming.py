@@ -1,0 +1,67 @@
+"""Finds out which sample of the dataset a bad row is, and what its text says."""
+
+import time
+from collections.abc import Sequence
+
+from composer_lossguard.core.feature import Run
+from composer_lossguard.core.records import Step
+from composer_lossguard.data.fingerprints import real_tokens
+from composer_lossguard.data.samples import Samples
+from composer_lossguard.data.vocabulary import Vocabulary, decode_tokens, read_vocabulary
+from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
+from composer_lossguard.utils.batches import token_ids
+
+_TOKENS_SHOWN = 48
+# The other ranks wait meanwhile. `lossguard check --find` names a sample that takes longer, from its fingerprint.
+_SECONDS_TO_LOOK = 2
+
+
+def vocabulary_of(run: Run) -> Vocabulary:
+    """Return the model's vocabulary. Get it with `run.part`, so that it is read once."""
+    return read_vocabulary(run.train_state.model, run.options.tokens)
+
+
+class RowNames:
+    """Records which samples the loader serves, so build it before the first batch."""
+
+    def __init__(self, run: Run) -> None:
+        self._reporter = run.reporter
+        self._vocabulary = run.part(vocabulary_of)
+        samples = run.across_fits.get("samples")
+        if samples is None or samples.loader is not run.feed.loader:
+            samples = Samples(run.feed.loader)
+            run.across_fits["samples"] = samples
+        self.samples: Samples = samples
+        self.samples.record(run.patches)
+        run.summary.dataset = self.samples.description
+
+    def name(self, step: Step, details: Sequence[Detail]) -> list[Detail]:
+        """Return copies of the first few details, each with its row's sample and text where those can be found."""
+        named = [dict(detail) for detail in details[:MAX_DETAILS]]
+        if token_ids(step.original) is None:
+            return named
+        deadline = time.monotonic() + _SECONDS_TO_LOOK
+        for detail in named:
+            if "row" in detail:
+                with self._reporter.only_warning("find a row's sample in the dataset"):
+                    self._add_text(step, detail)
+                    detail.update(self.samples.name(step.original, detail, step.epoch, deadline))
+        return named
+
+    def _add_text(self, step: Step, detail: Detail) -> None:
+        if "id" in detail:
+            return  # The detail of a bad id has the text around that id.
+        start = detail.get("position", 0)
+        tokens = real_tokens(step.original, detail["row"])[start : start + _TOKENS_SHOWN]
+        text = decode_tokens(tokens.tolist(), self._vocabulary)
+        if text:
+            detail["text"] = text
+
+
+def describe_sample(detail: Detail) -> str:
+    """Return, say, " (sample 17, in shard.00003.mds)", or nothing if the sample is unknown."""
+    if "sample" not in detail:
+        return ""
+    if "shard_file" in detail:
+        return f" (sample {detail['sample']}, in {detail['shard_file']})"
+    return f" (sample {detail['sample']})"

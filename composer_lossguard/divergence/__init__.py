@@ -1,0 +1,1 @@
+"""The `divergence` option: a loss that is far above its best."""

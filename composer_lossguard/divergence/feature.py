@@ -1,0 +1,160 @@
+"""Finds a loss that is `divergence_ratio` times its best, and tells whether the weights or the data are to blame."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.records import Step
+from composer_lossguard.curves.tracker import CALM_SHARE, CurveTracker
+from composer_lossguard.divergence.reference import ReferenceMicrobatch
+from composer_lossguard.divergence.weight_probes import ProbedMicrobatch, WeightProbes
+from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.incidents import Detail, Incident
+from composer_lossguard.reporting.stored_state import Stored
+from composer_lossguard.utils.batches import token_ids
+
+# So many far spikes in a row are a jump. One alone is a hard batch.
+_JUMP_STEPS = 2
+# A level that gets from calm to far in so few steps has jumped too.
+_SUDDEN_STEPS = 4
+# The weights still cope with the old data if their loss on it has risen by less than this share.
+_OLD_DATA_SHARE = 0.1
+
+
+@dataclass
+class DivergenceMemory(Stored):
+    """It holds no microbatch: a resumed run gathers its evidence from its next batches."""
+
+    is_diverged: bool = False
+    """The loss is far above its best, the user has been told, and no rollback has undone it."""
+    calm_at: int = 0
+    """The last step at which the level of the loss was near its best."""
+
+
+@dataclass
+class Suspicion:
+    """A loss that is far above its best, and the evidence that has been gathered since."""
+
+    began: int
+    """The first step whose loss was far up."""
+    best: float
+    loss: float
+    is_sudden: bool
+    probed: list[ProbedMicrobatch] = field(default_factory=list)
+    steps_probed: int = 0
+
+
+class Divergence(Feature):
+    """Warns or halts if the weights are to blame, and else accepts the loss's new level.
+
+    With rollbacks on, its subclass `DivergenceRollback` takes its place.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tracker = run.part(CurveTracker)
+        self._trend = self._tracker.trend
+        self._probes = run.part(WeightProbes)
+        self._reference = run.part(ReferenceMicrobatch)
+        self._memory = run.stored.section("divergence", DivergenceMemory)
+        self._may_halt = run.options.divergence.action == "raise" or run.options.rollback.max_rollbacks > 0
+        self._suspicion: Suspicion | None = None
+        self._far_spikes = 0
+        # An earlier fit may only have warned of a divergence. One that may act on it tests it again.
+        self._set_diverged(self._memory.is_diverged and not self._may_halt)
+
+    def _set_diverged(self, is_diverged: bool) -> None:
+        self._memory.is_diverged = is_diverged
+        self._run.summary.is_diverged = is_diverged
+
+    def _drop_suspicion(self) -> None:
+        self._suspicion = None
+        self._far_spikes = 0
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        """Raise a suspicion if the loss is far up, and settle one whose evidence is complete."""
+        if self._trend.has_level and not self._trend.has_risen(CALM_SHARE):
+            self._memory.calm_at = self._run.budgets.steps
+        if not step.decision.is_sound:
+            return []
+        if self._memory.is_diverged:
+            self._set_diverged(not self._has_recovered())
+            return []
+
+        if self._suspicion is None:
+            self._suspicion = self._suspect(step)
+        suspicion = self._suspicion
+        if suspicion is None or self._needs_more_evidence(suspicion):
+            return []
+        self._drop_suspicion()
+        return self._settle(suspicion, step)
+
+    def _has_recovered(self) -> bool:
+        """Return whether a diverged loss has come back over half of the way."""
+        return self._trend.has_level and not self._trend.has_risen(self._tracker.far_share / 2, sigmas=1)
+
+    def _suspect(self, step: Step) -> Suspicion | None:
+        """Return a suspicion if the loss has jumped, or if its level is far above its best."""
+        trend = self._trend
+        steps = self._run.budgets.steps
+        far_share = self._tracker.far_share
+        spike = self._tracker.loss_spike
+        is_new_spike = spike is not None and not self._tracker.curves.is_known_source(spike)
+        if is_new_spike and trend.has_jumped(far_share):
+            self._far_spikes += 1
+        else:
+            self._far_spikes = 0
+
+        # The level lags. Waiting for it costs nothing if all that can follow is a warning.
+        if self._may_halt and self._far_spikes >= _JUMP_STEPS:
+            return Suspicion(steps - self._far_spikes, trend.best, step.verdict.loss, is_sudden=True)
+        if trend.has_risen(far_share):
+            halfway = (trend.best + trend.level) / 2
+            is_sudden = steps - self._memory.calm_at <= _SUDDEN_STEPS
+            return Suspicion(steps - trend.steps_since_first_above(halfway), trend.best, trend.level, is_sudden)
+        return None
+
+    def _needs_more_evidence(self, suspicion: Suspicion) -> bool:
+        """Return whether to wait for more steps. Without earlier weights to compare, there is nothing to wait for."""
+        return False
+
+    def _settle(self, suspicion: Suspicion, step: Step) -> list[Incident]:
+        """Probe the weights on old data, blame them or the new data, and return what the user must be told."""
+        if not self._tracker.is_loss_far:
+            return []  # It has passed by itself.
+        on_old_data = self._reference.compare()
+        if on_old_data is not None and not on_old_data.is_worse_by(_OLD_DATA_SHARE, self._trend):
+            self._tracker.curves.accept_new_level()  # The data or the objective has changed.
+            return []
+
+        self._set_diverged(True)
+        if on_old_data is None or not self._is_loss_a_measure(suspicion, step):
+            incident = self._describe(suspicion, "and the data may be the cause")
+            return [replace(incident, batch=step.number)]
+        incident = self._blame_weights(suspicion, on_old_data.detail("weights", "old"))
+        return [self._without_earlier_weights(incident, step.number)]
+
+    def _without_earlier_weights(self, incident: Incident, batch: int) -> Incident:
+        """Return the incident with its action, when the weights are damaged and there are none to go back to."""
+        action = Action.HALT if self._may_halt else Action.WARN
+        return self._run.policy.with_action(incident, batch, action)
+
+    def _is_loss_a_measure(self, suspicion: Suspicion, step: Step) -> bool:
+        """Return whether a lower loss means better weights. In reinforcement learning it may rise steadily from 0."""
+        if self._trend.has_fallen:
+            return True
+        has_labels = self._run.ranks.total(token_ids(step.batch, "labels") is not None) > 0
+        return self._trend.began_above_zero and (has_labels or suspicion.is_sudden)
+
+    def _blame_weights(self, suspicion: Suspicion, comparison: Detail) -> Incident:
+        return self._describe(suspicion, "because the weights got worse").with_detail(comparison)
+
+    def _describe(self, suspicion: Suspicion, explanation: str) -> Incident:
+        """Return the incident for a loss that has diverged."""
+        verb = "jumped" if suspicion.is_sudden else "rose"
+        text = f"the loss {verb} from {suspicion.best:.4g} to {suspicion.loss:.4g}, {explanation}"
+        detail: Detail = {"signal": "loss", "value": suspicion.loss, "expected": suspicion.best}
+        is_stability_metric_rising = self._run.stored.peek("signs").get("are_rising", False)
+        if is_stability_metric_rising:
+            detail["lr_evidence"] = True
+        return Incident(Cause.DIVERGENCE, text, details=[detail])

@@ -1,0 +1,73 @@
+"""Applies `lr_scale` and any cut to the optimizer's learning rates, for as long as each step runs."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from composer.callbacks import LRMonitor
+from torch import Tensor
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint
+from composer_lossguard.learning_rate.backoff import LRBackoff
+from composer_lossguard.learning_rate.scaler import LRScaler
+from composer_lossguard.reporting.incidents import Incident
+
+
+class LearningRate(Feature):
+    """It is on if `lr_scale` is set, if a rollback may cut the rate, or if the checkpoint holds such a cut."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._lr_scale = run.options.lr_scale
+        self._scaler = LRScaler(run.train_state, self._lr_scale)
+        self._scheduled_lr = 0.0
+        self.backoff = run.stored.section("lr", LRBackoff)
+        if run.is_first_fit and not run.options.rollback.keep_cut:
+            self.backoff.set_cut()
+            self.backoff.cut_before = [1.0, math.inf]
+        self.update_summary()
+
+        for callback in run.state.callbacks:
+            if isinstance(callback, LRMonitor):  # It runs after the step, and must log the rates that are used.
+                run.patches.wrap(callback, "batch_end", self._call_with_scaled_rates)
+
+    def update_summary(self) -> None:
+        """Tell the advice about the cut. Call it whenever that has changed."""
+        facts = self._run.summary.facts
+        facts.is_lr_cleared = self.backoff.is_lr_cleared
+        facts.lowered_rate = None
+        if self.backoff.cap < math.inf:
+            facts.lowered_rate = self.backoff.cap
+
+    def before_step(self, step: Step) -> None:
+        self._scale_rates()
+        step.patches.callback(self._scaler.release)
+
+    def local_counts(self, step: Step) -> Mapping[str, float | Tensor]:
+        return {"scheduled_lr": self._scheduled_lr}  # Each rank's callbacks may have set a rate of their own.
+
+    def before_update(self, step: Step) -> None:
+        if self.backoff.is_cut or self._lr_scale != 1:
+            self._scale_rates()  # A callback may have set a rate inside the step.
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        step.lr_scale = self._lr_scale * self.backoff.factor(self._scheduled_lr)
+        mean_scheduled_lr = step.verdict.counts["scheduled_lr"] / self._run.ranks.count
+        self.backoff.advance(mean_scheduled_lr, self._run.steps_left)
+        return ()
+
+    def describe_state(self, point: RestorePoint) -> None:
+        point.peak_lr = self.backoff.peak
+
+    def _scale_rates(self) -> None:
+        self._scheduled_lr = self._scaler.scheduled()
+        self._scaler.apply(self.backoff.factor(self._scheduled_lr))
+
+    def _call_with_scaled_rates(self, method: Callable[..., Any], *args: Any) -> None:
+        self._scale_rates()
+        try:
+            method(*args)
+        finally:
+            self._scaler.release()

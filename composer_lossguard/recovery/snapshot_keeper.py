@@ -1,0 +1,114 @@
+"""Takes a snapshot of the training state at each interval, and decides which snapshots to keep."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.records import Step
+from composer_lossguard.core.restore_points import RestorePoint, RestorePoints
+from composer_lossguard.core.undo import StepUndo
+from composer_lossguard.core.verifier import StateVerifier
+from composer_lossguard.curves.tracker import CurveTracker
+from composer_lossguard.recovery.snapshot_schedule import SnapshotSchedule
+from composer_lossguard.recovery.snapshots import CheckpointLoader, Snapshots
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.stability.metrics import StabilityMetrics
+
+
+class SnapshotKeeper(Feature):
+    """A snapshot holds the curves and the stability metrics too, since those belong to its weights."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._options = run.options.rollback
+        self._verifier = run.part(StateVerifier)
+        self._undo = run.part(StepUndo)
+        self._curves = run.part(CurveTracker).curves
+        self._stability = run.stored.section("signs", StabilityMetrics)
+        self._points = run.stored.section("restore_points", RestorePoints)
+        self.schedule = SnapshotSchedule(self._options, run.budgets)
+
+        loader = CheckpointLoader(self._verifier.checkpoints.reader, run.ranks, run.notices)
+        self.snapshots = Snapshots(run.train_state, run.ranks, loader)
+        run.patches.callback(self.snapshots.release)
+        run.summary.facts.rolls_back_from = self.snapshots.allocate(self._options.snapshots)
+        self._points.snapshots.clear()  # Those of an earlier fit have been released.
+        self._histories: dict[RestorePoint, dict[str, Any]] = {}
+        self._trainable = self._find_trainable()
+        self._has_seen_a_step = False
+
+    @property
+    def oldest_in_reach(self) -> float:
+        """The least count of taken steps that a restore point may have, under `max_steps_undone`."""
+        return self._run.budgets.steps_taken - (self._options.max_steps_undone or math.inf)
+
+    def begin_fit(self) -> Iterable[Incident]:
+        self._take_snapshot()
+        return ()
+
+    def before_update(self, step: Step) -> None:
+        trainable = self._find_trainable()
+        if trainable != self._trainable:
+            self._trainable = trainable
+            self.snapshots.cover_thawed_weights()
+
+    def _find_trainable(self) -> list[bool]:
+        return [weight.requires_grad and not is_lazy(weight) for weight in self._run.train_state.parameters()]
+
+    def after_step(self, step: Step) -> Iterable[Incident]:
+        self.schedule.after_step(step.decision)
+        if step.decision.is_taken and not self._has_seen_a_step:
+            self._has_seen_a_step = True
+            self.snapshots.note_written_buffers(self._undo.saved_buffers)
+        return ()
+
+    def batch_end(self, step: Step) -> Iterable[Incident]:
+        # Verifying may roll back, and then no snapshot is due any more.
+        if self.schedule.is_due and self._verifier.verify() and self.schedule.is_due:
+            self._take_snapshot()
+        return ()
+
+    def _take_snapshot(self) -> None:
+        """Copy the state to host memory. It has been verified to be finite on every rank."""
+        if self._has_seen_a_step:
+            self.snapshots.note_written_buffers(self._undo.saved_buffers)
+        point = self._verifier.describe_state()
+        if self._make_room_for(point):
+            kept = self._points.snapshots
+            kept.append(point)
+            self.snapshots.take(point, kept)
+            self._histories[point] = {"curves": self._curves.state_dict(), "stability": self._stability.state_dict()}
+            self._histories = {kept_point: self._histories[kept_point] for kept_point in kept}
+        self.schedule.restart(self._run.train_state.batch)
+
+    def _make_room_for(self, new: RestorePoint) -> bool:
+        """Drop the oldest snapshot that can be spared if there is no room, and return whether there is room now.
+
+        An unsettled snapshot never displaces the last settled one, while that will stay within reach.
+        """
+        kept = self._points.snapshots
+        spare = list(kept)
+        oldest_useful = self.oldest_in_reach + self.schedule.interval
+        settled = [point for point in kept if point.is_settled and point.steps_taken >= oldest_useful]
+        if settled and not new.is_settled:
+            spare.remove(settled[-1])
+        if len(kept) >= self._options.snapshots and spare:
+            kept.remove(spare[0])
+        return len(kept) < self._options.snapshots
+
+    def restore(self, point: RestorePoint) -> bool:
+        """Put the training state and its histories back, and return whether that gave a finite state."""
+        if not self.snapshots.restore(point):
+            return False
+        if self._verifier.state_check.damage():  # A frozen weight may be damaged, and no snapshot holds those.
+            return False
+        if point.path is None:
+            self._curves.load_state_dict(self._histories[point]["curves"])
+            self._stability.load_state_dict(self._histories[point]["stability"])
+        else:
+            self._curves.begin_again()
+            self._stability.begin_again()
+        return True

@@ -1,0 +1,100 @@
+"""Finds the rows that must not be trained on, though the model could: those in quarantine, and repetitive ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.rank_report import gather_details
+from composer_lossguard.core.records import Attempt, Step
+from composer_lossguard.core.verdict import Verdict
+from composer_lossguard.data.bad_rows import BadRows, Violations
+from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
+from composer_lossguard.data.naming import RowNames, describe_sample
+from composer_lossguard.data.repetition import longest_repeat
+from composer_lossguard.errors import InputError, SetupError
+from composer_lossguard.replay.origins import describe_origin
+from composer_lossguard.reporting.causes import Action, Cause
+from composer_lossguard.reporting.incidents import Detail, Incident
+from composer_lossguard.utils.batches import row_count, token_ids
+from composer_lossguard.utils.text import named_ranks
+
+
+class RowCheck(Feature):
+    """Reports `bad_row`, also for the rows that `NonfiniteRowSearch` finds."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._names = run.part(RowNames)
+        self._checks_repetition = run.options.rows.repetition
+        self._quarantined = self._read_quarantine(run.options.rows.quarantine)
+
+    def _read_quarantine(self, path: str | None) -> set[str]:
+        """Return the fingerprints in the file. Refuse on every rank if one of them cannot read it."""
+        if path is None:
+            return set()
+        fingerprints: set[str] = set()
+        own_problem = None
+        try:
+            fingerprints = self._names.samples.quarantined(Path(path).expanduser(), self._run.patches)
+        except InputError as error:
+            own_problem = str(error)
+        for problem in self._run.ranks.gather(own_problem):
+            if problem is not None:
+                raise SetupError(f"rows.quarantine: {problem}")
+        return fingerprints
+
+    def check_batch(self, step: Step) -> None:
+        has_rules = self._quarantined or self._checks_repetition
+        if not has_rules or token_ids(step.original) is None:
+            return
+        details = []
+        for row in range(row_count(step.original)):
+            detail = self._check_row(step.original, row)
+            if detail is not None:
+                details.append(detail)
+        step.part(BadRows).unwanted = Violations.from_details(details)
+
+    def _check_row(self, batch: Any, row: int) -> Detail | None:
+        """Return what is wrong with the row, if anything."""
+        padding = self._names.samples.padding
+        if self._quarantined:
+            for fingerprint in row_fingerprints(batch, row, padding):
+                if fingerprint in self._quarantined:
+                    return {"row": row, "problem": "it is in quarantine", "fingerprint": fingerprint}
+        if self._checks_repetition:
+            repeat = longest_repeat(real_tokens(batch, row), padding)
+            if repeat:
+                return {"row": row, "problem": f"it {repeat}", "position": repeat.position}
+        return None
+
+    def local_counts(self, step: Step) -> Mapping[str, float | Tensor]:
+        bad_rows = step.part(BadRows)
+        return {
+            "bad_rows": bad_rows.unwanted.count,
+            "dropped_bad_rows": len(bad_rows.dropped_details.get(Cause.BAD_ROW, ())),
+        }
+
+    def add_faults(self, step: Step, attempt: Attempt, verdict: Verdict) -> Verdict:
+        if verdict.counts["bad_rows"]:
+            return verdict.with_fault(self._describe(step))
+        if verdict.counts["dropped_bad_rows"]:
+            return verdict.with_handled_fault(self._describe(step), Action.DROP)
+        return verdict
+
+    def _describe(self, step: Step) -> Incident:
+        """Gather the bad rows of all ranks, the dropped ones included."""
+        bad_rows = step.part(BadRows)
+        own_details = bad_rows.dropped_details.get(Cause.BAD_ROW, []) + bad_rows.unwanted.details()
+        ranks, details = gather_details(self._run.ranks, self._names.name(step, own_details))
+
+        first = details[0]
+        text = f"row {first['row']} on rank {first['rank']}{describe_sample(first)} is bad"
+        if len(details) > 1:
+            text += f", and so are more on {named_ranks(ranks)}"
+        text += f": {first['problem']}{describe_origin(first)}"
+        if "text" in first:
+            text += f", near {first['text']!r}"
+        return Incident(Cause.BAD_ROW, text, ranks, details)

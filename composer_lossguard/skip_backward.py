@@ -1,0 +1,53 @@
+"""The `skip_backward` option: spares all ranks the backward passes of a step that is already lost."""
+
+from composer_lossguard.core.feature import Feature, Run
+from composer_lossguard.core.loss_terms import Loss
+from composer_lossguard.core.records import Attempt, Microbatch, Step
+from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.ranks import all_equal
+from composer_lossguard.libraries.torch import forget_forward
+from composer_lossguard.utils.patching import Patches
+
+
+class SkipBackward(Feature):
+    """The one feature that makes a collective in each microbatch. It first checks that all ranks have equally many."""
+
+    _attempt: Attempt
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._may_all_reduce = False
+
+    def before_attempt(self, step: Step, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._may_all_reduce = not attempt.is_search  # Every rank has a first microbatch.
+
+    def before_microbatch(self, step: Step, microbatch: Microbatch, patches: Patches) -> None:
+        patches.callback(self._free_graph)
+
+    def before_backward(self, attempt: Attempt, loss: Loss) -> None:
+        if self._may_all_reduce and not attempt.is_backward_skipped:
+            attempt.is_backward_skipped = self._is_lost_on_any_rank(attempt)
+        if attempt.is_backward_skipped:
+            # These terms have the same values, and a backward pass that ends at once.
+            terms = {name: term.detach().requires_grad_().clone() for name, term in loss.terms.items()}
+            self._run.state.loss = Loss(terms, loss.form).for_composer()
+
+    def _is_lost_on_any_rank(self, attempt: Attempt) -> bool:
+        """All-reduce whether the latest loss is finite. Give up if the ranks' numbers of microbatches differ."""
+        ranks = self._run.ranks
+        count = len(attempt.microbatches)
+        is_bad = ~attempt.losses.totals[-1].isfinite()
+        sums = ranks.sum({"bad": is_bad, "count": count, "count_squared": count**2})
+        self._may_all_reduce = all_equal(sums["count"], sums["count_squared"], ranks.count)
+        return self._may_all_reduce and sums["bad"] > 0
+
+    def after_backward(self, attempt: Attempt) -> None:
+        if attempt.is_backward_skipped:  # DDP and FSDP are still waiting for the real one.
+            forget_forward(self._run.train_state.wrapper)
+            fsdp.forget_forward(self._run.train_state.wrapper)
+
+    def _free_graph(self) -> None:
+        """Let go of the outputs if no backward pass has freed their graph."""
+        if self._attempt.is_backward_skipped:
+            self._run.state.outputs = ()
