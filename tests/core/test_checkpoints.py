@@ -177,7 +177,7 @@ def test_twelve_steps_equal_three_times_four(layout, stops):
 
     for straight, resumed in on_ranks(2, runs):
         assert_same(resumed, straight)
-        for section in ("budgets", "recovery", "lr", "duplicate_data"):
+        for section in ("budgets", "recovery", "divergence", "lr", "duplicate_data"):
             assert resumed.extra["sections"][section] == straight.extra["sections"][section]
         assert repr(resumed.extra["sections"]["curves"]["trend"]) == repr(straight.extra["sections"]["curves"]["trend"])
         assert len({x["run"] for x in resumed.incidents}) == 1 < len({x["start"] for x in resumed.incidents})
@@ -220,7 +220,7 @@ def test_state_of_format_1_loads_whole():
     trainer.state.algorithms[-1].load_state_dict(stored)
     sections = guard_state(trainer)["sections"]
     trainer.close()
-    loaded = {**sections["budgets"], **sections["recovery"], **sections["records"]}
+    loaded = {**sections["budgets"], **sections["records"]}
     del stored["counters"]["divergence_rollback_at"]
     assert {key: loaded[key] for key in stored["counters"]} == stored["counters"]
     assert {key: sections["curves"][key] for key in stored["curves"]} == stored["curves"]

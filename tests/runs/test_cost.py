@@ -11,7 +11,7 @@ from composer_lossguard import LossSanitizer
 from tests.support.costs import count_costs
 from tests.support.models import llama, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import train
+from tests.support.training import assert_same, train
 
 
 def extra_costs(guard, microbatch_size, **options):
@@ -79,3 +79,19 @@ def test_checks_on_an_interval_add_little_even_early_on():
 
     for extra in on_ranks(2, lambda: collectives({"preset": "unattended"}) - collectives(None)):
         assert 150 < extra < 1.5 * 150
+
+
+@pytest.mark.parametrize("layout", ["fsdp1", "fsdp2"])
+@pytest.mark.parametrize(("threshold", "is_left_out"), [(1000.0, True), (0.01, False)])
+def test_sharded_clipping_is_left_out_only_where_it_would_change_nothing(layout, threshold, is_left_out):
+    def run(guard, algorithms):
+        return train(4, guard=guard, layout=layout, algorithms=algorithms, drive=count_costs)
+
+    def runs():
+        guard = {"preset": "minimal"}
+        clipped = run(guard, [GradientClipping("norm", threshold)])
+        return clipped, run(guard, []), run(None, [GradientClipping("norm", threshold)])
+
+    for clipped, unclipped, stock in on_ranks(2, runs):
+        assert_same(clipped, stock)
+        assert (clipped.extra[-1]["collectives"] == unclipped.extra[-1]["collectives"]) == is_left_out

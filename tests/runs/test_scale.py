@@ -5,11 +5,13 @@ import json
 import pytest
 
 from composer_lossguard.core import messages
-from composer_lossguard.core.policy import Decision
-from composer_lossguard.core.rank_report import RankReport
+from composer_lossguard.core.rank_report import RankReport, merge_details
 from composer_lossguard.curves.spike_rule import Spike
 from composer_lossguard.libraries.ranks import all_equal
 from composer_lossguard.reporting.causes import Action
+from composer_lossguard.spikes.feature import describe_spike
+from composer_lossguard.spikes.rows import with_spiking_rows
+from composer_lossguard.tokens.messages import of_tokens
 from tests.support.ranks import on_ranks
 from tests.support.scenarios import failed_checks, random_scenario
 from tests.support.training import assert_same, fault, train
@@ -38,8 +40,6 @@ def everyone_reports():
             f"node-{rank // 8}",
             losses=[{"microbatch": index, "term": "total", "value": "nan"} for index in many],
             gradients=[{"parameter": f"blocks.{index}.weight", "value": "nan"} for index in many],
-            tokens=[{"key": "input_ids", "row": index, "position": 0, "id": 99, "limit": 64} for index in many],
-            token_count=100,
             state=[{"part": "weight", "parameter": f"blocks.{index}.weight", "value": "nan"} for index in many],
             errors=[{"microbatch": index, "error": "x" * 5000} for index in many],
         )
@@ -47,9 +47,16 @@ def everyone_reports():
     ]
 
 
-def of_spike(gathered):
-    spike = messages.of_spike(Decision(loss_spike=Spike(9.0, 2.0, 70.0, None)))
-    return messages.with_spiking_rows(spike, range(1024), [(report.hostname, 9.0) for report in gathered], [])
+def of_spike(reports):
+    spike = describe_spike(Spike(9.0, 2.0, 70.0, None), None)
+    spiking = [{"rank": report.rank, "host": report.hostname, "value": 9.0} for report in reports]
+    return with_spiking_rows(spike, spiking, len(reports), rows=[])
+
+
+def of_bad_ids(reports):
+    bad_ids = [{"key": "input_ids", "row": row, "position": 0, "id": 99, "limit": 64} for row in range(100)]
+    ranks, details = merge_details([report.label(bad_ids) for report in reports])
+    return of_tokens(ranks, details, count=100 * len(reports))
 
 
 @pytest.mark.parametrize(
@@ -57,9 +64,9 @@ def of_spike(gathered):
     [
         messages.of_loss,
         messages.of_gradients,
-        messages.of_tokens,
+        of_bad_ids,
         messages.of_state,
-        messages.of_invalid_loss,
+        messages.of_loss_errors,
         of_spike,
     ],
 )
