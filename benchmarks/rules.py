@@ -1,0 +1,78 @@
+"""The rules of `preset: unattended`, and how the benchmark switches each of them off."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+from composer_lossguard.core.feature import Feature
+from composer_lossguard.core.verdict import Decision
+from composer_lossguard.learning_rate import backoff
+from composer_lossguard.recovery import rollback
+from composer_lossguard.recovery.divergence import DivergenceRollback
+from composer_lossguard.recovery.failures import Failures
+from composer_lossguard.recovery.noise import Noise
+from composer_lossguard.recovery.runaway import Runaway
+from composer_lossguard.reporting.causes import Action
+from composer_lossguard.reporting.incidents import Incident
+from composer_lossguard.spikes.feature import Spikes
+
+Incidents = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    switch_off: AbstractContextManager[Any]
+    may_have_acted: Callable[[Incidents], bool]
+    """Judges from a run's incidents. Where the rule cannot have acted, the run is not repeated without it."""
+
+
+def _has(action: str, *causes: str) -> Callable[[Incidents], bool]:
+    return lambda incidents: any(record["action"] == action and record["cause"] in causes for record in incidents)
+
+
+def _says(words: str) -> Callable[[Incidents], bool]:
+    return lambda incidents: any(words in record["message"] for record in incidents)
+
+
+def _has_cut_young_weights(incidents: Incidents) -> bool:
+    details = [detail for record in incidents for detail in record["details"]]
+    return any("lowered_lr_to" in detail and detail["restored_batch"] == 0 for detail in details)
+
+
+_advance = backoff.LRBackoff.advance
+
+
+def _advance_without_decay(self: backoff.LRBackoff, scheduled: float, steps_left: float) -> None:
+    _advance(self, scheduled, steps_left)
+    self.decay = 1.0
+
+
+def _only_warn(self: Spikes, incident: Incident, *args: Any, **kwargs: Any) -> Decision:
+    return Decision(Action.WARN, incident)
+
+
+_has_cut = _says("learning rate was lowered")
+
+RULES = {
+    "Rollback for a non-finite state or failing steps": Rule(
+        patch.multiple(Failures, after_step=Feature.after_step, recover_state=Feature.recover_state),
+        _has("rollback", "nonfinite_state", "nonfinite_loss", "nonfinite_grad"),
+    ),
+    "Rollback for divergence": Rule(
+        patch.object(DivergenceRollback, "after_step", Feature.after_step), _has("rollback", "divergence")
+    ),
+    "Rollback for a runaway metric": Rule(
+        patch.object(Runaway, "after_step", Feature.after_step), _has("rollback", "instability")
+    ),
+    "Rollback after noise": Rule(patch.object(Noise, "after_step", Feature.after_step), _has("rollback", "spike")),
+    "The cut of the learning rate": Rule(patch.object(backoff.LRBackoff, "cut", lambda *_: None), _has_cut),
+    "The double cut for young weights": Rule(patch.object(backoff, "_PROVEN_AGE", 0), _has_cut_young_weights),
+    "The warm-up after a cut": Rule(patch.object(backoff, "_LONGEST_WARM_UP", 1), _has_cut),
+    "The decay under a rising schedule": Rule(
+        patch.object(backoff.LRBackoff, "advance", _advance_without_decay), _has_cut
+    ),
+    "Taking a futile cut back": Rule(patch.object(rollback, "_SLOWER_BY", 0), _says("cut was taken back")),
+    "Clipping spikes": Rule(patch.object(Spikes, "_clip_if_large", _only_warn), _has("clip", "spike")),
+}
