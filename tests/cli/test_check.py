@@ -73,7 +73,7 @@ def test_shards_that_cannot_be_read():
 def test_finetuning_examples(is_streaming, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hf").absolute())
     write_examples("data", examples(20, too_long=[4], bad=[11]), is_streaming)
-    assert found(finetuning_loader(is_streaming)) == [(4, "no_label")]  # the host grows the embedding to hold w70
+    assert found(finetuning_loader(is_streaming)) == [(4, "no_label")]  # llm-foundry grows the embedding to hold w70
     limited = found(finetuning_loader(is_streaming), "callbacks.loss_guard.tokens.vocab_size=64")
     assert limited == [(4, "no_label"), (11, "bad_id")]
 

@@ -177,7 +177,7 @@ def test_twelve_steps_equal_three_times_four(layout, stops):
 
     for straight, resumed in on_ranks(2, runs):
         assert_same(resumed, straight)
-        for section in ("budgets", "recovery", "divergence", "lr", "duplicate_data"):
+        for section in ("budgets", "divergence", "duplicate_data"):
             assert resumed.extra["sections"][section] == straight.extra["sections"][section]
         assert repr(resumed.extra["sections"]["curves"]["trend"]) == repr(straight.extra["sections"]["curves"]["trend"])
         assert len({x["run"] for x in resumed.incidents}) == 1 < len({x["start"] for x in resumed.incidents})

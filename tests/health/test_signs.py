@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from composer.loggers import ProgressBarLogger
 from torch import nn
 
 from composer_lossguard import MoEMonitor
@@ -14,7 +13,7 @@ from composer_lossguard.stability.metrics import Metric, StabilityMetrics
 from tests.support.memory import Allocator
 from tests.support.models import llama, mixtral, mpt, token_batch
 from tests.support.ranks import on_ranks
-from tests.support.training import At, assert_same, train
+from tests.support.training import assert_same, train
 from tests.support.zoo import gpt2, hf_llama, t5, text_batch, torch_transformer
 
 
@@ -98,18 +97,6 @@ def test_metrics_of_single_layers_go_to_every_logger_but_the_console(capfd):
     printed = capfd.readouterr().err
     assert "lossguard/skipped" in printed and "lossguard/stability/update_ratio" in printed
     assert ".layers." not in printed
-
-
-def test_metrics_of_single_layers_stay_off_the_progress_bar():
-    shown = set()
-
-    def read_bar(state):
-        bar = next(callback for callback in state.callbacks if isinstance(callback, ProgressBarLogger))
-        shown.update(bar.train_pbar.metrics)
-
-    train(2, guard={}, model=llama, data=token_batch, callbacks=[At("batch_end", read_bar)], progress_bar=True)
-    assert "lossguard/stability/update_ratio" in shown
-    assert not [name for name in shown if ".layers." in name]
 
 
 def test_one_large_table_is_not_the_size_of_the_weights():

@@ -1,4 +1,4 @@
-"""Pins the private names in composer_lossguard/hosts, and the facts about them that the guard relies on."""
+"""Pins the private names in composer_lossguard/libraries, and the facts about them that the guard relies on."""
 
 import ast
 import inspect
@@ -30,14 +30,14 @@ def test_the_installed_hosts_have_every_name():
     assert all(hasattr(saver, "_save_checkpoint") for saver in (HuggingFaceCheckpointer, MonolithicCheckpointSaver))
 
 
-def test_a_host_that_lacks_a_name_is_refused(monkeypatch):
+def test_a_library_that_lacks_a_name_is_refused(monkeypatch):
     monkeypatch.delattr(trainer_module, "OOM_FOUND_ON_OTHER_RANK")
     monkeypatch.setattr(Trainer, "_train_microbatch", lambda self, microbatch: None)
     with pytest.raises(SetupError, match=r"Trainer._train_microbatch\(.*OOM_FOUND_ON_OTHER_RANK"):
         build(guard={})
 
 
-def test_an_old_host_is_refused_with_the_versions_needed_and_the_sanitizer_goes_on(monkeypatch):
+def test_an_old_library_is_refused_with_the_versions_needed_and_the_sanitizer_goes_on(monkeypatch):
     monkeypatch.setattr("composer.__version__", "0.24.1")
     with pytest.raises(SetupError, match=r"needs Composer 0.31 and torch 2.7"):
         build(guard={})
@@ -50,7 +50,7 @@ def test_the_sanitizer_imports_nothing_that_needs_a_recent_torch():
     assert "composer_lossguard.sanitizer" in imported and "composer_lossguard.libraries.fsdp" not in imported
 
 
-def test_private_names_are_used_only_under_host():
+def test_private_names_are_used_only_under_libraries():
     package = ROOT / "composer_lossguard"
     uses = [
         f"{path.relative_to(package)}: {ast.unparse(node)}"
@@ -58,7 +58,7 @@ def test_private_names_are_used_only_under_host():
         if path.parent.name != "libraries"
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__")
-        if ast.unparse(node.value) != "self"
+        if ast.unparse(node.value) not in ("self", "super()")
     ]
     assert uses == []
 

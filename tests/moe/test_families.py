@@ -127,8 +127,9 @@ def with_aux_loss(family, weight):
     model = hf_moe(family, weight, output_router_logits=True)
     if family == "jetmoe":  # it does not read the option from its config
         model.model.forward = partial(model.model.forward, output_router_logits=True)
-        model.num_experts = model.config.num_local_experts  # Its forward reads these two, and nothing sets them.
-        model.num_experts_per_tok = model.config.num_experts_per_tok
+        # Its forward reads these two, and nothing sets them.
+        model.model.num_experts = model.config.num_local_experts
+        model.model.num_experts_per_tok = model.config.num_experts_per_tok
     return model
 
 

@@ -46,8 +46,8 @@ def test_a_new_weight_is_judged_and_clipped_in_its_first_step(change, event):
 def test_a_model_that_stays_the_same_is_not_walked_again(layout):
     def walks_after_the_first_step():
         walks = []
-        layout_class = train_state._Layout
-        train_state._Layout = lambda *args: walks.append(None) or layout_class(*args)  # only in this forked rank
+        index_class = train_state._ModelIndex
+        train_state._ModelIndex = lambda *args: walks.append(None) or index_class(*args)  # only in this forked rank
         train(5, guard={}, layout=layout, callbacks=[At("batch_start", lambda state: walks.clear(), [1])])
         return len(walks)
 
