@@ -11,7 +11,7 @@ from composer_lossguard.core.loss_repair import MicrobatchRepair
 from composer_lossguard.core.records import Attempt, Microbatch, Step, number_rows
 from composer_lossguard.core.verdict import Verdict
 from composer_lossguard.errors import LossError
-from composer_lossguard.libraries.composer import hold_back, wrap_microbatch
+from composer_lossguard.libraries.composer import suppress_event, wrap_microbatch
 from composer_lossguard.utils.patching import Patches
 
 
@@ -48,7 +48,7 @@ class Passes:
         with attempt.patches:
             attempt.patches.callback(self.repair.release)
             # Clipping happens in this event. It would spread one NaN over all gradients, so it must wait.
-            hold_back(attempt.patches, run.trainer, Event.AFTER_TRAIN_BATCH)
+            suppress_event(attempt.patches, run.trainer, Event.AFTER_TRAIN_BATCH)
             for feature in run.features:
                 feature.before_attempt(step, attempt)
             self.repair.begin_attempt(data)

@@ -29,7 +29,7 @@ def require_guardable(state: State, options: GuardOptions) -> None:
 
 def require_routing_counts(state: State) -> None:
     """Refuse llm-foundry's callback for tokens per expert where MegaBlocks keeps no counts."""
-    if foundry.among(state.callbacks, "MegaBlocksMoE_TokPerExpert"):
+    if foundry.find_callbacks(state.callbacks, "MegaBlocksMoE_TokPerExpert"):
         is_off = foundry.balancing_loss_is_off(composer_library.composer_model(state))
         require_allowed(Setup(callbacks=["mbmoe_tok_per_expert"], is_megablocks_loss_off=is_off))
 
@@ -49,7 +49,7 @@ def adapt_kill_loss_spike(patches: Patches, state: State, last_total: Callable[[
                 during_call.set(state, "loss", total)
             original(state, logger)
 
-    for callback in foundry.among(state.callbacks, "KillLossSpike"):
+    for callback in foundry.find_callbacks(state.callbacks, "KillLossSpike"):
         patches.wrap(callback, "batch_end", batch_end)
 
 

@@ -69,5 +69,5 @@ class Lockstep:
         code = zlib.crc32(next_operation.encode())
         # One all-reduce with MAX gives both the highest code and the lowest.
         self._message.copy_(torch.tensor([has_failed, code, -code]), non_blocking=True)
-        any_failed, highest_code, negated_lowest_code = self._ranks.highest(self._message)
+        any_failed, highest_code, negated_lowest_code = self._ranks.max(self._message)
         self._has_stopped = bool(any_failed) or highest_code != -negated_lowest_code

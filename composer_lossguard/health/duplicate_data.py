@@ -16,7 +16,7 @@ from composer_lossguard.utils.text import listed, named_ranks
 _FIRST_KEPT = 64
 _LATEST_KEPT = 128
 _MAX_SAMPLED = 256
-# It is thinned once it has grown to this size.
+# It is thin_out once it has grown to this size.
 _MAX_KEPT = _FIRST_KEPT + 2 * _LATEST_KEPT + _MAX_SAMPLED
 # This many batches that were served before, within so many steps, are no coincidence.
 _MIN_REPEATS = 8

@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.utils.patching import Patches, absent
+from composer_lossguard.utils.patching import Patches, missing_attributes
 
 TOTAL_KEY = "loss/train/total"
 
@@ -53,7 +53,7 @@ def _parameter_names(method_name: str) -> list[str] | None:
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed Composer lacks."""
-    attributes = absent((trainer_module, "OOM_FOUND_ON_OTHER_RANK"), (DataSpec, "_default_transforms"))
+    attributes = missing_attributes((trainer_module, "OOM_FOUND_ON_OTHER_RANK"), (DataSpec, "_default_transforms"))
     return missing_methods(*_TRAINER_METHODS) + attributes
 
 
@@ -85,7 +85,7 @@ def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., A
     patches.wrap(trainer, "_train_microbatch", wrapper)
 
 
-def hold_back(patches: Patches, trainer: Trainer, delayed: Event) -> None:
+def suppress_event(patches: Patches, trainer: Trainer, delayed: Event) -> None:
     """Stop the Trainer from firing an event, so that the caller can fire it later."""
 
     def run_event(run: Callable[..., Any], event: Event) -> Any:
@@ -195,7 +195,7 @@ class BatchFeed:
         """Count a batch's samples. Under sequence parallelism, each rank that shares a row counts a fraction of it."""
         return self._spec.get_num_samples_in_batch(batch)
 
-    def discount(self, patches: Patches, microbatches: Sequence[Any], copies: Sequence[int]) -> None:
+    def adjust_counts(self, patches: Patches, microbatches: Sequence[Any], copies: Sequence[int]) -> None:
         """Make Composer count the samples and tokens of repeated rows once, and those of filler not at all.
 
         `copies` says how many times each microbatch holds its rows, and is 0 for filler.

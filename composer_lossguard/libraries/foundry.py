@@ -14,7 +14,7 @@ def is_foundry(thing: object, *class_names: str) -> bool:
     return False
 
 
-def among(callbacks: Iterable[Any], *class_names: str) -> list[Any]:
+def find_callbacks(callbacks: Iterable[Any], *class_names: str) -> list[Any]:
     """Return the callbacks that are instances of these classes of llm-foundry."""
     return [callback for callback in callbacks if is_foundry(callback, *class_names)]
 

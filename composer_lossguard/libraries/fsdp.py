@@ -12,13 +12,13 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.parameter import is_lazy
 
-from composer_lossguard.utils.patching import absent
+from composer_lossguard.utils.patching import missing_attributes
 from composer_lossguard.utils.tensors import local_part
 
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed torch lacks."""
-    return absent(
+    return missing_attributes(
         (_runtime_utils, "_post_backward_final_callback"),
         (_runtime_utils, "_reshard"),
         (FSDPModule, "_get_fsdp_state"),

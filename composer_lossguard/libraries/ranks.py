@@ -69,7 +69,7 @@ class Ranks:
         self._last_summed = values
         return values
 
-    def highest(self, values: Tensor) -> list[Any]:
+    def max(self, values: Tensor) -> list[Any]:
         """Return each value's maximum over the ranks. It joins no handshake, so a rank that has failed can call it."""
         dist.all_reduce(values, reduce_operation="MAX")
         return values.tolist()

@@ -14,12 +14,12 @@ from torch.distributed.checkpoint import CheckpointException
 from composer_lossguard.errors import SetupError
 from composer_lossguard.libraries import foundry
 from composer_lossguard.libraries.algorithms import MoEBalancerAlgorithm
-from composer_lossguard.utils.patching import Patches, absent
+from composer_lossguard.utils.patching import Patches, missing_attributes
 
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed Composer lacks."""
-    return absent((CheckpointSaver, "_save_checkpoint"), (CheckpointSaver, "_rotate_checkpoints"))
+    return missing_attributes((CheckpointSaver, "_save_checkpoint"), (CheckpointSaver, "_rotate_checkpoints"))
 
 
 def uri_of(remote_folder: str, name: str) -> str:
@@ -154,7 +154,7 @@ def find_savers(state: State, logger: Logger) -> list[Saver]:
     for callback in state.callbacks:
         if isinstance(callback, CheckpointSaver):
             savers.append(ComposerSaver(callback, state, logger))
-    for callback in foundry.among(state.callbacks, "HuggingFaceCheckpointer", "MonolithicCheckpointSaver"):
+    for callback in foundry.find_callbacks(state.callbacks, "HuggingFaceCheckpointer", "MonolithicCheckpointSaver"):
         savers.append(Saver(callback, state, logger))
     return savers
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from composer_lossguard.utils.patching import Patches, absent
+from composer_lossguard.utils.patching import Patches, missing_attributes
 from composer_lossguard.utils.tensors import local_values, tensors_in
 
 _WRAPPER_NAMES = {"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"}
@@ -28,7 +28,7 @@ _NOT_COLLECTIVE = {"wait_tensor", "send", "recv_", "recv_any_source_"}
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed torch lacks."""
-    return absent(
+    return missing_attributes(
         (torch, "_foreach_norm"),
         (torch, "_foreach_copy_"),
         (torch, "_foreach_mul_"),

@@ -16,12 +16,12 @@ from torch.optim import LBFGS, Optimizer
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.composer import composer_model
 from composer_lossguard.libraries.torch import buffers_of, children_of, parameters_of, saved_buffer_names
-from composer_lossguard.utils.patching import Patches, absent
+from composer_lossguard.utils.patching import Patches, missing_attributes
 
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed Composer lacks."""
-    return absent((EMA, "_ensure_training_weights_active"), (EMA, "_ensure_ema_weights_active"))
+    return missing_attributes((EMA, "_ensure_training_weights_active"), (EMA, "_ensure_ema_weights_active"))
 
 
 def clock(state: State) -> list[float]:
@@ -66,7 +66,7 @@ class Averaging:
                 ema._ensure_training_weights_active(self._state)
                 patches.callback(ema._ensure_ema_weights_active, self._state)
 
-    def loading(self, patches: Patches) -> None:
+    def rearrange_after_load(self, patches: Patches) -> None:
         """When `patches` closes, make the same set of weights active as now. Loading a checkpoint may swap them."""
         for ema in self.emas:
             if ema.ema_weights_active:

@@ -139,9 +139,9 @@ class StabilityOptions(ActionSection):
     """The `stability` section."""
 
     action: Annotated[str, choice("warn", "ignore", off="ignore")] = "warn"
-    """Whether early signs of instability are measured and reported."""
+    """Whether the stability metrics are measured and reported."""
     interval: Batches = 50
-    """Batches between measurements. They come sooner early on, and while a sign is rising."""
+    """Batches between measurements. They come sooner early on, and while a metric is rising."""
 
 
 class RowOptions(ActionSection):
@@ -261,7 +261,7 @@ class GuardOptions(Section):
     saved_batches: SavedBatchOptions = SavedBatchOptions()
 
     @classmethod
-    def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def preset_values(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         name = word(given.get("preset"))
         preset = PRESETS.get(name, {})
         if name == "minimal":  # To name a section at all is to switch it on.

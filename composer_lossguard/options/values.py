@@ -138,7 +138,7 @@ class Section(BaseModel):
         return value
 
     @classmethod
-    def beneath(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+    def preset_values(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the values that replace the defaults, as a preset's do. The user's own values override them."""
         return {}
 
@@ -147,7 +147,7 @@ class Section(BaseModel):
     def _read(cls, value: Any) -> Any:
         """Merge the user's values over the preset's, before pydantic validates them."""
         given = cls.as_mapping(value)
-        for key, preset in cls.beneath(given).items():
+        for key, preset in cls.preset_values(given).items():
             inner = subsection(cls.model_fields[key].annotation)
             if inner is None:
                 given.setdefault(key, preset)

@@ -53,7 +53,7 @@ class SnapshotKeeper(Feature):
         trainable = self._find_trainable()
         if trainable != self._trainable:
             self._trainable = trainable
-            self.snapshots.cover_thawed_weights()
+            self.snapshots.add_unfrozen_weights()
 
     def _find_trainable(self) -> list[bool]:
         return [weight.requires_grad and not is_lazy(weight) for weight in self._run.train_state.parameters()]

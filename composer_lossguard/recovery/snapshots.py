@@ -220,7 +220,7 @@ class Snapshots:
         self._taken[point] = snapshot
         snapshot.capture([self._weights, *self._besides_weights])
 
-    def cover_thawed_weights(self) -> None:
+    def add_unfrozen_weights(self) -> None:
         """Add weights that have just been unfrozen to every snapshot. Call it before their first update."""
         for snapshot in self._taken.values():
             snapshot.add_missing(self._weights)
@@ -310,5 +310,5 @@ class Snapshots:
         self._train_state.wrapper.zero_grad(set_to_none=True)
         fsdp.drop_gathered_weights(self._train_state.model)
         with Patches() as patches:
-            self._train_state.averaging.loading(patches)
+            self._train_state.averaging.rearrange_after_load(patches)
             return self._loader.load(path, besides_the_model)

@@ -123,7 +123,7 @@ def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
 
 def _describe_alarm(alarm: Detail) -> str:
     """Name the stability metric that grew, its layer and its remedy, in one sentence."""
-    subject = f"The early sign {alarm.get('sign')}"
+    subject = f"The stability metric {alarm.get('sign')}"
     if alarm.get("layer"):
         subject += f" in {alarm['layer']!r}"
     value = alarm.get("value")

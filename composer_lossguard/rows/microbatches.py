@@ -62,7 +62,7 @@ class PartialBatches(Feature):
             return
         # Composer first adds up the samples or tokens of all microbatches, and then divides each loss by that total.
         while_adding_up = attempt.patches.enter_context(Patches())
-        self._run.feed.discount(while_adding_up, [microbatch.data for microbatch in attempt.microbatches], copies)
+        self._run.feed.adjust_counts(while_adding_up, [microbatch.data for microbatch in attempt.microbatches], copies)
 
         def run_weighted(train_microbatch: Callable[..., Any], is_scaled: bool, total: float, is_final: bool) -> Any:
             while_adding_up.close()

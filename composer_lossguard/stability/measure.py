@@ -89,7 +89,7 @@ class StabilityMeter:
         missing = torch.full((), -math.inf, device=self._ranks.device)
         local_peaks = torch.stack([missing if peak is None else peak.to(missing) for peak in peaks])
         local_peaks = local_peaks.nan_to_num(nan=-math.inf, posinf=-math.inf, neginf=-math.inf)
-        *attention_peaks, output_peak = self._ranks.highest(local_peaks)
+        *attention_peaks, output_peak = self._ranks.max(local_peaks)
         return {
             Metric.ATTENTION_LOGIT: dict(zip(names, attention_peaks, strict=True)),
             Metric.OUTPUT_LOGIT: {"output": output_peak},

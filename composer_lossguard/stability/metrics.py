@@ -126,7 +126,7 @@ _MIN_GAP = 5
 _HISTORY_LENGTH = 24
 
 
-def thinned(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_LENGTH) -> list[T]:
+def thin_out(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_LENGTH) -> list[T]:
     """Return at most `count` of the items, with the first and the last. The older the items, the wider their gaps."""
     items = list(items)
     ages = list(map(age_of, items))
@@ -144,8 +144,8 @@ def thinned(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_LE
 
 
 def _with_reading(history: list[list[float]], age: int, value: float) -> list[list[float]]:
-    """Return the history with one more pair of an age and a value, thinned to its bounded length."""
-    return thinned([*history, [age, value]], age_of=lambda pair: int(pair[0]))
+    """Return the history with one more pair of an age and a value, thin_out to its bounded length."""
+    return thin_out([*history, [age, value]], age_of=lambda pair: int(pair[0]))
 
 
 @dataclass

@@ -107,7 +107,7 @@ class Tokens(Feature):
         """Spare later batches the watching, if the model has looked up all of this one without a fault."""
         has_run_all_rows = not (attempt.is_search or step.part(BadRows).dropped)
         if self._watched_lookups is not None and has_run_all_rows and not verdict.faults:
-            self._watched_lookups.has_passed(step.batch)
+            self._watched_lookups.remember_as_valid(step.batch)
 
     def _describe(self, step: Step, count: int) -> Incident:
         """Gather the bad ids of all ranks, those in dropped rows included."""

@@ -77,7 +77,7 @@ class Lookups:
                 return True
         return False
 
-    def has_passed(self, batch: Any) -> None:
+    def remember_as_valid(self, batch: Any) -> None:
         """Record that the batch was watched and had no bad index, so that batches like it need no watching."""
         for key, column in _integer_columns(batch).items():
             if column.is_cpu:

@@ -30,7 +30,7 @@ class Patches(ExitStack):
         self.callback(handle.remove)
 
 
-def absent(*needed: tuple[Any, str]) -> list[str]:
+def missing_attributes(*needed: tuple[Any, str]) -> list[str]:
     """Return the dotted name of each (module or class, attribute) pair that does not exist."""
     return [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]
 

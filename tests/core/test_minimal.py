@@ -74,7 +74,8 @@ def test_it_skips_a_bad_step_without_a_trace(layout):
 
 def test_it_repairs_the_loss_and_writes_the_log():
     model = partial(Net, shape_loss=lambda loss, *_: {"total": loss, "balance": 0.0})
-    assert_same(train(guard=MINIMAL, model=model), train())
+    stock = train()
+    assert_same(train(guard=MINIMAL, model=model), stock)
     assert len((FOLDER / "history.csv").read_text().splitlines()) == 1 + 8
 
 

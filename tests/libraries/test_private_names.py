@@ -15,7 +15,7 @@ from torch import nn
 from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.extra_passes.lockstep import Lockstep
 from composer_lossguard.libraries import composer, fsdp, savers, train_state
-from composer_lossguard.libraries import torch as torch_host
+from composer_lossguard.libraries import torch as torch_library
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.utils.patching import Patches
 from tests.support.ranks import on_ranks
@@ -23,9 +23,9 @@ from tests.support.tools import ROOT
 from tests.support.training import build, train
 
 
-def test_the_installed_hosts_have_every_name():
+def test_the_installed_libraries_have_every_name():
     assert [
-        name for library in (composer, train_state, savers, torch_host, fsdp) for name in library.missing_names()
+        name for library in (composer, train_state, savers, torch_library, fsdp) for name in library.missing_names()
     ] == []
     assert all(hasattr(saver, "_save_checkpoint") for saver in (HuggingFaceCheckpointer, MonolithicCheckpointSaver))
 
@@ -79,7 +79,7 @@ def test_composer_logs_nothing_else_at_the_end_of_a_step():
 def test_persistent_buffers_are_those_of_the_state_dict():
     model = nn.Sequential(nn.BatchNorm1d(2, affine=False))
     model.register_buffer("cache", torch.zeros(1), persistent=False)
-    assert list(torch_host.saved_buffers({module: name for name, module in model.named_modules()})) == list(
+    assert list(torch_library.saved_buffers({module: name for name, module in model.named_modules()})) == list(
         model.state_dict()
     )
 
@@ -88,14 +88,14 @@ def test_a_compiled_model_is_recognised():
     in_place = nn.Linear(1, 1)
     in_place.compile()
     models = [nn.Linear(1, 1), in_place, nn.Sequential(torch.compile(nn.Linear(1, 1)))]
-    assert [torch_host.is_compiled(model) for model in models] == [False, True, True]
+    assert [torch_library.is_compiled(model) for model in models] == [False, True, True]
 
 
 def test_a_reported_overflow_backs_the_scaler_off():
     weight = nn.Parameter(torch.ones(1))
     optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.amp.GradScaler("cpu", init_scale=8)
     scaler.scale(weight.sum()).backward()
-    torch_host.report_overflow(scaler, optimizer, weight.device)
+    torch_library.report_overflow(scaler, optimizer, weight.device)
     scaler.step(optimizer)
     scaler.update()
     assert (weight.item(), scaler.get_scale()) == (1, 4)
@@ -106,7 +106,7 @@ def test_flat_parameters_split_into_the_original_ones():
         trainer.fit()
         named = trainer.state.model.named_parameters()
         return [
-            (torch_host.clean_name(n), x.numel()) for name, p in named for n, x in fsdp.named_pieces(name, p, p.data)
+            (torch_library.clean_name(n), x.numel()) for name, p in named for n, x in fsdp.named_pieces(name, p, p.data)
         ]
 
     sizes = {}
@@ -129,7 +129,7 @@ def test_every_operator_that_takes_a_process_group_counts_as_a_collective():
     schemas = torch._C._jit_get_all_schemas()
     with_group = [x for x in schemas if any(a.name in ("group_name", "process_group") for a in x.arguments)]
     namespaces = {schema.name.partition("::")[0] for schema in with_group}
-    assert "_dtensor" in namespaces and namespaces <= torch_host._COLLECTIVE_NAMESPACES
+    assert "_dtensor" in namespaces and namespaces <= torch_library._COLLECTIVE_NAMESPACES
 
 
 def test_a_rank_leaves_an_extra_pass_before_an_all_to_all_of_dtensor_that_another_will_not_join():

@@ -129,7 +129,7 @@ def test_the_memory_check_counts_a_full_checkpoint(monkeypatch):
     assert error() is None and isinstance(refused, SetupError) and "sharded" in str(refused)
 
 
-def test_early_signs_are_the_same_under_any_sharding():
+def test_the_stability_metrics_are_the_same_under_any_sharding():
     def signs(layout):
         metrics = train(
             1, guard={}, model=lambda: as_composer_model(hf_llama()), data=text_batch, layout=layout

@@ -1,4 +1,4 @@
-"""How long each early sign comes before the loss shows trouble: python -m benchmarks.early_signs TEXT_FILE"""
+"""How long before the loss each stability metric shows trouble: python -m benchmarks.stability TEXT_FILE"""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""The early signs, beside the same figures computed in full."""
+"""The stability metrics, beside the same figures computed in full."""
 
 import math
 from functools import partial

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package beside an old llm-foundry, and checks that pip moves nothing, that loss_sanitizer works and
 # that loss_guard refuses. It downloads gigabytes, so CI does not run it.
-#   scripts/try_old_host.sh VENV llm-foundry==0.12.0
+#   scripts/try_old_composer.sh VENV llm-foundry==0.12.0
 set -euo pipefail
 root="$(cd "$(dirname "$0")/.." && pwd)"
 venv=$1
