@@ -60,6 +60,8 @@ class GradientCheck:
         self._rank_count = rank_count
         self._zero = zero
         self._flat_shards = fsdp.flat_shards(train_state.model)
+        self._dtensor_layouts: dict[int, tuple[Any, int]] = {}
+        """The spec and the shard count of each DTensor gradient in the last step, by its parameter's id."""
         limits = [_largest_safe(group) for group in train_state.groups]
         self.largest_safe = min(limits, default=math.inf)
         """Below this norm, no gradient can overflow the optimizer's state."""
@@ -95,10 +97,24 @@ class GradientCheck:
                 shards = flat_shards.get(id(parameter), 1)
             else:
                 are_all_plain = False
-                shards = self._count_shards(parameter)
-                gradient = local_values(_without_partial_sums(gradient))
+                shards, gradient = self._read_special_gradient(parameter, gradient)
             groups[shards, gradient.dtype, gradient.is_cpu].append(gradient)
         return groups, are_all_plain
+
+    def _read_special_gradient(self, parameter: Tensor, gradient: Tensor) -> tuple[int, Tensor]:
+        """Return the shard count and this rank's values of a gradient that is a DTensor, or is sparse."""
+        if not isinstance(gradient, DTensor):
+            return self._count_shards(parameter), local_values(gradient)
+        spec, shard = fsdp.spec_and_shard(gradient)
+        known_spec, shards = self._dtensor_layouts.get(id(parameter), (None, 1))
+        if spec is known_spec and not shard.is_sparse:  # FSDP2 gives a gradient the same spec in every step.
+            return shards, shard
+
+        shards = fsdp.mesh_shards(gradient)
+        if any(placement.is_partial() for placement in gradient.placements):
+            return shards, local_values(_sum_partial_gradient(gradient))
+        self._dtensor_layouts[id(parameter)] = (spec, shards)
+        return shards, local_values(gradient)
 
     def _count_shards(self, parameter: Tensor) -> int:
         """Return the number of different parts that the parameter's gradient is split into."""
@@ -175,11 +191,7 @@ def _largest_safe(group: dict[str, Any]) -> float:
     return math.sqrt(largest_square)
 
 
-def _without_partial_sums(gradient: Tensor) -> Tensor:
-    """All-reduce a DTensor gradient of which each rank holds only a summand, and return any other as it is."""
-    if not isinstance(gradient, DTensor):
-        return gradient
-    if not any(placement.is_partial() for placement in gradient.placements):
-        return gradient
+def _sum_partial_gradient(gradient: DTensor) -> Tensor:
+    """All-reduce a gradient of which each rank holds only a summand."""
     placements = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
     return gradient.redistribute(placements=placements)

@@ -68,6 +68,11 @@ def _optimized_parameter(flat: Any, index: int) -> Tensor:
     return flat
 
 
+def spec_and_shard(tensor: DTensor) -> tuple[Any, Tensor]:
+    """Return a DTensor's spec and this rank's values. Its public methods are too slow for every gradient of a step."""
+    return tensor._spec, tensor._local_tensor
+
+
 def mesh_shards(layout: Any) -> int:
     """Return into how many distinct shards a DTensor, or the spec of one, is split."""
     count = 1

@@ -11,6 +11,8 @@ from composer import Trainer
 from composer.trainer import trainer as trainer_module
 from llmfoundry.callbacks import HuggingFaceCheckpointer, MonolithicCheckpointSaver
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 from composer_lossguard import LossSanitizer, SetupError
 from composer_lossguard.extra_passes.lockstep import Lockstep
@@ -114,6 +116,15 @@ def test_flat_parameters_split_into_the_original_ones():
         for name, size in run.extra:
             sizes[name] = sizes.get(name, 0) + size
     assert sizes == {name: parameter.numel() for name, parameter in build().state.model.named_parameters()}
+
+
+def test_the_spec_and_the_shard_of_a_dtensor():
+    def read():
+        tensor = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (2,)), [Shard(0)])
+        spec, shard = fsdp.spec_and_shard(tensor)
+        return spec.placements == tensor.placements, shard.tolist()
+
+    assert on_ranks(2, read) == [(True, [0, 1]), (True, [2, 3])]
 
 
 def test_patches_come_off_in_order():
