@@ -22,8 +22,9 @@ class Budgets(Stored):
     """The steps that were taken, and then rolled back."""
 
     consecutive_skips: int = 0
+    """The steps that were skipped for a fault since the last step that was taken."""
     budget_skips: list[int] = field(default_factory=list)
-    """The recent steps that were skipped for a fault."""
+    """The recent steps that were skipped for a fault, each as the value that `steps` had then."""
     nonfinite_streak: int = 0
     """The non-finite steps since the last step without a fault."""
 
@@ -65,7 +66,8 @@ class Budgets(Stored):
     def first_counted_skip(self, options: GuardOptions) -> int:
         """Return the first of the skipped steps that have exceeded a limit."""
         if self.consecutive_skips > options.max_consecutive_skips:
-            return self.budget_skips[-self.consecutive_skips :][0]
+            skips_in_a_row = self.budget_skips[-self.consecutive_skips :]
+            return skips_in_a_row[0]
         return self.budget_skips[0]
 
     def forgive_skips(self) -> None:

@@ -45,7 +45,7 @@ class CheckpointKeeper:
         self._points.forget_checkpoints(self._ranks.broadcast(missing))
 
     def begin_fit(self) -> None:
-        """Note the checkpoints from before a resume, which the savers rotate too."""
+        """Note which checkpoints from before a resume each saver will rotate, and pin the last good one."""
         paths = [point.path for point in self._points.checkpoints if point.path]
         for saver in self._rotating_savers:
             self._written[saver] = [path for path in paths if saver.rotates(path)]
@@ -73,7 +73,7 @@ class CheckpointKeeper:
             self._pin({checkpoint.path for checkpoint in self._points.pinned})
 
     def release_pins(self) -> None:
-        """Unpin all, so that a run that ends well leaves the files that it would leave without the guard."""
+        """Unpin every checkpoint, so that a run that ends well leaves the same files as an unguarded one."""
         self._pin(set())
 
     def _pin(self, pins: set[str | None]) -> None:
@@ -85,7 +85,7 @@ class CheckpointKeeper:
         self._forget_rotated()
 
     def _forget_rotated(self) -> None:
-        """Forget what rotation has deleted. Each rank works that out, because only some of them see the files."""
+        """Forget what rotation has deleted. It is computed and not looked up, since not all ranks see the files."""
         for saver in self._rotating_savers:
             written = self._written[saver]
             newest = written

@@ -24,13 +24,13 @@ def speed_up_clipping(run: Run) -> None:
     algorithms = run.state.algorithms
     for index, algorithm in enumerate(algorithms):
         if isinstance(algorithm, GradientClipping):
-            # This event runs the algorithms from the last to the first.
+            # Clipping runs in AFTER_TRAIN_BATCH, which calls the algorithms from the last to the first.
             earlier_in_event = algorithms[index + 1 :]
-            can_reuse_norm = type(algorithm) is GradientClipping and _leave_gradients_alone(earlier_in_event)
+            can_reuse_norm = type(algorithm) is GradientClipping and _none_changes_gradients(earlier_in_event)
             run.patches.wrap(algorithm, "apply", partial(_clip, run, algorithm, can_reuse_norm))
 
 
-def _leave_gradients_alone(algorithms: Sequence[Algorithm]) -> bool:
+def _none_changes_gradients(algorithms: Sequence[Algorithm]) -> bool:
     """Return whether none of these algorithms can change a gradient. Of Composer's own, only clipping does."""
     for algorithm in algorithms:
         is_from_composer = type(algorithm).__module__.startswith("composer.")

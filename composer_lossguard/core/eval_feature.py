@@ -23,7 +23,7 @@ class EvalRun:
     label: str
     """The evaluator's name."""
     patches: Patches
-    """Taken back at the next event, so that no other callback meets a patched model."""
+    """Taken back as the next event of the batch begins, so that no other callback meets a patched model."""
 
 
 class EvalFeature:

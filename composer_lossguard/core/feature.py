@@ -62,7 +62,7 @@ class Run:
         self.patches.callback(self.features.clear)
 
     def part(self, build: Callable[["Run"], T]) -> T:
-        """Return `build(run)`, which is called only once in a fit. A part that is a Feature joins `features`."""
+        """Return the fit's one result of `build(self)`, and build it on first use. A Feature joins `features`."""
         if build not in self._parts:
             built = build(self)
             self._parts[build] = built
@@ -87,12 +87,12 @@ class Run:
 class Feature:
     """Something that an option switches on. It is built from a `Run`, and overrides the hooks that it needs.
 
-    The hooks are listed in the order in which they are called. Every rank makes the same calls, so a hook may make
-    a collective unless its docstring says otherwise, and must decide from numbers that all ranks share.
+    The hooks of a step are listed in the order in which they are called. Every rank makes the same calls, so a hook
+    may make a collective unless a note below says otherwise. It must decide from numbers that all ranks share.
     """
 
     def begin_fit(self) -> Iterable[Incident]:
-        """Prepare for the first step. The state has been checked by now."""
+        """Prepare for the first step, and return what the user must be told. The state has been checked by now."""
         return ()
 
     def check_batch(self, step: Step) -> None:
@@ -102,6 +102,7 @@ class Feature:
         """Prepare for a step, before its first forward pass."""
 
     # One attempt at the step. Ranks may have different numbers of microbatches, so these make no collective.
+    # SkipBackward is the exception, and compares those numbers first.
 
     def choose_microbatches(self, step: Step, microbatches: list[Microbatch]) -> list[Microbatch]:
         """Return the microbatches that an attempt will run."""
@@ -132,7 +133,7 @@ class Feature:
     # The verdict and the decision
 
     def add_faults(self, step: Step, attempt: Attempt, verdict: Verdict) -> Verdict:
-        """Return the verdict with the faults that the sums of those counts show."""
+        """Return the verdict with the faults that `verdict.counts`, the sums of `local_counts`, show."""
         return verdict
 
     def retry(self, step: Step, verdict: Verdict) -> Verdict:
@@ -151,7 +152,7 @@ class Feature:
         return ()
 
     def batch_end(self, step: Step) -> Iterable[Incident]:
-        """Do the same after Composer's clock, its scheduler and all other callbacks have moved on."""
+        """Look at the step after Composer's clock, scheduler and other callbacks have moved on. Return incidents."""
         return ()
 
     # Between steps
@@ -170,5 +171,5 @@ class Feature:
         return incident
 
     def end_fit(self) -> Iterable[Incident]:
-        """Look at a run that has reached its end."""
+        """Look at a run that has reached its end, and return what the user must be told."""
         return ()

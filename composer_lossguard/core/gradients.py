@@ -29,7 +29,7 @@ class Measurement:
     local_square: Tensor
     """The squared norm of all values that this rank holds."""
     clipping_norm: Tensor | None
-    """The very tensor that `clip_grad_norm_` would compute, where the layout makes the two the same."""
+    """The norm, if it is bit for bit the one that `clip_grad_norm_` would compute, and otherwise None."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Inspection:
     is_replicated: bool
     """Whether a bad gradient is one that is not sharded, so that other ranks hold a copy of it."""
     square: float
-    """As in Measurement, but free of overflow."""
+    """As in Measurement, but summed in a type that does not overflow. It is NaN if a gradient is not finite."""
 
 
 class _Piece(NamedTuple):
@@ -55,14 +55,14 @@ class GradientCheck:
     """Measures this rank's gradients."""
 
     def __init__(self, train_state: TrainState, rank_count: int, zero: Tensor) -> None:
-        """`zero` has the device and the type of the sums."""
+        """`zero` is a scalar 0 that the sums start from, so it sets their device and dtype."""
         self._train_state = train_state
         self._rank_count = rank_count
         self._zero = zero
         self._flat_shards = fsdp.flat_shards(train_state.model)
         self._dtensor_layouts: dict[int, tuple[Any, int]] = {}
         """The spec and the shard count of each DTensor gradient in the last step, by its parameter's id."""
-        limits = [_largest_safe(group) for group in train_state.groups]
+        limits = [_largest_safe_gradient(group) for group in train_state.groups]
         self.largest_safe = min(limits, default=math.inf)
         """Below this norm, no gradient can overflow the optimizer's state."""
 
@@ -75,17 +75,18 @@ class GradientCheck:
         for (shards, _, _), gradients in groups.items():
             norm = torch.linalg.vector_norm(norms(gradients))
             on_device = norm.to(square.device)
+            # `rank_count / shards` ranks hold the same values, so each adds only its share of their square.
             square = square.addcmul(on_device, on_device, value=shards / self._rank_count)
             local_square = local_square.addcmul(on_device, on_device)
 
         is_whole_model = are_all_plain and not self._flat_shards and not self._train_state.outside_parameters
-        is_one_wide_type = len(groups) == 1 and all(dtype.itemsize >= 4 for _, dtype, _ in groups)
-        if is_whole_model and is_one_wide_type:
+        is_full_precision = all(dtype.itemsize >= 4 for _, dtype, _ in groups)
+        if is_whole_model and len(groups) == 1 and is_full_precision:
             return Measurement(square, local_square, clipping_norm=norm)
         return Measurement(square, local_square, clipping_norm=None)
 
     def _group_gradients(self) -> tuple[dict[tuple[int, torch.dtype, bool], list[Tensor]], bool]:
-        """Group the local gradients by shard count, type and device. Also return whether all are plain tensors."""
+        """Group the local gradients by shard count, dtype and `is_cpu`. Also return whether all are plain tensors."""
         groups = defaultdict(list)
         are_all_plain = True
         flat_shards = self._flat_shards
@@ -150,7 +151,7 @@ class GradientCheck:
         limits = {}
         for group in self._train_state.groups:
             for parameter in group["params"]:
-                limits[parameter] = _largest_safe({**group, "params": [parameter]})
+                limits[parameter] = _largest_safe_gradient({**group, "params": [parameter]})
 
         details = []
         pieces = list(self._pieces())
@@ -173,9 +174,9 @@ class GradientCheck:
                 yield _Piece(clean_name(piece_name), parameter, values)
 
 
-def _largest_safe(group: dict[str, Any]) -> float:
+def _largest_safe_gradient(group: dict[str, Any]) -> float:
     """Return the largest gradient whose square fits the state of this parameter group."""
-    keeps_squares = "eps" in group
+    keeps_squares = "eps" in group  # Adam and its kin add `eps` to the root of the squares that they keep.
     if not keeps_squares:
         return math.inf
     weight_of_new_square = 1.0

@@ -107,25 +107,31 @@ class GuardedStep:
         is_first_closure = microbatches is not self._composer_microbatches
         self._composer_microbatches = microbatches
         if not is_first_closure:
+            # The optimizer may move the weights between its closures, so copy them from the next step on.
             self._undo.copies_weights = True
 
         step.attempt = Attempt(self.passes.choose_microbatches(step, microbatches), losses)
         verdict = self.passes.run(step, step.attempt)
         if is_first_closure:
             verdict = self._investigate(step, verdict)
-        decision = self._decide(step, verdict, can_undo=is_first_closure or self._undo.has_weights)
+        can_undo = is_first_closure or self._undo.has_weights
+        decision = self._decide(step, verdict, can_undo)
         if is_first_closure or self._run.policy.overrules(decision, step.decision):
             step.verdict = verdict
             step.decision = decision
 
         if step.decision.action.abandons_step:
-            self._run.ranks.join_oom_handshake()  # The exception jumps over Composer's own.
+            self._run.ranks.join_oom_handshake()  # The exception jumps over Composer's own handshake.
             raise _SkipUpdate
         self._prepare_update(step, decision.is_overflow)
         return self._total_for_optimizer(losses[TOTAL_KEY], verdict)
 
     def _investigate(self, step: Step, verdict: Verdict) -> Verdict:
-        """Find out what the all-reduce alone cannot tell. A healthy step needs none of it."""
+        """Return the verdict after the checks that the all-reduce cannot make. A healthy step needs none of them.
+
+        After a fault, it looks for damaged state and lets the features retry. For gradients that will reach the
+        optimizer, it checks that they cannot overflow its state.
+        """
         run = self._run
         cause = run.policy.decide(verdict).cause
         if cause not in (None, Cause.INVALID_LOSS):
@@ -162,7 +168,10 @@ class GuardedStep:
             feature.before_update(step)
 
     def _total_for_optimizer(self, total: Tensor, verdict: Verdict) -> Tensor:
-        """Keep a total of 0 from SAM, which would leave out its second pass on this rank and hang the others."""
+        """Return the total loss, with a tiny number in place of 0 if the optimizer calls its closure again.
+
+        SAM leaves out its second pass after a total of 0. If only this rank did so, the others would hang.
+        """
         has_more_closures = self._undo.copies_weights
         if has_more_closures and self._run.ranks.count > 1 and verdict.loss != 0:
             return torch.where(total == 0, torch.finfo(total.dtype).tiny, total)

@@ -22,14 +22,14 @@ from composer_lossguard.reporting.incidents import Incident
 
 @dataclass(frozen=True)
 class GradientNorms:
-    """What the latest verdict has learnt that saves clipping some work."""
+    """The gradient norms of the latest verdict, which clipping reuses."""
 
     upper_bound: float = math.inf
-    """The norm with each rank's copy of a gradient counted. No way of clipping measures more. All ranks share it."""
+    """The norm over all ranks, with every replica counted. It is the same on all, and clipping never sees more."""
     local: float = math.inf
     """The norm of this rank's own gradients."""
     local_tensor: Tensor | None = None
-    """The same, if it is bit for bit what torch's `clip_grad_norm_` would compute."""
+    """`local` as a tensor, if it is bit for bit what torch's `clip_grad_norm_` would compute."""
 
 
 class Judge:
@@ -58,7 +58,8 @@ class Judge:
         is_finite = math.isfinite(verdict.loss + verdict.grad_norm)
         if not is_finite or sums["messages"] or not self._do_loss_keys_agree(sums):
             verdict = self._add_details(step, attempt, verdict)
-        has_gradient = verdict.grad_norm > 0  # A model that learns from a teacher, say, needs no labels.
+        # A batch without labels is not empty if it gives a gradient, as it does in distillation.
+        has_gradient = verdict.grad_norm > 0
         if not sums["supervised"] and not has_gradient:
             verdict = verdict.with_fault(Incident(Cause.EMPTY_BATCH, "no rank has a supervised token"))
 
@@ -75,6 +76,7 @@ class Judge:
             "gradient_square": measured.square,
             "local_squares": measured.local_square,
             "supervised": _has_labels(attempt, supervised),
+            # If any rank has an error or a notice to pass on, all ranks gather their reports.
             "messages": len(attempt.loss_errors) + len(run.notices.pending),
             "lr": run.train_state.highest_lr,
             **_fingerprint_keys(attempt.logged_losses),
@@ -127,6 +129,7 @@ class Judge:
         report.notices = dict(run.notices.pending)
         if not self._do_loss_keys_agree(verdict.counts):
             report.loss_keys = list(attempt.logged_losses)
+        # The lists of details are set with `replace`, because the constructor cuts them to length.
         if not math.isfinite(verdict.loss):
             report = replace(report, losses=attempt.losses.details())
         if not math.isfinite(verdict.grad_norm):
@@ -147,8 +150,9 @@ class Judge:
         reports = ranks.gather(RankReport(ranks.rank, ranks.hostname, gradients=self.gradients.too_large()))
         if not any(report.gradients for report in reports):
             return verdict
-        # Without the scale this is not taken for an fp16 overflow, which the scaler would have to see.
-        return replace(verdict, loss_scale=None).with_fault(messages.of_gradients(reports))
+        # With a loss scale, the fault would count as an fp16 overflow and be left to the scaler, which cannot see it.
+        verdict = replace(verdict, loss_scale=None)
+        return verdict.with_fault(messages.of_gradients(reports))
 
 
 def _fingerprint_keys(keys: Iterable[str]) -> dict[str, float]:
@@ -168,7 +172,8 @@ def _has_labels(attempt: Attempt, supervised: Sequence[bool | Tensor]) -> bool |
         return False
     flags_on_device = []
     for microbatch, flag in zip(attempt.microbatches, supervised, strict=True):
-        if microbatch.copies == 0:
+        is_filler = microbatch.copies == 0
+        if is_filler:
             continue
         if isinstance(flag, Tensor):
             flags_on_device.append(flag)

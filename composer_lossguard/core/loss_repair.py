@@ -79,14 +79,14 @@ class MicrobatchRepair:
         quiet_context = replace(context, announce=lambda kind, text: None, needs_every_gradient=False)
         self._quiet_repairer = TermRepair(options, quiet_context)
 
-        self._until_loss_call = patches.enter_context(Patches())
+        self._loss_call_patch = patches.enter_context(Patches())
         self._microbatch_index = -1
         self._loss_without_logged_terms: Any = None
         self._last_loss: Loss | None = None
         self.supervised: list[bool | Tensor] = []
         """For each microbatch of the attempt, whether it has a label to learn from."""
         self.trained_terms: dict[str, float] = {}
-        """The terms of the latest loss that are trained on, with the relative rounding step of each."""
+        """The terms of the latest loss that are trained on, each with the machine epsilon of its dtype."""
         self.detached_terms: set[str] = set()
         """The terms that are added to the total, and carry no gradient."""
 
@@ -112,12 +112,12 @@ class MicrobatchRepair:
 
     def before_loss(self) -> None:
         self.extra_terms.after_forward()
-        self._until_loss_call.close()
-        self._until_loss_call.wrap(self._model, "loss", self._call_loss)
+        self._loss_call_patch.close()
+        self._loss_call_patch.wrap(self._model, "loss", self._call_loss)
 
     def _call_loss(self, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call the model's `loss()`. Hide a None from Composer, whose bare assertion would stop one rank."""
-        self._until_loss_call.close()
+        """Call the model's `loss()`. Return _NO_LOSS for None, on which Composer would fail on this rank alone."""
+        self._loss_call_patch.close()
         loss = compute(*args, **kwargs)
         if loss is None:
             return _NO_LOSS
@@ -172,14 +172,16 @@ class MicrobatchRepair:
             if name in summed_terms and not term.requires_grad:
                 self.detached_terms.add(name)
 
+        # If the loss has no total of its own, its first term stands in for one.
         first_trained = next(iter(loss.trained.values()))
+        all_terms = {TOTAL: first_trained, **loss.terms, **logged_terms}
         self.trained_terms = {}
-        for name, term in {TOTAL: first_trained, **loss.terms, **logged_terms}.items():
+        for name, term in all_terms.items():
             if term.requires_grad or name in logged_terms:
                 self.trained_terms[name] = torch.finfo(term.dtype).eps
 
     def after_backward(self) -> None:
-        """Give later callbacks the loss in the form that the model returned."""
+        """Take the terms that were added only for the log out of `state.loss` again, before callbacks read it."""
         if self._loss_without_logged_terms is not None:
             self._state.loss = self._loss_without_logged_terms
             self._loss_without_logged_terms = None

@@ -80,7 +80,7 @@ class RepairContext:
 class TermRepair:
     """Repairs one loss at a time, in three stages: `read`, `weigh` and `finish`.
 
-    Each stage raises LossError for what it cannot repair, and under `loss.strict` for what it could.
+    Each stage raises LossError for what it cannot repair. Under `loss.strict` it raises in place of any repair too.
     """
 
     def __init__(self, options: LossOptions, context: RepairContext) -> None:
@@ -98,7 +98,7 @@ class TermRepair:
         return loss
 
     def weigh(self, loss: Loss) -> Loss:
-        """Apply `loss.weights`, and drop the terms whose weight is 0, there or in the model's config."""
+        """Apply `loss.weights`, and drop the terms that it or the model's config gives a weight of 0."""
         if self._options.weights:
             return self._apply_weights(loss, self._options.weights)
         if self._context.balancing_loss_is_off and _MAIN_TERM in loss.terms and _BALANCING_TERM in loss.terms:

@@ -12,7 +12,7 @@ _PARAMETERS_NAMED = 3
 
 
 def describe_place(ranks: Sequence[int], microbatch: int) -> str:
-    """Return, say, "on rank 1, microbatch 0 (also on rank 3)"."""
+    """Return a phrase such as "on rank 1, microbatch 0 (also on rank 3)"."""
     first_rank, *other_ranks = ranks
     text = f"on rank {first_rank}, microbatch {microbatch}"
     if other_ranks:
@@ -30,7 +30,7 @@ def of_loss(reports: Sequence[RankReport]) -> Incident:
 
 def of_gradients(reports: Sequence[RankReport]) -> Incident:
     """Describe gradients that are not finite, or too large."""
-    holders, details = merge_details([report.label(report.gradients) for report in reports])
+    reporting_ranks, details = merge_details([report.label(report.gradients) for report in reports])
     first = details[0]
     text = f"the gradient of {_list_parameters(details)} is {first['value']}"
     if "hint" in first:
@@ -39,7 +39,7 @@ def of_gradients(reports: Sequence[RankReport]) -> Incident:
     # Averaging makes all copies of a gradient alike. So if only some copies are bad, they went bad on those ranks.
     with_bad_copy = [report.rank for report in reports if report.is_bad_gradient_replicated]
     if len(reports) == 1:
-        ranks = holders
+        ranks = reporting_ranks
     elif len(with_bad_copy) < len(reports):
         ranks = with_bad_copy
     else:
@@ -83,7 +83,8 @@ def of_loss_keys(reports: Sequence[RankReport]) -> Incident:
     rank_counts: Counter[str] = Counter()
     for report in reports:
         rank_counts.update(report.loss_keys)
-    key = min(key for key, count in rank_counts.items() if count < len(reports))
+    unshared_keys = [key for key, count in rank_counts.items() if count < len(reports)]
+    key = min(unshared_keys)
     term = key.removeprefix("loss/train/")
 
     having = [report.rank for report in reports if key in report.loss_keys]

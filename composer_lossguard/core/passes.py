@@ -68,7 +68,8 @@ class Passes:
         if batch_size == 0:
             attempt.has_no_tokens = True
             batch_size = 1  # Composer divides by it.
-        microbatch = attempt.microbatches[len(attempt.losses.totals)]
+        index = len(attempt.losses.totals)  # Each earlier microbatch has recorded one total.
+        microbatch = attempt.microbatches[index]
         with Patches() as patches:
             for feature in self._run.features:
                 feature.before_microbatch(self._step, microbatch, patches)

@@ -25,7 +25,7 @@ _FATAL = (Cause.INVALID_LOSS, Cause.NONFINITE_STATE, Cause.SCALE_COLLAPSE)
 
 
 class StepPolicy:
-    """The rules of the skip. Deciding changes nothing, because a step may be run again. `commit` counts the step."""
+    """Turns a verdict into a decision. Only `commit` changes the counters, since a step may be decided many times."""
 
     def __init__(self, options: GuardOptions, budgets: Budgets) -> None:
         self._options = options
@@ -67,7 +67,7 @@ class StepPolicy:
         return decision
 
     def overrules(self, later: Decision, first: Decision) -> bool:
-        """Return whether a later closure of the same step, as SAM and LBFGS run them, replaces the first decision."""
+        """Return whether the decision of a later closure replaces the first. SAM and LBFGS run several in a step."""
         if self._options.dry_run and first.has_fault:
             return False  # A real run would have stopped at the first.
         return later.has_fault

@@ -16,7 +16,7 @@ class RankReport:
     losses: list[Detail] = field(default_factory=list)
     """The loss terms that are not finite."""
     gradients: list[Detail] = field(default_factory=list)
-    """The gradients that are not finite."""
+    """The gradients that are not finite, or too large for the optimizer's state."""
     state: list[Detail] = field(default_factory=list)
     """The weights, buffers and optimizer state that are not finite."""
     errors: list[Detail] = field(default_factory=list)
@@ -32,7 +32,7 @@ class RankReport:
             del details[MAX_DETAILS:]
 
     def label(self, details: Sequence[Detail]) -> list[Detail]:
-        """Return copies of the details that name this rank and its host."""
+        """Return copies of the first details, with this rank and its host added to each."""
         return [{"rank": self.rank, "host": self.hostname, **detail} for detail in details[:MAX_DETAILS]]
 
 

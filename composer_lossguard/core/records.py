@@ -23,11 +23,11 @@ class Microbatch:
     source_rows: Sequence[int]
     """For each row of `data`, its index in this rank's batch. Empty for filler."""
     copies: int = 1
-    """How many times `data` holds each of those rows. It is 0 for filler, which only keeps the ranks in step."""
+    """How many times `data` holds each of its distinct rows. It is 0 for filler, which only keeps ranks in step."""
 
 
 def number_rows(parts: Sequence[Any]) -> list[Microbatch]:
-    """Turn the parts of a whole batch into microbatches."""
+    """Turn the parts of a whole batch into microbatches that know the index of each of their rows."""
     microbatches = []
     start = 0
     for part in parts:
@@ -47,14 +47,14 @@ class Attempt:
     patches: Patches = field(default_factory=Patches)
     """Taken back after the last backward pass."""
     is_search: bool = False
-    """It runs single rows to find the bad ones, and the step is never taken from it."""
+    """Whether it only runs single rows to find the bad ones. The update never uses such an attempt's gradients."""
     is_backward_skipped: bool = False
 
     losses: LossRecord = field(default_factory=LossRecord)
     loss_errors: list[Detail] = field(default_factory=list)
     """Why a microbatch's loss could not be repaired."""
     has_no_tokens: bool = False
-    """Composer counted no supervised token on any rank."""
+    """Whether Composer counted no supervised token on any rank."""
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Step:
     lr_scale: float = 1.0
     """What a feature has multiplied the schedule's learning rate by."""
     is_suspect: bool = False
-    """A feature doubts the weights, so this step does not prove a checkpoint to be good."""
+    """Whether a feature doubts the weights. If so, this step does not prove a checkpoint to be good."""
 
     _parts: dict[Any, Any] = field(default_factory=dict)
 

@@ -12,10 +12,12 @@ class RestorePoint:
     """A checkpoint, or a snapshot in host memory."""
 
     step: int
+    """`Budgets.steps` when it was made."""
     batch: int
+    """Composer's count of batches when it was made."""
     steps_taken: int = 0
     age: int = 0
-    """The number of updates that its weights have been through. A rollback rewinds this, and not the three above."""
+    """The number of updates that its weights have been through. Unlike the counts above, a rollback rewinds it."""
     peak_lr: float = 0.0
     """The highest learning rate that its weights have been trained at, or 0 if that is unknown."""
     is_settled: bool = True
@@ -27,7 +29,7 @@ class RestorePoint:
     can_be_loaded: bool = True
     """False for an export, such as one in Hugging Face's format."""
     work: list[float] = field(default_factory=list)
-    """`LostWork.kept`, as it was."""
+    """The steps, samples, tokens and seconds that had been kept when it was made, as in `LostWork.kept`."""
 
     def __str__(self) -> str:
         if self.path:
@@ -38,7 +40,7 @@ class RestorePoint:
 
 
 class RestorePoints:
-    """Both lists run from old to new. Only the checkpoints outlive the process."""
+    """Lists the snapshots and the checkpoints, each from old to new. Only the list of checkpoints is saved."""
 
     def __init__(self) -> None:
         self.snapshots: list[RestorePoint] = []

@@ -1,4 +1,4 @@
-"""Checks at the start that the promises can be kept, and adapts the stock callbacks that need it."""
+"""Refuses a run that cannot be guarded, adapts llm-foundry's KillLossSpike, and reads the run's length and rates."""
 
 import math
 from collections.abc import Callable
@@ -35,9 +35,10 @@ def require_routing_counts(state: State) -> None:
 
 
 def adapt_kill_loss_spike(patches: Patches, state: State, last_total: Callable[[], Tensor | None]) -> None:
-    """Show llm-foundry's KillLossSpike a tensor, which is all that it takes, and no NaN, which would blind it.
+    """Give llm-foundry's KillLossSpike the total loss as a tensor, and hide the steps that had a fault from it.
 
-    `last_total` returns None for a step that the callback should not see.
+    It accepts nothing but a tensor, and a NaN in its window would keep it from seeing spikes. `last_total` returns
+    None for a step to hide.
     """
 
     def batch_end(original: Callable[..., Any], state: State, logger: Logger) -> None:

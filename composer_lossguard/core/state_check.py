@@ -115,11 +115,12 @@ class StateCheck:
         """Return whether a tensor holds this kind of non-finite value on purpose."""
         if kind == "nan" and not is_buffer:
             return False
-        if name.endswith(("running_mean", "running_var")):
+        is_batch_norm_statistic = name.endswith(("running_mean", "running_var"))
+        if is_batch_norm_statistic:
             return False
         if kind == "-inf" and is_buffer:
-            return True
-        # EMA names its copies after the DDP wrapper.
+            return True  # It is a mask, or a running maximum that has not been set.
+        # Under DDP, the names of EMA's copies begin with `module.`.
         return name in self._intended_names or name.removeprefix("module.") in self._intended_names
 
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:

@@ -239,7 +239,7 @@ class StateCopy:
         self.saved: dict[Part, Table] = {}
 
     def capture(self, parts: Iterable[Part]) -> None:
-        """Copy the parts, in place of any earlier copy. If EMA's weights are in the model, copy the trained ones."""
+        """Copy the parts, replacing any earlier copy. It copies the training weights, even if EMA's are swapped in."""
         self.saved = {}
         self._storage.reset()
         with Patches() as patches:

@@ -21,7 +21,7 @@ def report_or_halt(reporter: IncidentReporter, incidents: Iterable[Incident]) ->
 
 
 class StepLog:
-    """Every rank makes the same calls, and the reporter writes on rank 0."""
+    """Reports each finished step. Every rank makes the same calls, and the reporter writes on rank 0."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

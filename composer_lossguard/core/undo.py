@@ -1,4 +1,4 @@
-"""Takes back what a step has changed before the optimizer could be kept from its update."""
+"""Takes back what a skipped step had already changed when the skip was decided."""
 
 from torch import Tensor, nn
 
@@ -38,7 +38,7 @@ class StepUndo:
     @property
     def has_weights(self) -> bool:
         """Whether this step's copy holds the weights."""
-        return len(self._copy.saved) > 1
+        return len(self._copy.saved) > 1  # The first part is the buffers. More come only with the weights.
 
     def begin_step(self, is_scaled: bool) -> None:
         """Copy what the step may change. For a model without persistent buffers that is nothing."""
@@ -47,7 +47,8 @@ class StepUndo:
         self._until_next_step.close()
         train_state.notice_changes()
         self._ddp_broadcasts_buffers = broadcasts_buffers_next(train_state.wrapper)
-        if not (train_state.buffer_owners or self.copies_weights or self._copy.saved):
+        has_state_to_copy = train_state.buffer_owners or self.copies_weights
+        if not has_state_to_copy and not self._copy.saved:  # An earlier copy would be stale, and must be replaced.
             return
 
         parts: list[Part] = [self._buffers]

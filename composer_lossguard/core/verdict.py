@@ -23,7 +23,7 @@ class Verdict:
     lr: float = 0.0
     """The highest learning rate of any parameter group, averaged over the ranks."""
     counts: Mapping[str, float] = field(default_factory=dict)
-    """The sums of the features' `local_counts`."""
+    """The sums over the ranks of the core's counts and the features' `local_counts`."""
     loss_scale: float | None = None
     """The fp16 loss scale. It is read only if the step is not finite, because reading it is a host sync."""
     backoff_factor: float = 1.0
@@ -70,9 +70,9 @@ class Decision:
     gradient_factor: float = 1.0
     """What the gradients are multiplied by, if the action is CLIP."""
     is_overflow: bool = False
-    """An fp16 overflow. GradScaler skips the update and lowers its scale."""
+    """Whether it is an fp16 overflow. GradScaler then skips the update and lowers its scale."""
     is_over_budget: bool = False
-    """The run halts only because too many steps have been skipped."""
+    """Whether the run halts only because too many steps have been skipped."""
     would: Action | None = None
     """In a dry run, the action that was not taken."""
 

@@ -14,7 +14,7 @@ from composer_lossguard.reporting.lost_work import LostWork
 
 
 class StateVerifier:
-    """A state that is not finite halts the run, unless a feature recovers it."""
+    """Checks the state between steps. One that is not finite halts the run, unless a feature recovers it."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -24,8 +24,8 @@ class StateVerifier:
         self.checkpoints = CheckpointKeeper(run, self._points, self._admit_checkpoint)
         self.has_stepped = False
         """Whether a step has been taken in this fit."""
-        self._buffers_bad_at: int | None = None
-        """The count of taken steps when a bad buffer was first seen."""
+        self._steps_taken_at_bad_buffer: int | None = None
+        """The count of taken steps when a bad buffer was first seen, or None if no buffer is bad."""
 
     def begin_fit(self, loaded_path: str | None) -> None:
         """Bring the list of checkpoints up to date, and check the state that training begins from."""
@@ -46,7 +46,7 @@ class StateVerifier:
         self._halt_or_recover(replace(damage, text=text), batch)
 
     def before_features(self, step: Step) -> None:
-        """Handle a finished step, before the features see it."""
+        """Accept the buffers that the first update leaves, and let the features recover a state that is not finite."""
         if step.decision.is_taken and not self.has_stepped:
             self.has_stepped = True
             self.state_check.accept_buffers()
@@ -61,7 +61,7 @@ class StateVerifier:
     def end_batch(self) -> None:
         """Let rotation delete what is no longer the last good checkpoint, and look again at a bad buffer."""
         self.checkpoints.update_pins()
-        if self._buffers_bad_at is not None:
+        if self._steps_taken_at_bad_buffer is not None:
             self.verify()
 
     def end_fit(self) -> None:
@@ -97,15 +97,16 @@ class StateVerifier:
         """
         damage = self.state_check.damage()
         if damage is None:
-            self._buffers_bad_at = None
+            self._steps_taken_at_bad_buffer = None
             return True
 
         steps_taken = self._run.budgets.steps_taken
         is_only_in_buffers = all("buffer" in detail["part"] for detail in damage.details)
-        if may_wait and is_only_in_buffers and self._buffers_bad_at in (None, steps_taken):
-            self._buffers_bad_at = steps_taken
+        has_had_extra_step = self._steps_taken_at_bad_buffer not in (None, steps_taken)
+        if may_wait and is_only_in_buffers and not has_had_extra_step:
+            self._steps_taken_at_bad_buffer = steps_taken
             return False
-        self._buffers_bad_at = None
+        self._steps_taken_at_bad_buffer = None
         # Between steps the clock has moved on, and the damage belongs to the step before.
         return self._halt_or_recover(damage, max(0, self._run.train_state.batch - 1))
 
@@ -137,7 +138,7 @@ class StateVerifier:
         self._run.reporter.note(f"the checkpoint at batch {batch} is left out, because {reason}")
 
     def _halt_or_recover(self, damage: Incident, batch: int) -> bool:
-        """Report the damage, and return whether it has been rolled back. Only a dry run goes on without that."""
+        """Report the damage, and return True if it was rolled back. If not, halt, or in a dry run return False."""
         incident = self._run.policy.with_action(damage, batch, Action.HALT)
         incident = self._offer_to_features(incident)
         report_or_halt(self._run.reporter, [incident])
