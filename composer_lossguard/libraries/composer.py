@@ -85,11 +85,11 @@ def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., A
     patches.wrap(trainer, "_train_microbatch", wrapper)
 
 
-def suppress_event(patches: Patches, trainer: Trainer, delayed: Event) -> None:
+def suppress_event(patches: Patches, trainer: Trainer, suppressed: Event) -> None:
     """Stop the Trainer from firing an event, so that the caller can fire it later."""
 
     def run_event(run: Callable[..., Any], event: Event) -> Any:
-        if event is delayed:
+        if event is suppressed:
             return None
         return run(event)
 
@@ -127,11 +127,11 @@ def on_failure(state: State, failed: Callable[[BaseException], None]) -> None:
     """
     trainer = running_trainer(state)
     # A Trainer that referred to itself would outlive `del trainer`, and with it its open callbacks.
-    own_loop = weakref.WeakMethod(MethodType(type(trainer)._train_loop, trainer))
+    own_loop_ref = weakref.WeakMethod(MethodType(type(trainer)._train_loop, trainer))
     earlier_wrapper = vars(trainer).get("_train_loop")
 
     def train_loop() -> None:
-        run: Any = earlier_wrapper or own_loop()
+        run: Any = earlier_wrapper or own_loop_ref()  # Calling the weak reference gives the method.
         try:
             run()
         except BaseException as error:
@@ -142,7 +142,7 @@ def on_failure(state: State, failed: Callable[[BaseException], None]) -> None:
 
 
 def out_of_memory_handshake(state: State) -> None:
-    """Join Composer's auto microbatching handshake, where a rank that ran out of memory is waiting."""
+    """Make the two all-reduces in which a rank that ran out of memory waits, and raise if there is such a rank."""
     if not state.auto_microbatching:
         return
     out_of_memory = state.device.tensor_to_device(torch.zeros(1, dtype=torch.uint8))

@@ -22,7 +22,7 @@ _IGNORED_LABEL = -100
 _MDS_NUMBER_BYTES = 4
 
 Samples = Iterator[tuple[int, Mapping[str, Any]]]
-"""Stored samples, each after its number in the whole dataset."""
+"""Pairs of a sample's number in the whole dataset and the sample as it is stored."""
 
 
 class UnreadableShard(Exception):
@@ -69,7 +69,7 @@ class _Stream:
 
 
 def build_tokenizer(name: str, kwargs: dict[str, Any]) -> Any:
-    """Build the tokenizer that a YAML names. llm-foundry is slow to import, so it builds only its own kind."""
+    """Build the tokenizer that a YAML names. Only tiktoken goes through llm-foundry, which is slow to import."""
     if name == "tiktoken":
         from llmfoundry.utils.builders import build_tokenizer
 
@@ -80,7 +80,7 @@ def build_tokenizer(name: str, kwargs: dict[str, Any]) -> Any:
 
 
 def config_arguments(model_type: str | None) -> list[str]:
-    """Return the settings that this architecture takes, or none if transformers does not know it."""
+    """Return the settings that this architecture takes, or an empty list if transformers does not know it."""
     if model_type is None:
         return []
     from transformers import CONFIG_MAPPING
@@ -253,7 +253,7 @@ def _read_index(stream: _Stream) -> list[dict[str, Any]]:
 
 
 def _split_shard(stream: _Stream, shard: dict[str, Any], count: int) -> Iterator[range]:
-    """Split the first `count` samples of a shard into portions. One that must be fetched is not split."""
+    """Split the first `count` samples of a shard into portions. A shard that must be fetched is not split."""
     file = shard["raw_data"]
     if stream.find(file["basename"]) is None:
         size = count

@@ -45,7 +45,7 @@ def _handles(model: nn.Module) -> list[tuple[FullyShardedDataParallel, Any]]:
 
 
 def _named_handles(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yield the same handles as `_handles`, each after the name of its wrapper."""
+    """Yield the name and the handle of each FSDP1 wrapper that has a flat parameter."""
     for name, module in model.named_modules():
         if isinstance(module, FullyShardedDataParallel) and module._handle is not None:
             yield name, module._handle
@@ -195,7 +195,7 @@ class Piece:
     """Into how many distinct shards the weight is split."""
 
     def add_(self, update: Tensor) -> None:
-        """Add this rank's part of an update to the whole weight, in place."""
+        """Add this rank's part of `update`, which has the shape of the whole weight, to its values in place."""
         box = tuple(slice(start, start + size) for start, size in zip(self.corner, self.box, strict=True))
         local_update = update[box].flatten()[self.local_range.start : self.local_range.stop]
         values = local_part(self.parameter).view(-1)[self.offset : self.offset + len(local_update)]

@@ -50,9 +50,10 @@ class Ranks:
     def sum(self, values: Mapping[str, float | Tensor], **also_read: float | Tensor) -> dict[str, float]:
         """Sum scalars over the ranks, with one all-reduce and one host sync.
 
-        The scalars of `also_read` are not summed. The same sync reads this rank's own, and the result includes them.
+        The scalars of `also_read` are not summed. The result holds this rank's values of them, read in the same sync.
         """
         scalars = {**values, **also_read}
+        # Each tensor gets a 0 as a placeholder, and is copied in below.
         numbers = [0.0 if isinstance(value, Tensor) else value for value in scalars.values()]
         vector = torch.tensor(numbers, dtype=self.sum_dtype).to(self.device, non_blocking=True)
         for index, value in enumerate(scalars.values()):
@@ -65,7 +66,7 @@ class Ranks:
         """All-reduce a tensor in place, with no host sync, and return it."""
         self.join_oom_handshake()
         dist.all_reduce(values)
-        # If gloo's thread held the last reference, freeing it while Python exits would abort a finished run.
+        # Keep a reference. If gloo's thread held the last one, freeing it as Python exits would abort a finished run.
         self._last_summed = values
         return values
 

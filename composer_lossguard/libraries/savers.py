@@ -183,7 +183,7 @@ class CheckpointReader:
         self.has_full_checkpoints = self.has_checkpoints and not state.fsdp_sharded_state_dict_enabled
 
     def _locate(self, path: str) -> tuple[Any | None, str]:
-        """Return the saver's object store that holds a checkpoint and its name there, or else None and the path."""
+        """Return (object store, name in it) for a checkpoint in a saver's store, and (None, path) for any other."""
         for saver in self._remote_savers:
             if path.startswith(saver.uri("")):
                 _, _, object_name = parse_uri(path)
@@ -237,8 +237,9 @@ class CheckpointReader:
             for algorithm in self._state.algorithms:
                 if not isinstance(algorithm, EMA | MoEBalancerAlgorithm):
                     patches.set(algorithm, "load_state_dict", lambda stored: None)
-            # Given a hybrid mesh, Composer downloads on one replica and has only some ranks broadcast whole files,
-            # through the GPU. Without one, each node downloads its own shards and all ranks make the same collectives.
+            # Hide the mesh. Given a hybrid one, Composer downloads on one replica and has only some ranks broadcast
+            # whole files, through the GPU. Without it, each node downloads its own shards and all ranks make the same
+            # collectives.
             patches.set(self._state, "device_mesh", None)
             try:
                 checkpoint.load_checkpoint(

@@ -99,7 +99,7 @@ def set_broadcasts_buffers_next(model: nn.Module, value: bool) -> None:
 
 
 def norms(tensors: list[Tensor]) -> Tensor:
-    """Return each tensor's L2 norm as clipping computes it, but in float32 for types that would overflow or round."""
+    """Return each tensor's L2 norm as clipping computes it, but in float32 for dtypes of fewer than 32 bits."""
     is_low_precision = tensors[0].dtype.itemsize < 4
     dtype = torch.float32 if is_low_precision else None
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=dtype))
@@ -148,7 +148,7 @@ def input_hooks(module: nn.Module) -> list[Any]:
 
 
 def is_in_backward() -> bool:
-    """Return whether a backward pass is running. A forward pass is then activation checkpointing's recomputation."""
+    """Return whether a backward pass is running, as it is when activation checkpointing repeats a forward pass."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -214,7 +214,8 @@ def _describe_collective(name: str, args: Sequence[Any]) -> str:
     if not (spans_all_ranks and needs_equal_sizes):
         return name
     sizes = (tensor.numel() for _, tensor in tensors_in(args))
-    return f"{name} {next(sizes, 0)}"
+    first_size = next(sizes, 0)
+    return f"{name} {first_size}"
 
 
 def _process_group_in(args: Sequence[Any]) -> ProcessGroup | None:

@@ -117,7 +117,8 @@ class _ModelIndex:
         This runs in every step, so it uses only built-ins that loop in C over the modules.
         """
         members = list(chain.from_iterable(self._member_views))
-        if len(members) != len(self._members) or any(self._empty_tables):
+        has_filled_empty_table = any(self._empty_tables)
+        if len(members) != len(self._members) or has_filled_empty_table:
             return False
         if not all(map(operator.is_, members, self._members)):
             return False
@@ -138,14 +139,14 @@ class TrainState:
         self.averaging = Averaging(state)
 
         self.optimizers: list[Optimizer] = list(state.optimizers)
-        """The one that the Trainer steps, and then one inside SAM, which has parameter groups of its own."""
+        """The optimizer that the Trainer steps. If that is SAM, its base optimizer follows, with its own groups."""
         nested: list[Optimizer] = []
         for optimizer in state.optimizers:
             nested.extend(_nested_optimizers(optimizer))
             if isinstance(optimizer, SAMOptimizer):
                 self.optimizers.append(optimizer.base_optimizer)
         self.state_holders = list(dict.fromkeys(nested))
-        """Every optimizer that holds state."""
+        """Every optimizer that may hold state, including those that another one wraps."""
 
         self.tensor_parallel_degree = state.tp_config.tensor_parallel_degree if state.tp_config else 1
         self.tensor_parallel_rank = 0

@@ -1,4 +1,4 @@
-"""Refuses a Composer or a torch that lacks what is relied on. It imports on every version that pip accepts."""
+"""Refuses a Composer or a torch that lacks a name in use here. This file imports on every version pip accepts."""
 
 import composer
 import torch
