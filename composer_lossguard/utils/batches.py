@@ -10,7 +10,7 @@ from torch import Tensor
 
 from composer_lossguard.utils.tensors import is_plain, sampling_stride, tensors_in
 
-# Smaller batches can be equal by chance.
+# Smaller batches can be equal by chance, so they get no checksum.
 _MIN_CHECKSUM_BYTES = 32
 _CHECKSUM_FLOATS_PER_ROW = 1024
 
@@ -131,7 +131,7 @@ def checksum(batch: Any) -> int:
             stride = sampling_stride(values.shape[1], _CHECKSUM_FLOATS_PER_ROW)
             values = values[:, ::stride].float()
         array = np.ascontiguousarray(values.numpy())
-        # Each row's checksum goes on from its value for the columns before.
+        # Each row's checksum so far is the starting value of its CRC over this column.
         row_checksums = list(map(zlib.crc32, array, row_checksums))
     return sum(row_checksums)
 

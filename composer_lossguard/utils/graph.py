@@ -11,7 +11,7 @@ _SUBTRACTIONS = ("SubBackward", "RsubBackward", "NegBackward")
 
 
 def nodes(tensors: Iterable[Tensor], is_known: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
-    """Yield each autograd node that the tensors depend on, once. The walk stops before a node that `is_known`."""
+    """Yield each autograd node that the tensors depend on, once. It stops at nodes for which `is_known` holds."""
     pending = [tensor.grad_fn for tensor in tensors]
     visited = set()
     while pending:
@@ -52,7 +52,10 @@ def edges_of(tensors: Iterable[Tensor]) -> set[Edge]:
 
 
 def find_uses(results: Iterable[Tensor], ends: Container[Edge]) -> list[Use]:
-    """Follow each path back from the results to the first of `ends` on it. Past two paths, the count is not exact."""
+    """Return a Use for each path from the results back to the first of `ends` on it.
+
+    It passes each node at most twice. So it tells one path from several, but may count too few beyond two.
+    """
     uses = []
     visits: Counter[Any] = Counter()
     pending = [Use((result.grad_fn, result.output_nr), is_subtracted=False) for result in results]
@@ -78,9 +81,9 @@ class _Attach(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, *gradient: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         zeros = [torch.zeros_like(anchor) for anchor in ctx.anchors]
-        return *gradient, *zeros
+        return *gradients, *zeros
 
 
 def attach(value: Tensor, anchors: Sequence[Tensor]) -> Tensor:

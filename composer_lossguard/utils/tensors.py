@@ -16,7 +16,7 @@ except ImportError:  # It was private before torch 2.5, where only `loss_sanitiz
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yield every tensor in nested mappings, lists and tuples, after its dotted path."""
+    """Yield (dotted path, tensor) for every tensor in nested mappings, lists and tuples."""
     if isinstance(value, Tensor):
         yield path, value
         return
@@ -127,7 +127,10 @@ def sampling_stride(length: int, count: int) -> int:
 
 
 def sample(values: Tensor, count: int) -> Tensor:
-    """Return a float32 copy of at most `count` values, evenly spread and the same ones each time."""
+    """Return a float32 copy of at most `count` values, evenly spread and the same ones each time.
+
+    A tensor that is not contiguous is sampled from its first row alone.
+    """
     if values.is_contiguous():
         flat = values.reshape(-1)
     else:  # Flattening it would copy all of it.

@@ -1,4 +1,4 @@
-"""Decodes and escapes text from users, and words and prints messages."""
+"""Decodes and escapes text from users, and formats and logs messages."""
 
 import json
 import logging
