@@ -1,4 +1,4 @@
-"""The rules that refuse a set-up. A run applies them at its start, and `lossguard check` to a YAML. Plain Python."""
+"""The rules that refuse a set-up, free of torch. A run applies them at its start, and `lossguard check` to a YAML."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,18 +33,18 @@ def require_allowed(setup: Setup) -> None:
 
 
 def refusals(setup: Setup) -> Iterator[str]:
-    """Give the problem and its remedy for each rule that the set-up breaks."""
+    """Yield the problem and its remedy for each rule that the set-up breaks."""
     if setup.callbacks.count("loss_guard") + setup.callbacks.count("loss_sanitizer") > 1:
         yield (
             "list either loss_guard or loss_sanitizer, once. loss_guard repairs the loss too, "
             "and takes loss_sanitizer's options under `loss:`"
         )
     if setup.guard is not None:
-        yield from _of_guard(setup, setup.guard)
-    yield from _of_moe(setup)
+        yield from _guard_refusals(setup, setup.guard)
+    yield from _moe_refusals(setup)
 
 
-def _of_guard(setup: Setup, options: GuardOptions) -> Iterator[str]:
+def _guard_refusals(setup: Setup, options: GuardOptions) -> Iterator[str]:
     if "nan_monitor" in setup.callbacks:
         yield (
             "nan_monitor would abort one rank before loss_guard could skip on all. Remove nan_monitor; "
@@ -54,7 +54,8 @@ def _of_guard(setup: Setup, options: GuardOptions) -> Iterator[str]:
         yield "loss_guard does not support XLA devices"
     if options.rollback.max_rollbacks and setup.has_swa:
         yield "a rollback cannot rewind SWA's average. Use EMA, or set rollback.max_rollbacks: 0"
-    if problem := unknown_token_problem(options.tokens.unk_token_id, setup.vocabulary):
+    problem = unknown_token_problem(options.tokens.unk_token_id, setup.vocabulary)
+    if problem:
         yield problem
 
 
@@ -65,7 +66,7 @@ def unknown_token_problem(unk_token_id: int | None, vocabulary: int | None) -> s
     return f"tokens.unk_token_id is {unk_token_id}, but the embedding has only {vocabulary} rows"
 
 
-def _of_moe(setup: Setup) -> Iterator[str]:
+def _moe_refusals(setup: Setup) -> Iterator[str]:
     if setup.callbacks.count("moe_balancer") > 1:
         yield "list moe_balancer once"
     if "moe_balancer" in setup.callbacks and setup.has_spare_experts is False:

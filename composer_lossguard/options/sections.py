@@ -264,7 +264,7 @@ class GuardOptions(Section):
     def preset_values(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         name = word(given.get("preset"))
         preset = PRESETS.get(name, {})
-        if name == "minimal":  # To name a section at all is to switch it on.
+        if name == "minimal":  # A section that the user names gets its usual defaults, and so is switched on.
             return {section: values for section, values in preset.items() if section not in given}
         return preset
 

@@ -1,4 +1,4 @@
-"""Reads option values as people type them in YAML, and words the error when that fails."""
+"""Reads option values as people type them in YAML, and writes the error message when that fails."""
 
 import difflib
 import math
@@ -41,7 +41,7 @@ def _validator(
 
     Args:
         accepts: What the option accepts, as its error message says it.
-        read: Converts a value that is not among `words`. To refuse it, it returns None or raises a ValueError.
+        read: Converts a value that is not among `words`. It returns None or raises a ValueError to refuse one.
         words: The words that the option accepts, each with the value that it stands for.
     """
 
