@@ -1,4 +1,4 @@
-"""Which option switches on which feature. A feature's files are imported only if it is on.
+"""Which option switches on which feature. A feature's files are imported only if it is on. MoELosses always is.
 
 The features' hooks are called in the order in which they are built here.
 """
@@ -41,10 +41,10 @@ def _build_data_checks(run: Run) -> None:
 
 
 def _build_retries(run: Run) -> None:
-    """Build what runs a bad step again, or cuts it short. A dry run must keep the step's own gradients."""
+    """Build what runs a bad step again, or cuts it short."""
     options = run.options
     if options.dry_run:
-        return
+        return  # A dry run trains on the step's own gradients, which these features would replace.
     if options.replay != "never":
         from composer_lossguard.replay.feature import Replay
 
@@ -108,7 +108,7 @@ def _build_recovery(run: Run) -> None:
 
 
 def _has_cut_to_keep(run: Run) -> bool:
-    """Return whether the checkpoint holds a cut of the learning rate. Without it, the run might diverge again."""
+    """Return whether the checkpoint holds a cut of the learning rate. Dropping it might repeat a divergence."""
     stored = run.stored.peek("lr")
     is_cut = stored.get("scale", 1) < 1 or stored.get("cap", math.inf) < math.inf
     return is_cut and run.options.rollback.keep_cut

@@ -149,7 +149,7 @@ class LossGuard(PluginCallback):
     # Loading and fitting
 
     def _after_load(self) -> None:
-        """Look at what a checkpoint has brought, if one was loaded."""
+        """Reset the stored state for a new run, and warn if a checkpoint has overridden the learning rate."""
         state = self._state
         run_last(self, state)
         is_new_run = int(state.timestamp.batch) == 0
@@ -176,8 +176,8 @@ class LossGuard(PluginCallback):
         self._algorithm.inject(state)
         run_last(self, state)
 
-        loaded = loaded_path(state)
-        run = self._describe_run(loaded)
+        checkpoint_path = loaded_path(state)
+        run = self._build_run(checkpoint_path)
         self._step = GuardedStep(run)
         build_features(run)
         self._stored.drop_unclaimed()
@@ -185,10 +185,10 @@ class LossGuard(PluginCallback):
 
         run.reporter.note(describe_options(self.options, run.summary.facts.rolls_back_from, run.reporter.places))
         run.reporter.begin_fit()
-        self._step.begin_fit(loaded)
+        self._step.begin_fit(checkpoint_path)
 
-    def _describe_run(self, loaded: str | None) -> "Run":
-        """Collect what the core and the features build themselves from."""
+    def _build_run(self, checkpoint_path: str | None) -> "Run":
+        """Return the `Run` of this fit, and note its facts in the summary."""
         from composer_lossguard.core.feature import Run
         from composer_lossguard.libraries.train_state import TrainState
 
@@ -197,7 +197,7 @@ class LossGuard(PluginCallback):
         train_state = TrainState(state)
 
         facts = self._summary.facts
-        facts.loaded = loaded
+        facts.loaded = checkpoint_path
         facts.precision = state.precision.value
         trained_weights = [weight for weight in train_state.parameters() if weight.requires_grad]
         facts.has_float16_weights = any(weight.dtype is torch.float16 for weight in trained_weights)
@@ -213,7 +213,7 @@ class LossGuard(PluginCallback):
             stored=self._stored,
             across_fits=self._across_fits,
             is_first_fit=self._is_first_fit,
-            is_resumed=self._is_first_fit and loaded is not None and train_state.batch > 0,
+            is_resumed=self._is_first_fit and checkpoint_path is not None and train_state.batch > 0,
             reporter=self.reporter,
             summary=self._summary,
             notices=self._notices,
@@ -236,7 +236,7 @@ class LossGuard(PluginCallback):
 
     def _fit_failed(self, error: BaseException) -> None:
         self._release()
-        # Opening a reporter takes a collective, and the error may be this rank's alone.
+        # Do not open a reporter here. That takes a collective, and the error may be this rank's alone.
         if self._reporter is not None:
             self._reporter.fail(error)
 
@@ -273,7 +273,7 @@ class LossGuard(PluginCallback):
 
     @property
     def reporter(self) -> IncidentReporter:
-        """The run's log. It is opened on first use, on all ranks, which is after any checkpoint has been loaded."""
+        """The run's log. The first use opens it, and must come on all ranks, after any checkpoint has been loaded."""
         if self._reporter is None:
             self._reporter = self._open_reporter()
         return self._reporter
@@ -310,7 +310,7 @@ class LossGuard(PluginCallback):
         return alerts.Alerts(url_env, str(self._state.run_name))
 
     def _summarize(self) -> RunSummary:
-        """Bring the core's part of the summary up to date, and return it. The features keep theirs so."""
+        """Bring the core's part of the summary up to date, and return it. Each feature updates its own part."""
         from composer_lossguard.libraries.train_state import clock
 
         summary = self._summary
@@ -326,7 +326,7 @@ class LossGuard(PluginCallback):
         return summary
 
     def _note_bad_buffers(self) -> None:
-        """Before a halt, look for bad buffers that no checkpoint holds. They change the advice."""
+        """Before a halt, look for non-finite buffers that no checkpoint holds. The halt's advice depends on them."""
         from composer_lossguard.core.state_check import bad_unsaved_buffers
 
         self._summary.facts.bad_buffers = []

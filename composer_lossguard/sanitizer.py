@@ -22,7 +22,7 @@ from composer_lossguard.utils.patching import Patches
 
 
 class LossSanitizer(PluginCallback):
-    """The loss repair alone, with no collective. `loss_sanitizer` in YAML.
+    """Repairs the loss and does nothing else, with no collective. `loss_sanitizer` in YAML.
 
     It raises LossError on the rank that saw a fault.
 

@@ -10,7 +10,11 @@ from composer_lossguard.utils.patching import Patches
 
 
 class SkipBackward(Feature):
-    """The one feature that makes a collective in each microbatch. It first checks that all ranks have equally many."""
+    """All-reduces before each backward pass whether a loss is not finite, and if so leaves out the remaining ones.
+
+    No other feature makes a collective in each microbatch. The first all-reduce of an attempt also compares the
+    ranks' numbers of microbatches. If they differ, no more all-reduces follow and every backward pass runs.
+    """
 
     _attempt: Attempt
 
@@ -20,7 +24,8 @@ class SkipBackward(Feature):
 
     def before_attempt(self, step: Step, attempt: Attempt) -> None:
         self._attempt = attempt
-        self._may_all_reduce = not attempt.is_search  # Every rank has a first microbatch.
+        # The first all-reduce is safe, because every rank has at least one microbatch.
+        self._may_all_reduce = not attempt.is_search
 
     def before_microbatch(self, step: Step, microbatch: Microbatch, patches: Patches) -> None:
         patches.callback(self._free_graph)
@@ -29,12 +34,12 @@ class SkipBackward(Feature):
         if self._may_all_reduce and not attempt.is_backward_skipped:
             attempt.is_backward_skipped = self._is_lost_on_any_rank(attempt)
         if attempt.is_backward_skipped:
-            # These terms have the same values, and a backward pass that ends at once.
+            # Cut the terms off from the model. Composer logs the same values, and its backward pass ends at once.
             terms = {name: term.detach().requires_grad_().clone() for name, term in loss.terms.items()}
             self._run.state.loss = Loss(terms, loss.form).for_composer()
 
     def _is_lost_on_any_rank(self, attempt: Attempt) -> bool:
-        """All-reduce whether the latest loss is finite. Give up if the ranks' numbers of microbatches differ."""
+        """Return whether any rank's latest loss is not finite, or False if their numbers of microbatches differ."""
         ranks = self._run.ranks
         count = len(attempt.microbatches)
         is_bad = ~attempt.losses.totals[-1].isfinite()
