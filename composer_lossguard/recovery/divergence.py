@@ -19,7 +19,7 @@ _HOW_TO_SWITCH_OFF = "If this loss is meant to rise, set divergence: ignore."
 
 
 class DivergenceRollback(Divergence):
-    """Settles a suspicion by comparing the current weights with earlier ones, on data that neither has seen."""
+    """Settles a suspicion by comparing the current weights with earlier ones, on new microbatches and one old one."""
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
@@ -28,6 +28,7 @@ class DivergenceRollback(Divergence):
         self._rollback.after_rollback.append(self._start_afresh)
 
     def _start_afresh(self) -> None:
+        """Forget the evidence against the weights that a rollback has replaced."""
         self._drop_suspicion()
         if not self._run.options.dry_run:
             self._set_diverged(False)
@@ -52,15 +53,17 @@ class DivergenceRollback(Divergence):
         return has_earlier_weights and suspicion.steps_probed < MICROBATCHES and self._run.steps_left > 0
 
     def _settle(self, suspicion: Suspicion, step: Step) -> list[Incident]:
+        """Roll back if a restore point does better than the current weights, and otherwise blame the data."""
         points = self._points_to_compare(suspicion)
         if not points or not self._is_loss_a_measure(suspicion, step):
             return super()._settle(suspicion, step)
 
         # On much harder data, less trained weights win just by being less sure. So they must win on old data too.
         probed = suspicion.probed + self._reference.probe()
+        half_of_far_share = self._tracker.far_share / 2
         for point in points:
             comparison = self._rollback.compare(probed, point)
-            if comparison is not None and comparison.is_worse_by(self._tracker.far_share / 2, self._trend):
+            if comparison is not None and comparison.is_worse_by(half_of_far_share, self._trend):
                 return [self._roll_back(suspicion, comparison, point, step.number)]
 
         # The data or the objective has changed. `Noise` finds out whether the new data is worth learning.
@@ -71,10 +74,14 @@ class DivergenceRollback(Divergence):
         return []
 
     def _without_earlier_weights(self, incident: Incident, batch: int) -> Incident:
+        """Return the incident as a halt. `roll_back` has no target here, and only supplies the reason."""
         return self._rollback.roll_back(incident, batch, targets=[], cut=LRCut.NEVER)
 
     def _points_to_compare(self, suspicion: Suspicion) -> list[RestorePoint]:
-        """Return the newest restore points from before the suspicion, and the last settled one."""
+        """Return the newest restore points from before the suspicion, and the last settled one.
+
+        The list is empty if no microbatch has been probed, since there is then nothing to compare them on.
+        """
         if not suspicion.probed:
             return []
         newest = self._rollback.points(suspicion.began)[:_POINTS_TRIED]

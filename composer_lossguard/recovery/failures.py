@@ -16,7 +16,7 @@ from composer_lossguard.reporting.incidents import Incident
 
 # How many restore points a failing step is replayed with.
 _POINTS_TRIED = 3
-# A run that has never taken a step is excused this share of `skip_window`, and any other the whole of it.
+# Up to `skip_window` skips are excused for bad data, but only this share of that until a step has been taken.
 _EXCUSED_BEFORE_FIRST_STEP = 0.1
 
 
@@ -33,7 +33,7 @@ class Failures(Feature):
         """The cause of the latest step's skip, or None if it was taken."""
 
     def recover_state(self, incident: Incident) -> Incident:
-        """Roll back to the newest point. An update with a finite gradient writes no NaN, so the rate is kept."""
+        """Roll back to the newest point. The learning rate is kept, since a finite update does not write a NaN."""
         return self._rollback.roll_back(incident, incident.batch, self._rollback.points(), LRCut.NEVER)
 
     def after_step(self, step: Step) -> Iterable[Incident]:
@@ -57,7 +57,7 @@ class Failures(Feature):
     def _handle_too_many_skips(self, step: Step, incident: Incident) -> Incident:
         """Find out whether the weights or the data make the steps fail, and act on that."""
         if not incident.cause.traits.is_nonfinite:
-            return self._excuse_skips(incident)  # No weights get through a bad token id or an empty batch.
+            return self._excuse_skips(incident)  # Other weights would not mend a bad id, a bad row or an empty batch.
 
         first_skip = self._run.budgets.first_counted_skip(self._run.options)
         points = self._rollback.points(first_skip)
@@ -69,6 +69,7 @@ class Failures(Feature):
                     return self._rollback.roll_back(incident, step.number, points[index:], LRCut.IF_REPEATED)
 
         if self._reference.data is None:
+            # There is no old data to try. A batch that fails with earlier weights too is the only evidence.
             is_data_at_fault = fails_again and bool(points)
         else:
             is_data_at_fault = self._gets_through_reference(step)
@@ -78,7 +79,8 @@ class Failures(Feature):
         # Nothing gets through, as with a broken kernel. A rollback is all there is to try.
         proven = [point for point in points if point.is_proven]
         incident = incident.with_detail({"blame": "unknown"})
-        return self._rollback.roll_back(incident, step.number, proven or points, LRCut.NEVER)
+        targets = proven or points
+        return self._rollback.roll_back(incident, step.number, targets, LRCut.NEVER)
 
     def _gets_through(self, step: Step, point: RestorePoint) -> bool:
         """Return whether the point's weights give a finite loss and gradient on the step's batch."""
@@ -100,7 +102,7 @@ class Failures(Feature):
         return replay.verdict.nonfinite_fault is not None and not replay.verdict.is_overflow
 
     def _excuse_skips(self, incident: Incident) -> Incident:
-        """Take the skips off the budgets, since they harmed nothing. A run whose data is all bad still halts."""
+        """Turn the halt into a skip, and clear the skip budgets. Keep the halt if too many skips have been excused."""
         budgets = self._run.budgets
         memory = self._rollback.memory
         incident = incident.with_detail({"blame": "data"})

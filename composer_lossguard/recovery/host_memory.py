@@ -25,7 +25,7 @@ class _CgroupLayout(NamedTuple):
 
 _CGROUP_V2 = _CgroupLayout("", "memory.max", "anon")
 _CGROUP_V1 = _CgroupLayout("memory", "memory.limit_in_bytes", "total_rss")
-# Data loaders grow, and saving a checkpoint copies the state to the host.
+# Snapshots may take this share of the free memory. The rest is for growing data loaders and for saving checkpoints.
 _USABLE_SHARE = 0.8
 _ALIGNMENT = 64
 
@@ -38,7 +38,7 @@ def usable_bytes() -> int:
 def available_bytes(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """Return the free host memory, within the limit of every cgroup that this process is in.
 
-    psutil sees the whole machine. A container limits the root cgroup, and Slurm one above this process's own.
+    psutil sees the whole machine. A container sets its limit on the root cgroup, and Slurm on a parent cgroup.
     """
     available = psutil.virtual_memory().available
     for group in _enclosing_cgroups(membership):
@@ -100,14 +100,14 @@ def _address(block: mmap.mmap) -> int:
 
 
 def _pin(block: mmap.mmap, device: torch.device) -> bool:
-    """Ask the driver to pin a block, and return whether it did. Some refuse 2 GiB or more.
+    """Ask the driver to pin a block, and return whether it did. Some drivers refuse 2 GiB or more.
 
     torch's own pinned allocator would round the size up to a power of two, and never give the memory back.
     """
     error_code = torch.cuda.cudart().cudaHostRegister(_address(block), len(block), 0)
     if int(error_code) == 0:
         return True
-    # The error stays pending until a kernel's launch is checked, and it must not be one of the model's.
+    # CUDA reports the error again at the next kernel launch. Launch one here, so that none of the model's gets it.
     with suppress(RuntimeError):
         torch.ones(1, device=device)
     return False

@@ -13,7 +13,7 @@ from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.stored_state import Stored
 
-# Text is noise unless the loss on it is this share lower than on the same tokens in a random order.
+# Text is noise unless the loss on it is this share lower than on tokens that are drawn at random from it.
 _LEARNT_SHARE = 0.05
 # Noise has done harm if the loss on the data that follows is this share above that of the weights from before it.
 _HARM_SHARE = 0.1
@@ -42,6 +42,7 @@ class Noise(Feature):
         self._probes = run.part(WeightProbes)
         self._memory = run.stored.section("noise", NoiseMemory)
         self._since_noise: list[ProbedMicrobatch] = []
+        """The microbatches that were not noise, since the last one that was."""
         self._rollback = run.part(Rollback)
         self._rollback.after_rollback.append(self._stop_watching)
 
@@ -60,10 +61,11 @@ class Noise(Feature):
             return
         microbatch = self._probes.first_microbatch(step)
         shuffled_loss = self._probes.measure_shuffled(microbatch)
-        measured = None
-        if shuffled_loss is not None:
-            measured = self._probes.measure(microbatch)
-        if shuffled_loss is None or measured is None:
+        if shuffled_loss is None:
+            self._stop_watching()
+            return
+        measured = self._probes.measure(microbatch)
+        if measured is None:
             self._stop_watching()
         elif measured.loss < (1 - _LEARNT_SHARE) * shuffled_loss:
             self._since_noise.append(measured)
@@ -87,9 +89,10 @@ class Noise(Feature):
         if comparison is None or not comparison.is_worse_by(_HARM_SHARE, self._trend):
             return []
 
-        steps_to_batches = step.number + 1 - self._budgets.steps
-        first_batch = first_step + steps_to_batches
-        last_batch = last_step + steps_to_batches
+        # The message gives Composer's batch numbers, which can be reset, unlike the guard's count of steps.
+        batch_offset = step.number + 1 - self._budgets.steps
+        first_batch = first_step + batch_offset
+        last_batch = last_step + batch_offset
         text = (
             f"noise that began at batch {first_batch}, and ended at batch {last_batch} or before, "
             "taught nothing and raised the loss on other data"

@@ -47,10 +47,11 @@ class RollbackMemory(Stored):
     excused_skips: int = 0
     """The skips that were the data's fault, and were taken off the skip budgets."""
     rolled_back_at: int | None = None
+    """The count of steps at the latest rollback."""
 
 
 class Rollback(Feature):
-    """Every method decides from numbers that all ranks share."""
+    """Lists the restore points, and goes back to one. Every method decides from numbers that all ranks share."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -79,7 +80,7 @@ class Rollback(Feature):
 
     @property
     def is_stopped_dry_run(self) -> bool:
-        """Whether this is a dry run past its first rollback. From there on, the real run would be another."""
+        """Whether this is a dry run past its first rollback. A real run would have other weights from there on."""
         return self._run.options.dry_run and self.memory.rolled_back_at is not None
 
     def after_step(self, step: Step) -> Iterable[Incident]:
@@ -109,7 +110,7 @@ class Rollback(Feature):
         return sorted(points, key=lambda point: -point.step)
 
     def settled_points(self, until_step: float = math.inf) -> list[RestorePoint]:
-        """Return those from before any sign of trouble. Later weights fail again at any learning rate."""
+        """Return the settled ones among `points`. Weights from after the first sign of trouble tend to fail again."""
         return [point for point in self.points(until_step) if point.is_settled]
 
     def steps_since(self, point: RestorePoint) -> int:
@@ -154,12 +155,12 @@ class Rollback(Feature):
         return None
 
     def _record(self, incident: Incident, point: RestorePoint, cut: LRCut) -> Incident:
-        """Adjust the learning rate, count the rollback, and return the incident with both in it."""
+        """Adjust the learning rate, count the rollback, and return the incident with what was undone and lowered."""
         steps_undone = self.steps_since(point)
         detail: Detail = {"restored_batch": point.batch, "steps_undone": steps_undone}
-        about_lr = self._adjust_lr(point, cut, detail)
+        lr_sentence = self._adjust_lr(point, cut, detail)
         self._learning_rate.update_summary()
-        advice = f"{about_lr} {incident.advice}".strip()
+        advice = f"{lr_sentence} {incident.advice}".strip()
         extent = f"to {point} ({_describe_work(steps_undone, self._work.tokens_a_step)})"
 
         self.memory.spent += 1
@@ -178,9 +179,12 @@ class Rollback(Feature):
         return replace(incident.with_detail(detail), extent=extent, advice=advice)
 
     def _adjust_lr(self, point: RestorePoint, cut: LRCut, detail: Detail) -> str:
-        """Lower the learning rate, or take back a cut that did not help. Return a sentence that says which."""
+        """Lower the learning rate, or take back a cut that did not help. Return a sentence that says which.
+
+        The sentence is empty if the rate stays as it is. The old and the new rate of a cut are added to `detail`.
+        """
         backoff = self._learning_rate.backoff
-        if not self.is_repeat:
+        if not self.is_repeat:  # This is new damage, so what earlier cuts have shown does not apply to it.
             backoff.steps_to_damage = 0
             backoff.is_lr_cleared = False
             backoff.cut_before = [backoff.scale, backoff.cap]
@@ -188,7 +192,8 @@ class Rollback(Feature):
         if not blames_lr or backoff.is_lr_cleared or self._options.lr_factor == 1:
             return ""
 
-        steps_to_damage = self._budgets.steps - max(point.step, self.memory.rolled_back_at or 0)
+        trained_since_step = max(point.step, self.memory.rolled_back_at or 0)
+        steps_to_damage = self._budgets.steps - trained_since_step
         if steps_to_damage < _SLOWER_BY * backoff.steps_to_damage:
             backoff.is_lr_cleared = True
             backoff.set_cut(*backoff.cut_before)

@@ -18,7 +18,10 @@ _AFFORDABLE_SHARE = 0.5
 
 
 class Runaway(Feature):
-    """The weights still work, so this never halts a run, and it acts only while the rest of the run can catch up."""
+    """Rolls back a stalled run whose stability metric has run away, if the rest of the run can catch up.
+
+    It never halts a run, because the weights still work.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -51,5 +54,5 @@ class Runaway(Feature):
         steps_left = self._run.steps_left
         steps_of_progress = self._metrics.age_at_current_loss() - point.age
         steps_to_regain_loss = steps_of_progress / self._run.options.rollback.lr_factor
-        is_near = self._rollback.steps_since(point) <= _AFFORDABLE_SHARE * steps_left
-        return is_near and steps_to_regain_loss <= steps_left
+        is_affordable = self._rollback.steps_since(point) <= _AFFORDABLE_SHARE * steps_left
+        return is_affordable and steps_to_regain_loss <= steps_left

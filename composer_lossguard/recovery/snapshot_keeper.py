@@ -19,7 +19,7 @@ from composer_lossguard.stability.metrics import StabilityMetrics
 
 
 class SnapshotKeeper(Feature):
-    """A snapshot holds the curves and the stability metrics too, since those belong to its weights."""
+    """Takes and restores snapshots, each with the curves and the stability metrics that belong to its weights."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -34,7 +34,8 @@ class SnapshotKeeper(Feature):
         loader = CheckpointLoader(self._verifier.checkpoints.reader, run.ranks, run.notices)
         self.snapshots = Snapshots(run.train_state, run.ranks, loader)
         run.patches.callback(self.snapshots.release)
-        run.summary.facts.rolls_back_from = self.snapshots.allocate(self._options.snapshots)
+        description = self.snapshots.allocate(self._options.snapshots)
+        run.summary.facts.rolls_back_from = description
         self._points.snapshots.clear()  # Those of an earlier fit have been released.
         self._histories: dict[RestorePoint, dict[str, Any]] = {}
         self._trainable = self._find_trainable()
@@ -43,7 +44,8 @@ class SnapshotKeeper(Feature):
     @property
     def oldest_in_reach(self) -> float:
         """The least count of taken steps that a restore point may have, under `max_steps_undone`."""
-        return self._run.budgets.steps_taken - (self._options.max_steps_undone or math.inf)
+        max_steps_undone = self._options.max_steps_undone or math.inf
+        return self._run.budgets.steps_taken - max_steps_undone
 
     def begin_fit(self) -> Iterable[Incident]:
         self._take_snapshot()
@@ -66,8 +68,11 @@ class SnapshotKeeper(Feature):
         return ()
 
     def batch_end(self, step: Step) -> Iterable[Incident]:
+        if not self.schedule.is_due:
+            return ()
+        is_finite = self._verifier.verify()
         # Verifying may roll back, and then no snapshot is due any more.
-        if self.schedule.is_due and self._verifier.verify() and self.schedule.is_due:
+        if is_finite and self.schedule.is_due:
             self._take_snapshot()
         return ()
 
@@ -76,7 +81,8 @@ class SnapshotKeeper(Feature):
         if self._has_seen_a_step:
             self.snapshots.note_written_buffers(self._undo.saved_buffers)
         point = self._verifier.describe_state()
-        if self._make_room_for(point):
+        has_room = self._make_room_for(point)
+        if has_room:
             kept = self._points.snapshots
             kept.append(point)
             self.snapshots.take(point, kept)
@@ -87,16 +93,16 @@ class SnapshotKeeper(Feature):
     def _make_room_for(self, new: RestorePoint) -> bool:
         """Drop the oldest snapshot that can be spared if there is no room, and return whether there is room now.
 
-        An unsettled snapshot never displaces the last settled one, while that will stay within reach.
+        An unsettled snapshot displaces the last settled one only if that will be out of reach in one more interval.
         """
         kept = self._points.snapshots
-        spare = list(kept)
-        oldest_useful = self.oldest_in_reach + self.schedule.interval
-        settled = [point for point in kept if point.is_settled and point.steps_taken >= oldest_useful]
+        droppable = list(kept)
+        oldest_next_time = self.oldest_in_reach + self.schedule.interval
+        settled = [point for point in kept if point.is_settled and point.steps_taken >= oldest_next_time]
         if settled and not new.is_settled:
-            spare.remove(settled[-1])
-        if len(kept) >= self._options.snapshots and spare:
-            kept.remove(spare[0])
+            droppable.remove(settled[-1])
+        if len(kept) >= self._options.snapshots and droppable:
+            kept.remove(droppable[0])
         return len(kept) < self._options.snapshots
 
     def restore(self, point: RestorePoint) -> bool:

@@ -5,7 +5,7 @@ from composer_lossguard.core.verdict import Decision
 from composer_lossguard.options.sections import RollbackOptions
 from composer_lossguard.reporting.causes import Cause
 
-# Ordinary steps after a spike before a snapshot is taken.
+# No snapshot is taken for so many steps after a spike.
 _QUIET_STEPS = 4
 
 

@@ -164,7 +164,7 @@ class Snapshots:
         return description
 
     def _state_besides(self, weights: list[Tensor]) -> list[Tensor]:
-        """Return tensors of the sizes that a snapshot holds besides the weights."""
+        """Return tensors as large as what a snapshot holds besides the weights. Only their sizes are of use."""
         moments = []
         for optimizer in self._optimizers:
             moments += _local_tensors(optimizer.read()["state"].values())
@@ -247,10 +247,12 @@ class Snapshots:
     def restore(self, point: RestorePoint) -> bool:
         """Go back to a point, or change nothing and return False if its checkpoint cannot be loaded.
 
-        The schedule does not rewind, and nor do buffers that only the user's code writes to.
+        The learning-rate schedule does not rewind, and nor do buffers that only the user's code writes to.
         """
         self._train_state.notice_changes()
-        self._stash.capture([Buffers(self._train_state, self._buffers_to_rewind())])
+        # These are all buffers except those to rewind. They are set aside, and put back over the point's own.
+        users_buffers = Buffers(self._train_state, self._buffers_to_rewind())
+        self._stash.capture([users_buffers])
         if point.path is None:
             self._taken[point].restore()
         elif not self._load_whole(point.path):
@@ -269,7 +271,10 @@ class Snapshots:
         return names
 
     def _load_whole(self, path: str) -> bool:
-        """Load a checkpoint, or else put back what the attempt has overwritten, from a copy in host memory."""
+        """Load a checkpoint, if need be without its optimizer state, and return whether that succeeded.
+
+        After a failure, the state is put back from a copy in host memory. The scheduled values are kept either way.
+        """
         scheduled_values = []
         for group in self._train_state.groups:
             scheduled_values.append({key: group[key] for key in SCHEDULED if key in group})
