@@ -17,7 +17,7 @@ class Comparison:
     earlier: Sequence[float]
 
     def is_worse_by(self, share: float, trend: Trend) -> bool:
-        """Return whether the current weights lose on every microbatch, and on average by more than `share`."""
+        """Return whether the current loss is higher on every microbatch, and on average by more than `share`."""
         rises = []
         for current, earlier in zip(self.current, self.earlier, strict=True):
             if not math.isfinite(earlier) or current == earlier:

@@ -13,7 +13,7 @@ from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.stored_state import Stored
 from composer_lossguard.utils.batches import token_ids
 
-# So many far spikes in a row are a jump. One alone is a hard batch.
+# "Far" means `divergence_ratio` times the best level. So many far spikes in a row are a jump, and one is a hard batch.
 _JUMP_STEPS = 2
 # A level that gets from calm to far in so few steps has jumped too.
 _SUDDEN_STEPS = 4
@@ -23,7 +23,7 @@ _OLD_DATA_SHARE = 0.1
 
 @dataclass
 class DivergenceMemory(Stored):
-    """It holds no microbatch: a resumed run gathers its evidence from its next batches."""
+    """What a checkpoint keeps about divergence. A resumed run gathers its evidence anew, from its next batches."""
 
     is_diverged: bool = False
     """The loss is far above its best, the user has been told, and no rollback has undone it."""
@@ -42,6 +42,7 @@ class Suspicion:
     is_sudden: bool
     probed: list[ProbedMicrobatch] = field(default_factory=list)
     steps_probed: int = 0
+    """The steps in which a probe was tried. One that failed has added nothing to `probed`."""
 
 
 class Divergence(Feature):
@@ -60,7 +61,7 @@ class Divergence(Feature):
         self._may_halt = run.options.divergence.action == "raise" or run.options.rollback.max_rollbacks > 0
         self._suspicion: Suspicion | None = None
         self._far_spikes = 0
-        # An earlier fit may only have warned of a divergence. One that may act on it tests it again.
+        # An earlier fit may only have warned of a divergence. If this fit may halt or roll back, it tests that again.
         self._set_diverged(self._memory.is_diverged and not self._may_halt)
 
     def _set_diverged(self, is_diverged: bool) -> None:
@@ -105,13 +106,15 @@ class Divergence(Feature):
         else:
             self._far_spikes = 0
 
-        # The level lags. Waiting for it costs nothing if all that can follow is a warning.
+        # The level is a median, and lags behind a jump. A run that can only warn loses nothing by waiting for it.
         if self._may_halt and self._far_spikes >= _JUMP_STEPS:
-            return Suspicion(steps - self._far_spikes, trend.best, step.verdict.loss, is_sudden=True)
+            began = steps - self._far_spikes
+            return Suspicion(began, trend.best, step.verdict.loss, is_sudden=True)
         if trend.has_risen(far_share):
             halfway = (trend.best + trend.level) / 2
             is_sudden = steps - self._memory.calm_at <= _SUDDEN_STEPS
-            return Suspicion(steps - trend.steps_since_first_above(halfway), trend.best, trend.level, is_sudden)
+            began = steps - trend.steps_since_first_above(halfway)
+            return Suspicion(began, trend.best, trend.level, is_sudden)
         return None
 
     def _needs_more_evidence(self, suspicion: Suspicion) -> bool:
@@ -140,10 +143,14 @@ class Divergence(Feature):
         return self._run.policy.with_action(incident, batch, action)
 
     def _is_loss_a_measure(self, suspicion: Suspicion, step: Step) -> bool:
-        """Return whether a lower loss means better weights. In reinforcement learning it may rise steadily from 0."""
+        """Return whether a lower loss means better weights. It may make a collective.
+
+        In reinforcement learning it does not: there the loss may rise steadily from 0 in a healthy run.
+        """
         if self._trend.has_fallen:
             return True
-        has_labels = self._run.ranks.total(token_ids(step.batch, "labels") is not None) > 0
+        has_own_labels = token_ids(step.batch, "labels") is not None
+        has_labels = self._run.ranks.total(has_own_labels) > 0
         return self._trend.began_above_zero and (has_labels or suspicion.is_sudden)
 
     def _blame_weights(self, suspicion: Suspicion, comparison: Detail) -> Incident:

@@ -17,14 +17,14 @@ _INTERVAL = 16
 
 
 class ReferenceMicrobatch(Feature):
-    """A microbatch from a recent ordinary step, in host memory, with the loss that it had in training."""
+    """Keeps a microbatch from a recent step with a calm loss in host memory, and the loss that it had in training."""
 
     def __init__(self, run: Run) -> None:
         self._budgets = run.budgets
         self._tracker = run.part(CurveTracker)
         self._probes = run.part(WeightProbes)
         self.data: Any = None
-        """None until a step has been ordinary."""
+        """None until there has been such a step."""
         self._training_loss: Tensor | float = 0.0
         self._due_at = 0
         self._candidate: Any = None
@@ -36,9 +36,9 @@ class ReferenceMicrobatch(Feature):
             self._candidate = self._probes.first_microbatch(step)
 
     def after_step(self, step: Step) -> Iterable[Incident]:
-        """Make the copy the reference if its step turned out to be ordinary."""
-        is_whole = step.decision.is_sound and step.verdict.dropped_rows == 0
-        if self._candidate is not None and is_whole:
+        """Make the copy the reference if its step had no fault and dropped no row, and the loss is calm."""
+        is_clean_step = step.decision.is_sound and step.verdict.dropped_rows == 0
+        if self._candidate is not None and is_clean_step:
             self._due_at = self._budgets.steps + _INTERVAL - 1
             if self._tracker.is_loss_calm:
                 self.data = self._candidate
@@ -56,7 +56,7 @@ class ReferenceMicrobatch(Feature):
         return [measured]
 
     def compare(self) -> Comparison | None:
-        """Set a probe of the current weights against the loss in training, or return None if that is impossible.
+        """Compare the reference's loss now with its loss in training, or return None if it cannot be probed.
 
         Algorithms such as MixUp change only the loss in training, so this is never evidence for a rollback.
         """

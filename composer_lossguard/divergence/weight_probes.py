@@ -27,7 +27,10 @@ class ProbedMicrobatch:
 
 
 class WeightProbes:
-    """Every rank calls these methods alike, and gets the same result. A probe that fails on any rank gives None."""
+    """Probes the model's weights, and averages the losses over the ranks.
+
+    Every rank must make the same calls. A probe that fails on any rank gives None on all.
+    """
 
     def __init__(self, run: Run) -> None:
         self._ranks = run.ranks
@@ -47,7 +50,7 @@ class WeightProbes:
         return ProbedMicrobatch(microbatch, losses[0])
 
     def measure_shuffled(self, microbatch: Any) -> float | None:
-        """Return the loss on the microbatch's tokens in a random order, or None if it is no next-token task."""
+        """Return the loss on tokens drawn at random from the microbatch, or None if it is no next-token task."""
         offset = label_offset(microbatch, self._ignore_index)
         is_other_task_on_some_rank = self._ranks.total(offset is None)
         if is_other_task_on_some_rank or offset is None:
