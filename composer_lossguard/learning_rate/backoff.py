@@ -20,9 +20,10 @@ class LRBackoff(Stored):
     scale: float = 1.0
     cap: float = math.inf
     warm_up: int = 1
+    """The length in steps of the warm-up after the latest cut."""
     warm_up_left: int = 0
     decay: float = 1.0
-    """While the schedule climbs on past the cap it has no shape to keep, and this decays towards the run's end."""
+    """Falls towards the run's end while the schedule rises past the cap, where the rate would be flat."""
     scheduled: float = 0.0
     """The schedule's rate in the latest step."""
     peak: float = 0.0
@@ -31,9 +32,9 @@ class LRBackoff(Stored):
     steps_to_damage: int = 0
     """How long the damage took to show before the latest cut."""
     cut_before: list[float] = field(default_factory=lambda: [1.0, math.inf])
-    """The scale and the cap to return to if that cut does not help."""
+    """The scale and the cap from before the first rollback for this damage. They return if cutting does not help."""
     is_lr_cleared: bool = False
-    """A cut did not help, and was taken back."""
+    """The learning rate is cleared of blame: a cut did not help, and was taken back."""
 
     @property
     def is_cut(self) -> bool:
@@ -57,12 +58,12 @@ class LRBackoff(Stored):
         return min(self.scale, self.cap / scheduled)
 
     def advance(self, scheduled: float, steps_left: float) -> None:
-        """Record a step at this scheduled rate."""
+        """Record a step at this scheduled rate, and move the warm-up and the decay on by one step."""
         self.peak = max(self.peak, scheduled * self.factor(scheduled))
         capped_scale = self._capped_scale(scheduled)
         climbs_past_cap = scheduled > self.scheduled and capped_scale < self.scale
         if climbs_past_cap:
-            self.decay *= 1 - 1 / (steps_left + 2)
+            self.decay *= 1 - 1 / (steps_left + 2)  # Step by step, this is a straight line to 0 just after the end.
         self.scale = capped_scale
         self.scheduled = scheduled
         self.warm_up_left = max(0, self.warm_up_left - 1)

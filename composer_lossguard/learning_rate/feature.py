@@ -16,7 +16,10 @@ from composer_lossguard.reporting.incidents import Incident
 
 
 class LearningRate(Feature):
-    """It is on if `lr_scale` is set, if a rollback may cut the rate, or if the checkpoint holds such a cut."""
+    """Scales the learning rates during each step.
+
+    It is on if `lr_scale` is set, if the run may roll back, or if the checkpoint holds a cut.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -34,7 +37,7 @@ class LearningRate(Feature):
                 run.patches.wrap(callback, "batch_end", self._call_with_scaled_rates)
 
     def update_summary(self) -> None:
-        """Tell the advice about the cut. Call it whenever that has changed."""
+        """Copy the cut into the run's summary, which the advice of a halt reads. Call it after the cut changes."""
         facts = self._run.summary.facts
         facts.is_lr_cleared = self.backoff.is_lr_cleared
         facts.lowered_rate = None
@@ -46,7 +49,8 @@ class LearningRate(Feature):
         step.patches.callback(self._scaler.release)
 
     def local_counts(self, step: Step) -> Mapping[str, float | Tensor]:
-        return {"scheduled_lr": self._scheduled_lr}  # Each rank's callbacks may have set a rate of their own.
+        # Each rank's callbacks may have set a rate of their own, so the cut follows the mean over the ranks.
+        return {"scheduled_lr": self._scheduled_lr}
 
     def before_update(self, step: Step) -> None:
         if self.backoff.is_cut or self._lr_scale != 1:

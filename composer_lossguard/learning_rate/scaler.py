@@ -1,4 +1,4 @@
-"""Scales the learning rates while a step runs. Between steps, schedulers, callbacks and checkpoints see their own."""
+"""Scales the learning rates while a step runs. Schedulers and checkpoints see the unscaled rates between steps."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +59,7 @@ class LRScaler:
         self._replacements: list[_Replacement] = []
 
     def scheduled(self) -> float:
-        """Release the rates, and return the highest of the parameter groups' own."""
+        """Undo any scaling, and return the highest learning rate of any parameter group."""
         self.release()
         return self._train_state.highest_lr
 
