@@ -26,8 +26,8 @@ _RECENT = 9
 _ENOUGH_FOR_A_BEND = 24
 # A curve is noisy when its noise exceeds this share of its level.
 _NOISY_SHARE = 0.15
-# On a noisy curve, once so many separate peaks have come within so many windows, a spike must be higher than
-# those by the margin.
+# Once a noisy curve has had `_RECURRING_PEAKS` separate peaks within `_RECURRING_WINDOWS` windows, such peaks are
+# ordinary. A spike must then be `_RECURRING_MARGIN` times as high as the lowest of the highest `_RECURRING_PEAKS`.
 _RECURRING_PEAKS = 5
 _RECURRING_WINDOWS = 8
 _RECURRING_MARGIN = 3.0
@@ -59,9 +59,11 @@ class _Memory:
     quiet: int = 0
     """Ordinary values since the open episode's last spike."""
     seen: int = 0
+    """All finite values so far."""
     peaks: list[list[float]] = field(default_factory=list)
     """The position and the height of the first value of each burst."""
     since_fit: int = 0
+    """Ordinary values since the trend line was last fitted."""
     level: float = 0.0
     slope: float = 0.0
     noise: float = math.inf
@@ -92,7 +94,7 @@ def _slope_and_bend(values: list[float]) -> tuple[float, float]:
 
 
 def _rounding_step(values: list[float]) -> float:
-    """Return the step between values that bf16 or a log has rounded so far that they mostly repeat, or else 0."""
+    """Return the step to which the values are rounded, as by bf16 or a log file, or 0 unless they mostly repeat."""
     distinct = sorted(set(values))
     if 2 * len(distinct) > len(values):
         return 0.0
@@ -206,7 +208,7 @@ class SpikeRule:
         return spike
 
     def accept_episode(self) -> None:
-        """Take the open episode for the curve's new level."""
+        """Accept the open episode's values as the curve's new level."""
         memory = self._memory
         if not memory.episode:
             return
@@ -253,6 +255,7 @@ class SpikeRule:
 
     def _noise_of(self, detrended: list[float], level: float) -> float:
         """Return a cautious estimate of the standard deviation of sorted values."""
+        # For normal noise, the median deviation is 0.6745 standard deviations.
         from_median_deviation = median([abs(value - level) for value in detrended]) / 0.6745
         # This is the larger when the upper tail is long, as it is with small batches.
         from_upper_tail = (_quantile(detrended, 0.9) - level) / 1.5

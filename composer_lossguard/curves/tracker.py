@@ -15,9 +15,10 @@ from composer_lossguard.reporting.incidents import Incident
 CALM_SHARE = 0.1
 """The loss is calm while its level is less than this share above its best."""
 
-# `spikes: skip` waits out a burst of so many spikes, and then takes them for the data's new level.
+# Under `spikes: skip`, so many spikes in one episode are the data's new level, and the skipping ends.
 _SKIPPED_SHIFT_STEPS = 8
-# After so many passing spikes whose heights are within this share of each other, they have a source in the data.
+# A spike is put down to a harder source in the data if so many earlier ones, within this share of its value, have
+# passed by themselves.
 _SOURCE_SPIKES = 3
 _SOURCE_SHARE = 0.3
 _PASSING_SPIKES_KEPT = 12
@@ -55,7 +56,7 @@ class Curves:
         return loss_spike
 
     def accept_new_level(self) -> None:
-        """Take the present losses for the ordinary ones."""
+        """Accept the present losses and gradient norms as the ordinary ones."""
         self.loss.accept_episode()
         self.norm.accept_episode()
         self.trend.begin_again()
@@ -81,7 +82,7 @@ class Curves:
 
 
 class CurveTracker(Feature):
-    """Adds each sound step to the curves. A checkpoint from a time of high loss does not count as good."""
+    """Adds each sound step to the curves. While the loss is high, steps are suspect and restore points unsettled."""
 
     def __init__(self, run: Run) -> None:
         options = run.options

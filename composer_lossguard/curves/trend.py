@@ -66,7 +66,8 @@ class Trend(Stored):
         self.level = median(self.recent[-count:])
         differences = [abs(later - earlier) for earlier, later in pairwise(self.recent)]
         self.noise = median(differences) / _MEDIAN_DIFFERENCE
-        if self.start - self.level > max(_SIGMAS / 2 * self.noise, _FALLEN_SHARE * abs(self.start)):
+        least_clear_fall = max(_SIGMAS / 2 * self.noise, _FALLEN_SHARE * abs(self.start))
+        if self.start - self.level > least_clear_fall:
             self.has_fallen = True
 
         if len(self.recent) == MIN_STEPS:
@@ -84,7 +85,7 @@ class Trend(Stored):
         return self.best + sigmas * self.best_doubt * self.noise
 
     def loss_unit(self, base: float) -> float:
-        """Return what a rise from `base` is a share of. That is `base` itself, unless it is near 0."""
+        """Return the amount against which a rise from `base` is measured: `base` itself, unless that is near 0."""
         progress = (self.start or 0.0) - base
         return max(abs(base), _SHARE_OF_PROGRESS * progress)
 
@@ -103,7 +104,7 @@ class Trend(Stored):
         return value - self.best > share * self.loss_unit(self.best)
 
     def steps_since_first_above(self, threshold: float) -> int:
-        """Return how many of the values in the level's window came at or after the first that is above this."""
+        """Find the first of the last `LEVEL_STEPS` values that is above `threshold`, and count from it to the end."""
         window = self.recent[-LEVEL_STEPS:]
         for index, value in enumerate(window):
             if value > threshold:
@@ -118,9 +119,9 @@ class Trend(Stored):
 
 def has_fallen(losses: Sequence[float], noise: float) -> bool:
     """Return whether a whole curve ends below its start. A curve with no finite value at one end counts as fallen."""
-    quarter = max(1, min(len(losses) // 4, 1000))
-    head = [loss for loss in losses[:quarter] if math.isfinite(loss)]
-    tail = [loss for loss in losses[-quarter:] if math.isfinite(loss)]
+    span = max(1, min(len(losses) // 4, 1000))
+    head = [loss for loss in losses[:span] if math.isfinite(loss)]
+    tail = [loss for loss in losses[-span:] if math.isfinite(loss)]
     if not head or not tail:
         return True
     rounding = 1e-4 * abs(tail[-1])
