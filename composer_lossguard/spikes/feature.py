@@ -44,13 +44,15 @@ class Spikes(Feature):
         return self._clip_if_large(incident, verdict.grad_norm, has_norm_spike=norm_spike is not None)
 
     def _clip_if_large(self, incident: Incident, norm: float, has_norm_spike: bool) -> Decision:
-        """Clip the gradient to its usual norm, unless it is small, or the run's own clipping has made it so."""
+        """Decide to clip the gradient to its usual norm, unless it is small or the run's own clipping has shrunk it."""
         usual_norm = self._curves.norm.expected
         largest_harmless = _HARMLESS_FACTOR * usual_norm
         if norm <= largest_harmless and not has_norm_spike:
             return Decision(Action.WARN, incident)
 
-        clipped_norm = math.sqrt(self._ranks.total(self._gradients.measure().square))
+        # `norm` is from before the run's own clipping, so measure again.
+        local_square = self._gradients.measure().square
+        clipped_norm = math.sqrt(self._ranks.total(local_square))
         is_unclipped_spike = has_norm_spike and clipped_norm > _UNCLIPPED_SHARE * norm
         if clipped_norm > largest_harmless or is_unclipped_spike:
             return Decision(Action.CLIP, incident, gradient_factor=usual_norm / clipped_norm)

@@ -73,7 +73,7 @@ def _mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
 class SpikeRows(Feature):
     """Names the worst rows of each spike, and goes on tracing rows for as long as the batches look like noise.
 
-    It reads the step's own logits. They are the last microbatch's, so a probe runs only if another is worse.
+    Composer keeps the logits of a step's last microbatch. A probe runs only if another microbatch had a higher loss.
     """
 
     def __init__(self, run: Run) -> None:
@@ -111,20 +111,26 @@ class SpikeRows(Feature):
     def _trace(self, step: Step, usual_loss: float, is_rank_spiking: bool) -> list[Detail]:
         """Return the worst rows of all ranks with their samples, and count the step as noisy if they are noise."""
         ranks = self._ranks
-        gathered = ranks.gather((self._loss_of_guessing(), self._worst_local_rows(step, is_rank_spiking)))
+        own_loss_of_guessing = self._loss_of_guessing()
+        own_worst_rows = self._worst_local_rows(step, is_rank_spiking)
+        gathered = ranks.gather((own_loss_of_guessing, own_worst_rows))
         worst_rows = _highest(rows for _, rows in gathered)
         if not worst_rows:
             return []
         # Reading the dataset is left to the ranks whose rows these are.
         own_rows = [row for row in worst_rows if row["rank"] == ranks.rank]
-        worst_rows = _highest(ranks.gather(self._names.name(step, own_rows)))
+        named_rows = self._names.name(step, own_rows)
+        worst_rows = _highest(ranks.gather(named_rows))
 
         loss_of_guessing = min(loss for loss, _ in gathered)
         self._note_noise(step, worst_rows, usual_loss, loss_of_guessing)
         return worst_rows
 
     def _note_noise(self, step: Step, worst_rows: list[Detail], usual_loss: float, loss_of_guessing: float) -> None:
-        """Mark the rows that are noise. Undamaged weights do worse than a uniform guess on that, and rarely on text."""
+        """Mark the rows that are noise, and begin or extend the stretch of noisy batches.
+
+        A row is noise if its loss is no better than a uniform guess's, while the weights do well on ordinary data.
+        """
         rows_at_chance = [row for row in worst_rows if row["loss"] >= loss_of_guessing]
         if not rows_at_chance:
             return
@@ -139,7 +145,7 @@ class SpikeRows(Feature):
             self._noisy.rows += worst_rows
 
     def _sum_up_noise(self, step: Step) -> list[Incident]:
-        """Return the record of the noisy batches once they have ended."""
+        """Return the incident of the noisy batches once they have ended, or once too many have been traced."""
         noisy = self._noisy
         if noisy is None:
             return []
@@ -158,7 +164,7 @@ class SpikeRows(Feature):
         return math.log(logits.shape[-1])
 
     def _does_well_on_ordinary_data(self, high_loss: float) -> bool:
-        """Probe the weights on a microbatch from before the spike. All ranks get the same answer."""
+        """Return whether the loss on a microbatch from before the spike is below `high_loss`. All ranks agree."""
         if self._ranks.total(self._ordinary_microbatch is None) > 0:
             return False
         own_losses = self._probe_rows("tell noise from damaged weights", self._ordinary_microbatch)
@@ -168,7 +174,8 @@ class SpikeRows(Feature):
     def _worst_local_rows(self, step: Step, is_rank_spiking: bool) -> list[Detail]:
         """Return the rows with the highest loss in this rank's worst microbatch, or else in its last."""
         microbatches = step.attempt.microbatches
-        worst = microbatches[int(torch.stack(step.attempt.losses.totals).argmax())]
+        worst_index = int(torch.stack(step.attempt.losses.totals).argmax())
+        worst = microbatches[worst_index]
         has_logits = logits_of(self._state.outputs) is not None and token_ids(step.batch) is not None
         needs_probe = is_rank_spiking and has_logits and worst is not microbatches[-1]
         if self._ranks.total(needs_probe) > 0:
@@ -179,7 +186,9 @@ class SpikeRows(Feature):
             losses = self._read_last_outputs(microbatch.data)
 
         details = []
-        for row, loss in dict(zip(microbatch.source_rows, losses, strict=False)).items():
+        # A row that the microbatch holds twice counts once. Filler has no source rows, and so drops out.
+        loss_by_row = dict(zip(microbatch.source_rows, losses, strict=False))
+        for row, loss in loss_by_row.items():
             if math.isfinite(loss):
                 details.append({"rank": self._ranks.rank, "host": self._ranks.hostname, "row": row, "loss": loss})
         return _highest([details])
