@@ -125,7 +125,7 @@ class AttentionWatch:
                 peak = compute_peak(tensor, *more)
                 self.peaks[name] = torch.maximum(peak, self.peaks.get(name, peak))
         except (IndexError, ValueError, RuntimeError):
-            pass  # An unknown layout must not stop one rank.
+            pass  # An unknown layout goes unmeasured. Raising here would stop this rank alone.
 
 
 def _attention_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -205,8 +205,8 @@ def _peak_of_logits(logits: Tensor) -> Tensor:
     query_positions = _sample_query_positions(logits.shape[-2], logits.device)
     logits = logits[:_ROWS][..., query_positions, :].float()
 
-    # A mask adds a huge negative number. Logits that are huge themselves are so on both sides of 0, and so the
-    # threshold falls as the largest one grows.
+    # A mask adds a huge negative number. When real logits blow up, some get very negative too. To keep those from
+    # counting as masked, the threshold falls as the largest logit grows.
     largest = logits.amax().clamp(min=0)
     masked_below = (-100 * largest).clamp(max=_MASK_VALUE / 2)
     return _centred_peak(logits, is_visible=logits > masked_below)

@@ -18,7 +18,7 @@ from composer_lossguard.utils.patching import Patches
 
 
 class Stability(Feature):
-    """It only observes. `Runaway` reads what it has stored, and may roll back."""
+    """Measures the stability metrics, and at most warns. `Runaway` reads what it has stored, and may roll back."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -20,7 +20,7 @@ _POSITIONS = 32
 
 
 class StabilityMeter:
-    """Call `before_step` and `after_step` on all ranks, around a step that is taken."""
+    """Measures one step. Call `before_step` on all ranks, and `after_step` on all ranks if the step is taken."""
 
     def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
         self._train_state = train_state
@@ -50,20 +50,23 @@ class StabilityMeter:
     def after_step(self, outputs: Any) -> Readings:
         """Return each metric's finite values by layer. They are the same on every rank."""
         readings = {}
-        for metric, by_layer in (self._read_weight_metrics() | self._read_logit_metrics(outputs)).items():
+        weight_metrics = self._read_weight_metrics()
+        logit_metrics = self._read_logit_metrics(outputs)
+        for metric, by_layer in (weight_metrics | logit_metrics).items():
             finite = {layer: value for layer, value in by_layer.items() if math.isfinite(value)}
             if finite:
                 readings[metric] = finite
         return readings
 
     def _read_weight_metrics(self) -> dict[Metric, dict[str, float]]:
-        """Return the root mean squares of the weights, of their update and of their gradients."""
+        """Return each layer's weight size, its update relative to its weights, and its gradient relative to eps."""
         sample = self.sample
         before = self._weights_before
         after = sample.read_weights()
         gradients = sample.read_gradients()
         updates = [new - old for new, old in zip(after, before, strict=True)]
-        # The squares of these two count all values, and those with a gradient. Most rows of an embedding have none.
+        # Summing the squares of `ones` counts the values, and of `gradient_signs` the values that have a gradient.
+        # The two differ because most rows of an embedding get none.
         ones = [torch.ones_like(values) for values in after]
         gradient_signs = [values.sign() for values in gradients]
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Metric(StoredEnum):
     """A figure that can show instability before the loss does.
 
-    The last two have led the loss in no benchmark, so they are logged and raise no alarm.
+    In the benchmarks, the last two never moved before the loss did. So they are only logged, and raise no alarm.
     """
 
     ATTENTION_LOGIT = "attention_logit"
@@ -94,11 +94,11 @@ class Alarm:
 class Growth(NamedTuple):
     """The thresholds of a metric that grows, as multiples of its first value.
 
-    A fresh model's values are near 0, so the metric's unit stands in for a first value that is smaller.
+    A fresh model's values are near 0, so the first value counts as at least `_LOGIT_UNIT` or `weight_unit`.
     """
 
     rising: float
-    """Above this, the metrics are measured more often."""
+    """Above this, the metrics are measured more often, and restore points are not settled."""
     alarming: float
     runaway: float
     pace: float
@@ -112,8 +112,9 @@ _GROWTH = {
 }
 # A softmax is saturated at about this logit, at any width.
 _LOGIT_UNIT = 30.0
-# Recent growth is measured over this latest share of the weights' age. Below this factor, it does not count at all.
+# Recent growth is measured over this latest share of the weights' age.
 _RECENT_SHARE = 1 / 3
+# A metric that has recently grown by less than this factor is not rising, however high it is.
 _MIN_PACE = 1.5
 # An update is alarming if it is this many times the size of the weights, in the median layer.
 _HUGE_UPDATE_RATIO = 2.0
@@ -132,9 +133,9 @@ def thin_out(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_L
     ages = list(map(age_of, items))
 
     def cost_of_removing(index: int) -> float:
-        gap_left = ages[index + 1] - ages[index - 1]
+        resulting_gap = ages[index + 1] - ages[index - 1]
         distance_from_newest = ages[-1] - ages[index] + 1
-        return gap_left / distance_from_newest
+        return resulting_gap / distance_from_newest
 
     while len(items) > count:
         cheapest = min(range(1, len(items) - 1), key=cost_of_removing)
@@ -144,7 +145,7 @@ def thin_out(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_L
 
 
 def _with_reading(history: list[list[float]], age: int, value: float) -> list[list[float]]:
-    """Return the history with one more pair of an age and a value, thin_out to its bounded length."""
+    """Return the history with one more pair of an age and a value, thinned out to its bounded length."""
     return thin_out([*history, [age, value]], age_of=lambda pair: int(pair[0]))
 
 
@@ -265,7 +266,7 @@ class StabilityMetrics(Stored):
         return latest > multiple * max(first, unit) and latest > pace * earlier
 
     def _forget_old_runaway(self, age: int) -> None:
-        """Forget a runaway once the weights have gone on to train, without another, for twice as long again."""
+        """Forget a runaway once the weights are three times as old as they were then, plus `_MIN_RUNAWAY_STEPS`."""
         if self.ran_away_at is not None and age > 3 * self.ran_away_at + _MIN_RUNAWAY_STEPS:
             self.ran_away_at = None
             self.runaways = []

@@ -33,7 +33,7 @@ def choose_layers(model: nn.Module) -> list[str]:
 
 
 class WeightSample:
-    """Fixed positions in the whole weights. Each rank reads those that lie in its own shard."""
+    """Reads the weights at fixed positions of the unsharded tensors. Each rank reads those in its own shard."""
 
     def __init__(self, model: nn.Module, layers: list[str], ranks: Ranks) -> None:
         self.layers = layers
@@ -48,12 +48,13 @@ class WeightSample:
 
         self._positions: list[tuple[Tensor, Tensor]] = []
         """Each parameter of which this rank holds sampled values, with their positions in its shard."""
+        # Multiplying by this matrix sums a value for each tensor into a value for each layer.
         membership = torch.zeros(len(layers), len(chosen), dtype=ranks.sum_dtype)
         for layer_index, piece in chosen:
             positions = piece.local_positions(_sampled_positions(math.prod(piece.shape)))
             if len(positions) == 0:
                 continue
-            # With this weight, a value counts once in the sum over all its replicas.
+            # With this factor, a value counts once in the sum over all its replicas.
             membership[layer_index, len(self._positions)] = piece.shards / ranks.count
             device = local_values(piece.parameter).device
             self._positions.append((piece.parameter, positions.to(device, non_blocking=True)))
