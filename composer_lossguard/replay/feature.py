@@ -15,12 +15,15 @@ _HOSTS_NAMED = 3
 
 
 def _would_replay(run: Run) -> bool:
-    """Return whether `replay` applies to the current step. In a streak of non-finite steps, only the first is."""
+    """Return whether `replay` applies to the current step. Only the first of a non-finite streak is replayed."""
     return run.options.replay != "never" and run.budgets.nonfinite_streak == 0
 
 
 class Replay(Feature):
-    """`replay: diagnose` skips the step whatever the replay shows. `replay: retry` takes it if the replay is clean."""
+    """Runs a non-finite step a second time.
+
+    `replay: diagnose` skips the step whatever the replay shows. `replay: retry` takes it if the replay is clean.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run

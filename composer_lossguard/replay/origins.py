@@ -40,8 +40,12 @@ def with_loss_origin(incident: Incident, origins: Sequence[Detail]) -> Incident:
 
 
 def with_gradient_origin(incident: Incident, origins: Sequence[Detail]) -> Incident:
-    """Do the same for a non-finite gradient. The trace saw it before averaging, and so knows its rank too."""
-    ranks, found = merge_details([[origin] if origin else [] for origin in origins])
+    """Return the incident of a non-finite gradient with its origin.
+
+    The trace saw the gradient before it was averaged, and so knows its rank too.
+    """
+    details_by_rank = [[origin] if origin else [] for origin in origins]
+    ranks, found = merge_details(details_by_rank)
     if not ranks:
         return incident
     parameter = incident.details[0]["parameter"]

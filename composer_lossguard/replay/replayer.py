@@ -39,13 +39,16 @@ class TracedResult(NamedTuple):
 
 @dataclass
 class _StepStart:
-    """A part of the step."""
+    """The random state from before the step's first pass. It is kept in `step.part`."""
 
     randomness: RandomState | None = None
 
 
 class Replayer(Feature):
-    """A replay returns None on every rank if its passes failed on one. The step's gradients are gone either way."""
+    """Runs a step's passes again, which discards the gradients of the attempt before.
+
+    A replay returns None on every rank if its passes failed on one.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -77,7 +80,10 @@ class Replayer(Feature):
         return verdict
 
     def run_compiled(self, step: Step) -> Verdict:
-        """Do the same as an ordinary step, once an eager replay has been clean. Eager code rounds differently."""
+        """Run the step again with the compiled model, in place of its last attempt.
+
+        Call it once an eager replay has been clean. That replay is not used, because eager code rounds differently.
+        """
         self._run.ranks.join_oom_handshake()
         self._undo.undo_passes()
         attempt = self._replacing_attempt(step, is_traced=False)
@@ -118,9 +124,12 @@ class Replayer(Feature):
         return TracedResult(attempt, verdict)
 
     def find_origin(self, step: Step, verdict: Verdict) -> Verdict:
-        """Return the verdict of a lost step with the module where its fault begins, if a replay shows that."""
+        """Return the verdict of a failed step with the module where its fault begins, if a replay shows that."""
         replay = self.run_aside("find where the fault begins", step, self.fresh_microbatches(step))
-        if replay is None or not verdict.faults.keys() <= replay.verdict.faults.keys():
+        if replay is None:
+            return verdict
+        has_same_faults = all(cause in replay.verdict.faults for cause in verdict.faults)
+        if not has_same_faults:
             return verdict
         for cause in verdict.faults:
             verdict = verdict.with_fault(replay.verdict.faults[cause])

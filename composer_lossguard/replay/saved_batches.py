@@ -42,7 +42,7 @@ def save_bad_microbatch(run: Run, incident: Incident, batch: int, microbatches: 
 
 
 def _serialise(data: Any, bad_rows: list[int], max_bytes: float) -> bytes | None:
-    """Return a safetensors file of the data, or of its bad rows if it is too large, or None if those are too."""
+    """Return the data as a safetensors file. If it is too large, keep only its bad rows, or else return None."""
     tensors = {name or "batch": local_values(tensor) for name, tensor in tensors_in(data)}
     metadata = None
     if bad_rows and _count_bytes(tensors) > max_bytes:
