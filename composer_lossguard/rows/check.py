@@ -1,4 +1,4 @@
-"""Finds the rows that must not be trained on, though the model could: those in quarantine, and repetitive ones."""
+"""Finds the rows that are valid input but must not be trained on: those in quarantine, and repetitive ones."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +23,7 @@ from composer_lossguard.utils.text import named_ranks
 
 
 class RowCheck(Feature):
-    """Reports `bad_row`, also for the rows that `NonfiniteRowSearch` finds."""
+    """Checks each row, and reports the fault `bad_row`. It also reports the rows that `NonfiniteRowSearch` finds."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

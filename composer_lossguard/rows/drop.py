@@ -33,10 +33,14 @@ class RecentDrops(Stored):
     recent_rows: int = 0
     recent_drops: int = 0
     has_reported_drops: bool = False
+    """The user has been warned, and the share has not yet fallen to half of the alarming one."""
 
 
 class RowDrop(Feature):
-    """The verdict's count `found_rows` holds the bad rows that the attempt still had, and that another could drop."""
+    """Leaves bad rows out of a step, before its first attempt if it can, and otherwise in a second.
+
+    It adds the count `found_rows` to the verdict: the bad rows that the attempt still had, and another could drop.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -59,7 +63,8 @@ class RowDrop(Feature):
         if self._options.dry_run:
             return
         self._replayer.keep_start(step)
-        # Otherwise the rows are dropped in a second attempt, which compiles nothing and may fail without harm.
+        # A smaller batch may break an unknown loss, or recompile a compiled model. For those, the rows are dropped
+        # in a second attempt, which compiles nothing and may fail without harm.
         if self.independence.is_certain and not self._is_compiled:
             self._drop_known_rows(step)
 
@@ -76,16 +81,21 @@ class RowDrop(Feature):
         if not dropped:
             return microbatches
         batch = deep_copy(step.batch)
-        count = len(microbatches) if self._run.ranks.count > 1 else 1
-        spare_row = batch if self._borrowed_row is None else self._borrowed_row
-        return self._partial_batches.without_rows(batch, dropped, count, spare_row)
+        min_microbatches = 1
+        if self._run.ranks.count > 1:
+            min_microbatches = len(microbatches)  # The other ranks still run that many.
+        spare_row = self._borrowed_row
+        if spare_row is None:
+            spare_row = batch
+        return self._partial_batches.without_rows(batch, dropped, min_microbatches, spare_row)
 
     def local_counts(self, step: Step) -> Mapping[str, float | Tensor]:
         return {"rows": row_count(step.batch), "dropped_rows": len(step.part(BadRows).dropped)}
 
     def add_faults(self, step: Step, attempt: Attempt, verdict: Verdict) -> Verdict:
         if verdict.counts["bad_rows"] or verdict.counts.get("bad_tokens"):
-            verdict = verdict.with_count("found_rows", self._run.ranks.total(self._count_found_rows(step)))
+            found_rows = self._run.ranks.total(self._count_found_rows(step))
+            verdict = verdict.with_count("found_rows", found_rows)
         dropped_rows = int(verdict.counts["dropped_rows"])
         if dropped_rows == 0:
             return verdict
@@ -109,7 +119,8 @@ class RowDrop(Feature):
     def _is_too_many(self, lost_rows: float, verdict: Verdict) -> bool:
         """Return whether a step that loses so many rows must be skipped instead."""
         rows = verdict.counts["rows"]
-        return lost_rows > self._options.rows.max_share * rows or lost_rows >= rows > 0
+        loses_every_row = rows > 0 and lost_rows >= rows
+        return lost_rows > self._options.rows.max_share * rows or loses_every_row
 
     def retry(self, step: Step, verdict: Verdict) -> Verdict:
         if self._options.dry_run or self._run.policy.decide(verdict).cause not in self._causes:
@@ -142,7 +153,10 @@ class RowDrop(Feature):
         return self._replayer.run_instead(step, is_traced=False)
 
     def _borrow_row_if_needed(self, step: Step, kept_rows: list[int], kept_counts: list[int]) -> None:
-        """Send a good row to the ranks that have none left. Filler has a weight of 0, but 0 times NaN is NaN."""
+        """Send a good row to the ranks that have none left, to make their filler from.
+
+        A bad row will not do. Filler has a weight of 0, but 0 times NaN is NaN.
+        """
         lenders = [rank for rank, count in enumerate(kept_counts) if count > 0]
         if not lenders or len(lenders) == len(kept_counts):
             return

@@ -26,7 +26,7 @@ def adds_up(together: float, alone: Sequence[float], label_counts: Sequence[int]
 
 
 class RowIndependence:
-    """Knows whether the loss treats each row on its own.
+    """Finds out whether the loss treats each row on its own.
 
     For a library's own models that is certain. Any other model is tested the first time that a row is bad.
     """

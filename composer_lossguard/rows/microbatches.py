@@ -14,7 +14,10 @@ from composer_lossguard.utils.patching import Patches
 
 
 class PartialBatches(Feature):
-    """Under DDP and FSDP all ranks must run equally many microbatches, so a rank with too few runs filler."""
+    """Builds and weighs the microbatches of a batch that has lost rows.
+
+    Under DDP and FSDP all ranks must run equally many, so a rank with too few runs filler, whose weight is 0.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -39,12 +42,12 @@ class PartialBatches(Feature):
         return self._fill_up(microbatches, count, rest)
 
     def row_by_row(self, batch: Any, rows: Sequence[int], count: int) -> list[Microbatch]:
-        """Return `count` microbatches, of which the first hold one of the rows each."""
+        """Return one microbatch for each of the rows, followed by filler until there are `count`."""
         microbatches = [self._microbatch(take_rows(batch, [row]), [row]) for row in rows]
         return self._fill_up(microbatches, count, batch)
 
     def _microbatch(self, data: Any, rows: list[int]) -> Microbatch:
-        """BatchNorm refuses a single row, so in a model that has it, such a row goes in twice at half the weight."""
+        """Return a microbatch of the data. BatchNorm refuses a single row, so it gets that twice, at half weight."""
         if self._needs_two_rows and len(rows) == 1:
             return Microbatch(take_rows(data, [0, 0]), rows * 2, copies=2)
         return Microbatch(data, rows)
@@ -66,8 +69,9 @@ class PartialBatches(Feature):
 
         def run_weighted(train_microbatch: Callable[..., Any], is_scaled: bool, total: float, is_final: bool) -> Any:
             while_adding_up.close()
-            own_copies = copies[len(attempt.losses.totals)]
-            if own_copies == 0:
+            microbatch_index = len(attempt.losses.totals)
+            own_copies = copies[microbatch_index]
+            if own_copies == 0:  # Dividing by an infinite total gives filler its weight of 0.
                 return train_microbatch(is_scaled, math.inf, is_final)
             return train_microbatch(is_scaled, total * own_copies, is_final)
 

@@ -20,7 +20,10 @@ _DETAILS_KEPT = 4
 
 
 class NonfiniteRowSearch(Feature):
-    """If any part of the search fails, the verdict stays as it was, and the step is skipped."""
+    """Searches a non-finite step for its bad rows, and runs it again without them.
+
+    If any part of the search fails, the fault stands, and the step is skipped.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -44,7 +47,7 @@ class NonfiniteRowSearch(Feature):
         if run.policy.decide(without_rows).cause not in NONFINITE:
             return without_rows
 
-        # The fault has outlived the rows, so they are not blamed.
+        # The step is non-finite without those rows too, so they are not blamed.
         other_faults = tuple(fault for fault in without_rows.handled_faults if fault.cause is not Cause.BAD_ROW)
         return self._replayer.find_origin(step, replace(without_rows, handled_faults=other_faults))
 
@@ -86,7 +89,7 @@ class NonfiniteRowSearch(Feature):
         return sorted(rows)
 
     def _name_rows_in_fault(self, verdict: Verdict, own_details: list[Detail]) -> Verdict:
-        """Add rows that could not be dropped to the incident of the skip, if a row on its own means anything."""
+        """Add rows that could not be dropped to the incident of the skip, if rows are known to be independent."""
         fault = verdict.nonfinite_fault
         if fault is None or not self._row_drop.independence.answer:
             return verdict
