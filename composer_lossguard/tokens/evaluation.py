@@ -18,7 +18,7 @@ from composer_lossguard.utils.batches import row_count
 
 
 class EvalTokens(EvalFeature):
-    """An evaluation cannot skip a batch, so it goes on with stand-ins, and reports the bad ids at its end."""
+    """Replaces bad ids with stand-ins, since an evaluation cannot skip a batch, and reports them at its end."""
 
     def __init__(self, run: EvalRun) -> None:
         self._run = run
@@ -69,7 +69,8 @@ class EvalTokens(EvalFeature):
             return []
 
         own_details = self._found.details()
-        if own_count and not own_details:  # On a GPU it is not known in time which batches to keep.
+        # On a GPU, `_keep` cannot tell which batches are bad without a sync, so it may have kept only good ones.
+        if own_count and not own_details:
             own_details = [{"key": "a batch", "count": own_count}]
         labelled = [{**detail, "evaluator": run.label} for detail in own_details]
         ranks, details = gather_details(run.ranks, labelled)

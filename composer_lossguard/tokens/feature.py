@@ -23,7 +23,7 @@ from composer_lossguard.utils.patching import Patches
 
 
 class Tokens(Feature):
-    """The passes run with stand-ins for the bad ids, so that this rank still joins every collective."""
+    """Finds bad ids, and runs the passes with stand-ins for them, so that this rank still joins every collective."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -50,7 +50,9 @@ class Tokens(Feature):
         return ()
 
     def check_batch(self, step: Step) -> None:
-        step.batch, step.part(BadRows).bad_ids = self._check.replace_bad_ids(step.batch)
+        checked_batch, bad_ids = self._check.replace_bad_ids(step.batch)
+        step.batch = checked_batch
+        step.part(BadRows).bad_ids = bad_ids
 
     def before_attempt(self, step: Step, attempt: Attempt) -> None:
         step.part(BadRows).bad_lookups = Violations()

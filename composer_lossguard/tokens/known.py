@@ -41,7 +41,7 @@ class KnownInputs:
         The dataset's own tensors are never written to.
         """
         violations = Violations()
-        # Nothing in a tuple says that it holds tokens, so it takes an explicit vocab_size.
+        # Nothing in a tuple says that it holds tokens, so one is checked only if the user has set vocab_size.
         is_pair = type(batch) in (tuple, list) and len(batch) == 2 and self._options.vocab_size is not None
         if is_pair:
             columns: Mapping[str, Any] = {"input_ids": batch[0], "labels": batch[1]}
@@ -130,7 +130,11 @@ class KnownInputs:
         if long_ids.is_cpu and not is_bad.any():
             return usable_ids
         mask = torch.as_tensor(is_bad)
-        count = int(is_bad.sum()) if long_ids.is_cpu else mask.sum()
+        count: int | Tensor
+        if long_ids.is_cpu:
+            count = int(is_bad.sum())
+        else:
+            count = mask.sum()
         violations.add(count, partial(describe_bad_ids, key, long_ids, mask, rule.limit, ids.dtype, self._vocabulary))
         return long_ids.masked_fill(mask, rule.stand_in).to(usable_ids.dtype)
 

@@ -19,7 +19,7 @@ from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.tensors import is_plain, numpy_if_on_cpu, tensors_in
 
 _INDEX_DTYPES = (torch.int32, torch.int64)
-# A column that has passed with more distinct values than this outside every table is not used as an index.
+# If a column has passed with more than this many distinct values that fit no table, the model does not index with it.
 _MAX_OUTLIERS = 32
 
 _Check = Callable[[Any, int, int | None], Any]
@@ -130,7 +130,11 @@ class Lookups:
         mask = torch.as_tensor(is_bad)
         # A recomputed pass repeats what the forward pass has counted.
         if not is_in_backward():
-            count = int(is_bad.sum()) if indices.is_cpu else mask.sum()
+            count: int | Tensor
+            if indices.is_cpu:
+                count = int(is_bad.sum())
+            else:
+                count = mask.sum()
             columns = _integer_columns(batch())
             is_label = ignore_index is not None
             found.add(count, partial(self._describe, columns, rows, indices, mask, limit, is_label))
@@ -153,7 +157,8 @@ class Lookups:
         if len(bad_values) == 0:
             return []
 
-        # A slice of a column holds nothing that the column lacks. Positions that a model counts off itself would.
+        # An embedding's indices come from a column only if it holds all of them. Otherwise the model has computed
+        # them, as it does positions. For labels, it is enough that the column holds the bad values.
         required_values = bad_values if is_label else indices.unique()
         key = _source_column(columns, required_values, is_label)
         if key is None:
