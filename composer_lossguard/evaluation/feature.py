@@ -48,7 +48,7 @@ class EvalCheck(EvalFeature):
         self._largest: dict[str, Tensor] = {}
 
     def before_forward(self) -> None:
-        # Hugging Face models take the labels out of the batch.
+        # Read the labels now, because the forward pass of a Hugging Face model takes them out of the batch.
         run = self._run
         self._supervised = is_supervised(run.state.batch, run.options.tokens.ignore_index, self._shifts_labels)
 
@@ -67,7 +67,8 @@ class EvalCheck(EvalFeature):
         if not is_loss:
             return values.amax().float().clamp(min=0)  # Masked logits are -inf on purpose.
         largest = values.abs().amax().float()
-        return torch.where(torch.as_tensor(self._supervised), largest, 0.0)  # A mean over no labels is NaN.
+        # The loss of a batch without labels is a mean over nothing, so its NaN is no fault.
+        return torch.where(torch.as_tensor(self._supervised), largest, 0.0)
 
     def end(self) -> Iterable[Incident]:
         run = self._run
