@@ -18,9 +18,9 @@ class _AnotherRankFailed(Exception):
 
 
 class Lockstep:
-    """Makes the ranks agree before each collective, such as FSDP's or one in a user's loss, that all have reached it.
+    """Runs a small all-reduce before each collective, such as FSDP's or one in a user's loss, and one at the end.
 
-    A rank that has failed says so in the same all-reduce, wherever the others are, and they all stop there.
+    A rank that has failed joins the next of these to say so, and then all ranks stop.
     """
 
     def __init__(self, ranks: Ranks) -> None:

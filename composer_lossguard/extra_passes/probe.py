@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Probe:
-    """Forward passes without gradients or events, and with the same random numbers each time.
+    """Runs forward passes without gradients or events, and with the same random numbers each time.
 
     Every rank must pass the same number of microbatches. A result is None on every rank if one of them failed.
     """

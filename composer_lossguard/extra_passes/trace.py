@@ -48,12 +48,12 @@ class Tracer:
             if not isinstance(module, torch.jit.ScriptModule):
                 self._modules.append((clean_name(path) or self._root_name, module))
 
-        # These three are by the index of the microbatch.
+        # These three are keyed by the index of the microbatch.
         self._forward_origins: dict[int, Origin] = {}
         self._backward_origins: dict[int, Origin] = {}
         self._spoilt_by_other_rank: set[int] = set()
 
-        # These are of the microbatch that is running.
+        # These describe the microbatch that is running.
         self._microbatch = -1
         self._input_shape: tuple[int, ...] = ()
         self._module_stack: list[_RunningModule] = []
@@ -97,7 +97,7 @@ class Tracer:
 
     def origin_in(self, microbatch: int, has_bad_loss: bool) -> Origin:
         """Return where the first non-finite value appeared in a microbatch whose loss or gradient is not finite."""
-        # The forward pass comes first even if the loss is finite: a NaN that it masked out still reaches the gradients.
+        # Prefer the forward origin even if the loss is finite: a NaN that the loss masks still reaches the gradients.
         if microbatch in self._forward_origins:
             return self._forward_origins[microbatch]
         if has_bad_loss:
