@@ -48,7 +48,7 @@ class Violations:
 
 @dataclass
 class BadRows:
-    """A part of the step. The features that find bad rows fill it in, and `rows: drop` leaves those rows out."""
+    """The bad rows of a step, kept in `step.part`. Features that find them fill it in, and `RowDrop` drops them."""
 
     unwanted: Violations = field(default_factory=Violations)
     """Rows that are in quarantine, repeat themselves, or make the step non-finite."""

@@ -12,7 +12,8 @@ from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail
 from composer_lossguard.utils.batches import token_ids
 
 _TOKENS_SHOWN = 48
-# The other ranks wait meanwhile. `lossguard check --find` names a sample that takes longer, from its fingerprint.
+# The search for samples ends after so long, because the other ranks wait for it. `lossguard check --find` can name a
+# sample later, from its fingerprint.
 _SECONDS_TO_LOOK = 2
 
 
@@ -22,7 +23,7 @@ def vocabulary_of(run: Run) -> Vocabulary:
 
 
 class RowNames:
-    """Records which samples the loader serves, so build it before the first batch."""
+    """Names the sample behind a row. Build it before the first batch, since it records what the loader serves."""
 
     def __init__(self, run: Run) -> None:
         self._reporter = run.reporter

@@ -16,7 +16,7 @@ from composer_lossguard.utils.batches import token_ids
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
-# It takes the place of a quarantined example that cannot be collated. It is in quarantine too, so it is not trained on.
+# Replaces a quarantined example that cannot be collated. The placeholder is quarantined too, and so not trained on.
 _PLACEHOLDER_EXAMPLE = {"turns": [{"input_ids": [1, 0, 1], "labels": [0, 1, 0]}]}
 
 
@@ -63,17 +63,17 @@ class Samples:
         position = None
         if detail.get("key", "input_ids") in ("input_ids", "labels"):
             position = detail.get("position")
-        of_whole_row, *of_sequences = row_fingerprints(batch, detail["row"], self.padding, position)
-        holds_packed_samples = of_sequences and foundry.packs(getattr(self.loader, "collate_fn", None))
+        row_fingerprint, *sequence_fingerprints = row_fingerprints(batch, detail["row"], self.padding, position)
+        holds_packed_samples = sequence_fingerprints and foundry.packs(getattr(self.loader, "collate_fn", None))
 
         if detail.get("fingerprint"):
             fingerprint = detail["fingerprint"]
         elif not holds_packed_samples:
-            fingerprint = of_whole_row
-        elif len(of_sequences) == 1:
-            fingerprint = of_sequences[0]
+            fingerprint = row_fingerprint
+        elif len(sequence_fingerprints) == 1:
+            fingerprint = sequence_fingerprints[0]
         else:
-            return {"fingerprints": of_sequences}
+            return {"fingerprints": sequence_fingerprints}
 
         index = self._find_served(fingerprint, deadline)
         if index is None:

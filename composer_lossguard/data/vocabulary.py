@@ -142,7 +142,7 @@ def _is_from_library(function: Any) -> bool:
 
 
 def is_known(model: Any) -> bool:
-    """Return whether the batch's ids surely reach the tables unchanged: in a text model with no code of the user's."""
+    """Return whether this is a text model with no code of the user's, so that ids reach its tables unchanged."""
     functions = [model.loss]
     for module in model.modules():
         functions.append(module.forward)
@@ -232,7 +232,7 @@ def _read_position_limits(model: nn.Module, config: Any, tables: _Tables) -> _Po
     """Return the limits that the model's learned position table, or its config, sets on a sequence."""
     if config is None:
         return _PositionLimits()
-    if getattr(config, "model_type", None) == "mpt":  # It refuses longer input with any kind of position.
+    if getattr(config, "model_type", None) == "mpt":  # MPT refuses longer input, however it encodes positions.
         return _PositionLimits(longest=getattr(config, "max_seq_len", None))
 
     candidates = _text_position_tables(model)
