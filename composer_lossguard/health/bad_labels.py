@@ -17,8 +17,9 @@ from composer_lossguard.utils.tensors import numpy_if_on_cpu
 _COUNT_NAMES = ("labels", "as_input", "as_next_input", "on_padding", "endings", "labelled_endings")
 # Fewer labels than this prove nothing.
 _MIN_LABELS = 32
-# Labels are shifted already if more than the first share equal the next input, and less than the second their own.
+# The labels are already shifted if more than this share of them equal the next position's input,
 _SHARE_AS_NEXT_INPUT = 0.9
+# and less than this share equal the input at their own position.
 _SHARE_AS_INPUT = 0.5
 # Padding is trained on if it is more than this share of the labels.
 _MAX_PADDING_SHARE = 0.02
@@ -34,7 +35,9 @@ class BadLabels(Monitor):
         super().__init__(run, memory)
         vocabulary = run.vocabulary
         # A loss of the user's own may shift and mask as it likes.
-        self._applies = vocabulary.indexes_directly and vocabulary.shifts_labels and not vocabulary.is_encoder_decoder
+        self._is_stock_causal_lm = (
+            vocabulary.indexes_directly and vocabulary.shifts_labels and not vocabulary.is_encoder_decoder
+        )
         self._end_ids = end_token_ids(run.train_state.model)
         self._padding_id = getattr(vocabulary.tokenizer, "pad_token_id", None)
         if self._padding_id in self._end_ids:
@@ -45,9 +48,9 @@ class BadLabels(Monitor):
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if step.count > self.run.window:
             return
-        if self._applies:
+        if self._is_stock_causal_lm:
             self._add_batch(step.batch)
-        # A rank that has counted nothing still joins the sum: a hook of the user's may be on one rank alone.
+        # Every rank joins the sum, because a user's hook on one rank can keep that rank from counting.
         if step.is_due and step.count > 1:
             counts = self.run.ranks.sum(self._counts)
             yield from map(self.incident, self._find_mistakes(counts))
@@ -73,7 +76,7 @@ class BadLabels(Monitor):
         if self._padding_id is not None:
             is_padding |= ids == self._padding_id
 
-        # These two begin at the second position.
+        # These two masks have no column for the first position, which nothing precedes.
         follows_label = is_attended[:, 1:] & is_label[:, :-1]
         # The first padding token does not count: labelling it is a way to teach the model to stop.
         is_later_padding = is_padding[:, 1:] & is_padding[:, :-1]

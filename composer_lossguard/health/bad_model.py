@@ -26,7 +26,7 @@ _CACHED_TABLES = ("cos_cached", "freqs_cis", "pe")
 
 
 class BadModel(Monitor):
-    """Each rank looks at its own model, and a mistake that any of them finds is reported."""
+    """Checks tied weights, position tables, loss terms, routers and train mode. Each rank looks at its own model."""
 
     cause = Cause.BAD_MODEL
     section = "bad_model"
@@ -50,7 +50,7 @@ class BadModel(Monitor):
         mistakes: list[Mistake] = []
         # The tables are checked after the first step, because the first forward pass may fill them.
         if step.count == 1:
-            mistakes += self._from_any_rank([*self._check_tied_weights(), *self._check_position_tables()])
+            mistakes += self._gather_mistakes([*self._check_tied_weights(), *self._check_position_tables()])
         elif step.count == _JUDGED_AT:
             mistakes += self._check_detached_terms()
             mistakes += self._check_routers(step.grad_norm)
@@ -58,7 +58,7 @@ class BadModel(Monitor):
         if step.is_due and step.count > 1:
             ranks_in_eval_mode = self.run.ranks.total(self._steps_in_eval_mode >= _STEPS_IN_EVAL_MODE)
             if ranks_in_eval_mode:
-                mistakes += self._from_any_rank(self._check_eval_mode())
+                mistakes += self._gather_mistakes(self._check_eval_mode())
         yield from map(self.incident, mistakes)
 
     def _record_detached_terms(self, step: TakenStep) -> None:
@@ -71,7 +71,7 @@ class BadModel(Monitor):
             else:
                 del self._detached_values[name]
 
-    def _from_any_rank(self, local_mistakes: Iterable[Mistake]) -> list[Mistake]:
+    def _gather_mistakes(self, local_mistakes: Iterable[Mistake]) -> list[Mistake]:
         """Gather the mistakes of all ranks, and return each once."""
         distinct = []
         for mistakes in self.run.ranks.gather(list(local_mistakes)):

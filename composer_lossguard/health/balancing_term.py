@@ -29,7 +29,7 @@ class _ForwardPass:
 
     has_gradient: bool
     term: set[Edge]
-    """Each use of it adds the term."""
+    """The balancing term. Each use of one of these edges adds it to the total once."""
     total_with_term: set[Edge]
     """The model's own loss, if that holds the term."""
     router_logits: set[Edge]
@@ -67,6 +67,7 @@ class BalancingTerm(Monitor):
         self._is_watching = self._is_on
         self._forward: _ForwardPass | None = None
         self._findings: set[Mistake | None] = set()
+        """The distinct findings of this rank's microbatches. None stands for a microbatch with no mistake."""
 
     def after_forward(self, outputs: Any) -> None:
         if not self._is_watching:
@@ -103,14 +104,16 @@ class BalancingTerm(Monitor):
         if not forward.has_gradient or not forward.outputs:
             return None
 
-        own_zloss = edges_of(term for name, term in loss.terms.items() if name == ZLOSS)
-        uses = find_uses(loss.trained.values(), ends=forward.outputs | forward.term | own_zloss)
+        guard_zloss = edges_of(term for name, term in loss.terms.items() if name == ZLOSS)
+        uses = find_uses(loss.trained.values(), ends=forward.outputs | forward.term | guard_zloss)
         uses_of_term = [use for use in uses if use.edge in forward.term]
         uses_total_with_term = any(use.edge in forward.total_with_term for use in uses)
         uses_router_logits = any(use.edge in forward.router_logits for use in uses)
         if any(use.is_subtracted for use in uses_of_term):
             return None  # the user takes the model's term out, to give it another weight
-        times_added = len(uses_of_term) + uses_total_with_term
+        times_added = len(uses_of_term)
+        if uses_total_with_term:
+            times_added += 1
         if times_added > 1:
             return self._added_twice()
         if times_added == 0 and not uses_router_logits:
@@ -151,10 +154,10 @@ def _read_hugging_face(outputs: Any) -> _ForwardPass | None:
     aux_loss = aux_loss_of(outputs)
     if aux_loss is None:
         return None
-    own_loss = outputs.get("loss")
+    model_loss = outputs.get("loss")
     total_with_term = set()
-    if isinstance(own_loss, Tensor):
-        total_with_term = edges_of([own_loss])
+    if isinstance(model_loss, Tensor):
+        total_with_term = edges_of([model_loss])
     return _ForwardPass(
         has_gradient=aux_loss.requires_grad,
         term=edges_of([aux_loss]),

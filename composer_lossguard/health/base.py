@@ -37,7 +37,7 @@ class MonitoredRun:
 
     @property
     def window(self) -> int:
-        """The number of steps after which something that has not happened yet is taken to be missing."""
+        """How many steps a monitor waits for something, such as a weight's first gradient, before it reports it."""
         return min(_LONGEST_WINDOW, max(_SHORTEST_WINDOW, 2 * self.options.health.interval))
 
     def ignores(self, name: str) -> bool:
@@ -82,7 +82,7 @@ class TakenStep:
 
 
 class Monitor:
-    """One fault that makes no NaN and no spike: its measurement, rule, message and advice. It only observes.
+    """Watches for one fault that makes no NaN and no spike, and reports it with advice. It never changes the run.
 
     Every rank makes the same calls, and must yield the same incidents. An incident is reported once for each
     `reason` in its first detail.
@@ -90,9 +90,9 @@ class Monitor:
 
     cause: ClassVar[Cause]
     section: ClassVar[str]
-    """The name of its part of a checkpoint. It must never change."""
+    """The name of the monitor's section in a checkpoint. It must never change."""
     Memory: ClassVar[type[Stored]] = Stored
-    """The dataclass that it keeps in that section."""
+    """The dataclass that the monitor keeps in that section, as `self.memory`."""
 
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         self.run = run

@@ -16,9 +16,10 @@ _STEPS_COMPARED = 5
 # The loss is too high if it has risen by this share, and by this many times its noise.
 _LOSS_RISE = 0.25
 _LOSS_RISE_SIGMAS = 4
-# The learning rate has jumped if it changes by this share, and by this many times its last change before the save.
+# The learning rate has jumped if it changes by this share,
 _LR_JUMP = 0.25
-_LR_JUMP_STEPS = 5
+# and by this many times its last change before the save.
+_LR_JUMP_OVER_USUAL = 5
 
 
 @dataclass
@@ -84,14 +85,14 @@ class BrokenResume(Monitor):
             )
 
     def _check_learning_rate(self, own_lr: float) -> Iterator[Incident]:
-        """Compare rank 0's rate with those that it saved. Ranks may have different rates, and must halt alike."""
+        """Compare the learning rate with the saved ones. All ranks use rank 0's, so that they report alike."""
         lr, saved_lrs = self.run.ranks.broadcast((own_lr, self.memory.lrs))
         if len(saved_lrs) < 2:
             return
         earlier_lr, saved_lr = saved_lrs
         jump = abs(lr - saved_lr)
         usual_change = abs(saved_lr - earlier_lr)
-        if jump > _LR_JUMP * max(lr, saved_lr) and jump > _LR_JUMP_STEPS * usual_change:
+        if jump > _LR_JUMP * max(lr, saved_lr) and jump > _LR_JUMP_OVER_USUAL * usual_change:
             yield Incident(
                 self.cause,
                 f"after the load, the learning rate jumped from {saved_lr:.3g} to {lr:.3g}",
@@ -131,7 +132,8 @@ class BrokenResume(Monitor):
         for index, (low, high) in zip(parameter_indices, bounds(tensors), strict=True):
             if low != 0 or high != 0:
                 with_state.add(index)
-        return len(set().union(*self.run.ranks.gather(with_state)))
+        with_state_by_rank = self.run.ranks.gather(with_state)
+        return len(set().union(*with_state_by_rank))
 
 
 def _has_momentum(group: dict[str, Any]) -> bool:

@@ -16,13 +16,14 @@ from composer_lossguard.utils.text import listed, named_ranks
 _FIRST_KEPT = 64
 _LATEST_KEPT = 128
 _MAX_SAMPLED = 256
-# It is thin_out once it has grown to this size.
+# The history is thinned once it has grown past this size.
 _MAX_KEPT = _FIRST_KEPT + 2 * _LATEST_KEPT + _MAX_SAMPLED
-# This many batches that were served before, within so many steps, are no coincidence.
+# An incident takes `_MIN_REPEATS` repeated batches within `_REPEATS_WITHIN` steps. Fewer may be a coincidence.
 _MIN_REPEATS = 8
 _REPEATS_WITHIN = 32
-# Ranks compare this many of their latest batches. Among those, so many must differ: constant data proves nothing.
+# Ranks compare this many of their latest batches.
 _BATCHES_COMPARED = 8
+# A rank is compared only if this many of those are distinct, because constant data proves nothing.
 _MIN_DISTINCT_BATCHES = 3
 
 
@@ -39,9 +40,9 @@ class Served(Stored):
     """The latest repeats, as pairs of a batch's number and that of the earlier batch which it equals."""
 
     def observe(self, epoch: int, batch_in_epoch: int, batch: int, checksum: int) -> list[list[int]]:
-        """Record a batch. Return the latest repeats if it is one and there are enough of them, and otherwise none."""
+        """Record a batch. Return `repeats` if this batch is a repeat and they suffice for an incident, or else []."""
         if epoch != self.epoch or batch_in_epoch == 0:
-            self.load_state_dict({"epoch": epoch})
+            self.load_state_dict({"epoch": epoch})  # A new epoch resets every other field to its default.
 
         if checksum not in self.batches:
             self.batches[checksum] = batch

@@ -59,6 +59,7 @@ class Health(Feature):
         self._run = run
         self._repair = run.part(Passes).repair
         self._reported = run.stored.section("monitors", Reported).reported
+        """A key for each finding so far: its cause, followed by its reason if it has one."""
         self._monitored_run = MonitoredRun(
             train_state=run.train_state,
             ranks=run.ranks,
@@ -70,10 +71,10 @@ class Health(Feature):
             is_resumed=run.is_resumed,
         )
         self._monitors = []
-        for monitor in MONITORS:
-            if not self._monitored_run.ignores(monitor.cause.value):
-                memory = run.stored.section(monitor.section, monitor.Memory)
-                self._monitors.append(monitor(self._monitored_run, memory))
+        for monitor_class in MONITORS:
+            if not self._monitored_run.ignores(monitor_class.cause.value):
+                memory = run.stored.section(monitor_class.section, monitor_class.Memory)
+                self._monitors.append(monitor_class(self._monitored_run, memory))
 
         self._steps_taken = 0
         self._last_lr = math.inf
@@ -118,6 +119,7 @@ class Health(Feature):
         self._last_lr = taken.lr
         found: list[Incident] = []
         for monitor in self._monitors:
+            # A finding with no reason is its cause's only one, so that monitor has nothing more to find.
             if monitor.cause not in self._reported:
                 found += monitor.after_step(taken)
         return self._not_yet_reported(found, step.number)

@@ -42,8 +42,9 @@ class FlatLoss(Monitor):
         if not step.is_due or step.count < self.run.window:
             return
 
-        # Ranks may differ in both, and must report alike. So rank 0's are used.
-        trained_terms, vocabulary_size = self.run.ranks.broadcast((step.trained_terms, _vocabulary_size(step.outputs)))
+        # These two may differ between ranks. All ranks use rank 0's, so that they report alike.
+        local_values = (step.trained_terms, _vocabulary_size(step.outputs))
+        trained_terms, vocabulary_size = self.run.ranks.broadcast(local_values)
         if vocabulary_size and not step.is_warming_up:
             yield from self._check_for_uniform_guess(vocabulary_size)
         yield from self._check_for_flat_terms(trained_terms, step.count)

@@ -18,8 +18,9 @@ from composer_lossguard.utils.batches import copy_to_host, token_ids
 
 # The first probe waits until the loss is below this share of its start.
 _SHARE_OF_START = 0.97
-# A later one waits until it is below this share of its level at the last probe, and none follows a probe at this loss.
+# A later probe waits until the loss is below this share of its level at the last probe.
 _SHARE_OF_LAST_PROBE = 0.7
+# A probe at this loss or below is the last.
 _LOWEST_PROBED_LOSS = 0.01
 # About this many positions of a step's logits are looked at.
 _POSITIONS = 256
@@ -27,7 +28,7 @@ _POSITIONS = 256
 _SUSPICIOUS_SHARE = 0.25
 # A trial shows a leak if the loss on the text's own labels is below this share of that on other labels.
 _LEAKING_SHARE = 0.9
-# One trial on a small batch can show a leak by chance, so this many must.
+# One trial on a small batch can show a leak by chance, so this many trials must all show it.
 _TRIALS = 8
 
 
@@ -39,7 +40,7 @@ class LastTest(Stored):
 
 
 class LabelLeak(Monitor):
-    """The step's own logits raise the suspicion, and a probe on random text settles it."""
+    """Probes the model on random text, once the logits of a training step look too good."""
 
     cause = Cause.LABEL_LEAK
     section = "label_leak"
@@ -55,8 +56,9 @@ class LabelLeak(Monitor):
         offset = label_offset(microbatch, run.options.tokens.ignore_index)
         is_suspicious = self._is_suspicious(microbatch, step.outputs)
         # The probe makes collectives, so it runs only if every rank can run it and has a reason to.
-        ranks_against = run.ranks.total(offset is None or not is_suspicious)
-        if ranks_against or offset is None:
+        declines_probe = offset is None or not is_suspicious
+        declining_ranks = run.ranks.total(declines_probe)
+        if declining_ranks or offset is None:
             return
 
         self.memory.tested_at = run.trend.level
@@ -106,7 +108,7 @@ class LabelLeak(Monitor):
 def _beats_chance_on_every_token(logits: Tensor, labels: Tensor) -> bool:
     """Return whether each sampled label is more likely to the model than a uniform guess among the batch's tokens.
 
-    Real text always has some token that is not.
+    On real text, a model that cannot see its labels does worse than that on some token.
     """
     labels = labels.to(logits.device).long()
     is_valid = (labels >= 0) & (labels < logits.shape[-1])

@@ -53,8 +53,8 @@ class NotTraining(Monitor):
     def _local_progress(self, step: TakenStep) -> dict[str, WeightProgress] | None:
         """Return the progress of this rank's weights, or None on every rank if there is nothing to judge.
 
-        Updates are checked once, after the first window and the warm-up. Past the window, the weights are otherwise
-        judged only if one of them has stopped getting gradients.
+        Whether the weights have moved is measured once, when the first window and the warm-up are both over.
+        Apart from that, they are judged after the window only if one of them has stopped getting gradients.
         """
         window = self.run.window
         if not self._has_checked_updates and step.count >= window and not step.is_warming_up:
@@ -74,11 +74,13 @@ class NotTraining(Monitor):
         for name, progress in local_progress.items():
             if self._reason(name, [progress], step) is not None and not self.run.ignores(name):
                 local_suspects.add(name)
-        suspects = sorted(set().union(*ranks.gather(local_suspects)))
+        suspects_by_rank = ranks.gather(local_suspects)
+        suspects = sorted(set().union(*suspects_by_rank))
         if not suspects:
             return {}
 
-        progress_by_rank = ranks.gather({name: local_progress[name] for name in suspects if name in local_progress})
+        progress_of_suspects = {name: local_progress[name] for name in suspects if name in local_progress}
+        progress_by_rank = ranks.gather(progress_of_suspects)
         names_by_reason = defaultdict(list)
         for name in suspects:
             shards = [rank_progress[name] for rank_progress in progress_by_rank if name in rank_progress]

@@ -32,7 +32,9 @@ class ReplicaDrift(Monitor):
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
         # SAM moves each rank's weights by that rank's own gradient and back, which rounds differently on each.
-        self._has_replicas = run.ranks.count > 1 and len(run.train_state.optimizers) == 1
+        # It shows here as two optimizers: itself, and the one that it wraps.
+        has_one_optimizer = len(run.train_state.optimizers) == 1
+        self._has_replicas = run.ranks.count > 1 and has_one_optimizer
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
         if not (step.is_due and self._has_replicas):

@@ -10,7 +10,7 @@ from composer_lossguard.reporting.incidents import Incident
 
 # A warm restart touches 0 for a step, so the learning rate must stay there for this many.
 _STEPS_AT_ZERO = 20
-# A schedule may end a little before its run does: by up to this share of the steps so far.
+# A schedule may end a little before its run does. The steps left may be up to this share of the steps so far.
 _TOLERATED_SHARE = 0.05
 
 

@@ -26,7 +26,7 @@ def erasing_decay(lr: float, weight_decay: float, steps: float) -> Mistake | Non
     """Return a mistake if a decoupled optimizer's weight decay would erase the weights.
 
     Unlike torch's AdamW, Composer's and llm-foundry's decoupled optimizers do not multiply the decay by the
-    learning rate. So a value that is usual there is thousands of times too strong here.
+    learning rate. So a value that is usual in AdamW is thousands of times too strong in them.
     """
     outweighs_updates = lr > 0 and weight_decay > _MAX_DECAY_OVER_LR * lr
     adds_up = weight_decay * steps > _MAX_TOTAL_DECAY

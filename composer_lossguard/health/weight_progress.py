@@ -13,7 +13,7 @@ from composer_lossguard.utils.tensors import local_values, sample
 
 # This many values of each weight are followed.
 _SAMPLE_SIZE = 64
-# A gradient below this share of the mean is rounding noise. The bias of attention's keys, for one, gets nothing else.
+# A gradient below this share of the mean is rounding noise. An attention key's bias gets only such noise.
 _NEGLIGIBLE_GRADIENT = 1e-3
 
 
@@ -52,7 +52,7 @@ class ProgressTracker:
         self._awaiting_gradient = dict(self._trainable)
         """The parameters with a piece that is not yet known to have had a gradient other than zero."""
         self._unread_peaks: dict[str, Tensor] = {}
-        """For each of their pieces, the sum over the steps of the largest gradient. It stays on the device."""
+        """For each of their pieces, each step's largest gradient, summed over the steps. It stays on the device."""
         self._pieces_with_gradient: set[str] = set()
 
     @property
