@@ -46,8 +46,13 @@ def find_aux_weight(model: nn.Module) -> AuxWeight | None:
 
 
 def aux_loss_of(outputs: Any) -> Tensor | None:
-    aux_loss = outputs.get(AUX_LOSS) if is_model_output(outputs) else None
-    return aux_loss if isinstance(aux_loss, Tensor) else None
+    """Return the aux loss in a Hugging Face model's outputs, or None if they hold none."""
+    if not is_model_output(outputs):
+        return None
+    aux_loss = outputs.get(AUX_LOSS)
+    if not isinstance(aux_loss, Tensor):
+        return None
+    return aux_loss
 
 
 class AuxLoss:
@@ -66,15 +71,15 @@ class AuxLoss:
         self._routers = routers
         self._keeps_zero_terms = keeps_zero_terms
         self._announce = announce
-        self._is_needed = not has_balancer and not all(router.is_frozen for router in routers)
+        self._needs_balancing = not has_balancer and not all(router.is_frozen for router in routers)
         if weight.value == 0:
-            # The model adds the product to its loss in place, so 0 x inf must be stopped before it is formed.
+            # The model adds weight * aux_loss to its own loss, and with a plain 0 an infinite aux loss makes that NaN.
             patches.set(weight.head, weight.name, _ExactZero())
 
     def logged_terms(self, outputs: Any) -> dict[str, Tensor]:
         aux_loss = aux_loss_of(outputs)
         if aux_loss is None:
-            if self._weight.value and self._is_needed and is_model_output(outputs):
+            if self._weight.value and self._needs_balancing and is_model_output(outputs):
                 self._announce("aux_ignored", self._describe_ignored_weight())
             return {}
         if self._weight.value:
@@ -90,6 +95,6 @@ class AuxLoss:
         has_dense_layers = len(self._routers) < getattr(config, "num_hidden_layers", 0)
         if getattr(config, "output_router_logits", False):  # JetMoE's forward pass does not read it from the config
             advice += ", or also pass output_router_logits=True to the model's forward pass"
-        elif not has_dense_layers:  # with those, the option crashes Qwen3-MoE
+        elif not has_dense_layers:  # That option crashes a Qwen3-MoE that has dense layers.
             advice += ", or set output_router_logits: true in the model's config"
         return f"{problem}. {advice}"

@@ -36,7 +36,7 @@ from composer_lossguard.utils.text import counted, say
 
 
 class Balancer(Callback):
-    """What `moe_balancer` holds for the life of one Trainer. It is built before FSDP wraps the model."""
+    """Does the work of `moe_balancer` for one Trainer. It is built before FSDP wraps the model."""
 
     def __init__(self, options: BalancerOptions, state: State) -> None:
         self._rate = options.rate
@@ -50,11 +50,12 @@ class Balancer(Callback):
         self._shards: dict[str | None, fsdp.Piece] = {}
         self._statistics = _group_by_shape(routers, self._ranks.device)
         self._legacy_bias = LegacyBias(routers, self._ranks.device)
-        MoEBalancerAlgorithm({}, StoredState("moe_balancer", {"bias": self._legacy_bias})).inject(state)
+        stored = StoredState("moe_balancer", {"bias": self._legacy_bias})
+        MoEBalancerAlgorithm({}, stored).inject(state)
 
         self._is_counting = False
         self._step_rate: float | Tensor | None = None
-        """The rate for this step, or None if the optimizer has not taken it."""
+        """The balancer's rate in this step: None until the optimizer has stepped, and 0 after an fp16 overflow."""
         self._metrics: dict[str, Any] = {}
         self._has_reported_frozen_gates = False
 
@@ -113,7 +114,7 @@ class Balancer(Callback):
     def _run_batch(self, train_batch: Callable[..., Any], *args: Any) -> Any:
         """Run Composer's step, and then shift the gates.
 
-        `loss_guard` wraps this in turn. So its skip never reaches the update, and its rollback comes after it.
+        `loss_guard` wraps this method. So a step that it skips shifts nothing, and a rollback undoes the shift too.
         """
         self._step_rate = None
         self._metrics = {"lossguard/moe/max_bias": 0.0}
@@ -135,7 +136,7 @@ class Balancer(Callback):
                 if shard is not None and shard.parameter.requires_grad:
                     self._shift_router(router, shard, shift, direction)
                 else:
-                    shift.zero_()
+                    shift.zero_()  # This is a view of `shifts`, so `max_bias` leaves the frozen gate out.
                     frozen.append(router)
             largest_shifts.append(shifts.abs().max())
 

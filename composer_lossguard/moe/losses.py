@@ -1,4 +1,4 @@
-"""Connects the MoE loss terms to the guard's loss repair. It does nothing in a model without routers."""
+"""Connects the MoE loss terms to the guard's loss repair."""
 
 from composer_lossguard.core.feature import Feature, Run
 from composer_lossguard.core.passes import Passes

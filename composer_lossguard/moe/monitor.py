@@ -83,7 +83,7 @@ class Streaks(Stored):
 
 
 def _advice(state: State, router: Router) -> str:
-    """Return what to do about a collapsed router, or nothing where the general advice holds: to add the balancer."""
+    """Return what to do about a collapsed router, or "" to use the general advice, which is the balancer."""
     if router.is_frozen:
         return "Its gate is frozen, so nothing can balance it: if that matters, train the gate with moe_balancer."
     if has_balancer(state):
@@ -97,7 +97,7 @@ class RouterMonitor(Callback):
     _reporter: IncidentReporter
 
     def __init__(self, options: MonitorOptions, state: State, shared: Callable[[], IncidentReporter | None]) -> None:
-        """`shared` returns `loss_guard`'s reporter, if the run has one."""
+        """Set the monitor up. `shared` returns `loss_guard`'s reporter, or None in a run without the guard."""
         self._options = options
         self._ranks = ranks_of(state)
         self._shared_reporter = shared
@@ -191,7 +191,8 @@ class RouterMonitor(Callback):
 
     def _reduce_loads(self) -> dict[str, Load]:
         """All-reduce this step's counts and clear them. Return the load of each router that got any token."""
-        totals = self._ranks.sum_in_place(torch.cat(self._counts)).cpu()
+        all_counts = torch.cat(self._counts)
+        totals = self._ranks.sum_in_place(all_counts).cpu()
         self._counts = []
         sizes = [router.experts for router in self._routers]
         loads = {}

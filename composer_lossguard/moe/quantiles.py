@@ -8,7 +8,7 @@ the tokens that did not choose the expert, and the upper half those that did.
 import torch
 from torch import Tensor
 
-# The bins are even in asinh(margin / _UNIT). They widen from 0.0004 in the middle to margins of about 36.
+# The bins are evenly spaced in asinh(margin / _UNIT). The middle ones are 0.0004 wide, and the outermost end near 36.
 _BINS_A_SIDE = 28
 _UNIT = 0.001
 _BIN_WIDTH = 0.4
@@ -28,8 +28,10 @@ def count_margins(scores: Tensor, choices: Tensor, is_counted: Tensor) -> Tensor
     runner_up = scores.masked_fill(is_chosen, -torch.inf).amax(-1, keepdim=True)
     margins = torch.where(is_chosen, scores - runner_up, lowest_chosen - scores)
 
+    # Each margin's distance from the middle of the histogram, in bins.
+    distances = (margins / _UNIT).asinh_().div_(_BIN_WIDTH).nan_to_num_()
     # A router that chooses among groups of experts first can give a margin below 0.
-    distances = (margins / _UNIT).asinh_().div_(_BIN_WIDTH).nan_to_num_().clamp_(0, _BINS_A_SIDE - 1).floor_()
+    distances = distances.clamp_(0, _BINS_A_SIDE - 1).floor_()
     bins = torch.where(is_chosen, _BINS_A_SIDE + distances, _BINS_A_SIDE - 1 - distances).long()
 
     layers, _, experts = scores.shape
@@ -47,7 +49,7 @@ def shift_to_balance(histograms: Tensor) -> Tensor:
     """Return the shift of each expert's score. A layer's shifts sum to 0, and are 0 if nothing was counted."""
     fair_share = loads(histograms).mean(-1, keepdim=True)
 
-    # Going from the most to the least willing tokens, find how many bins it takes to hold the fair share.
+    # Starting from the tokens that prefer the expert most, find how many bins it takes to hold its fair share.
     counts = histograms.flip(-1)
     in_earlier_bins = counts.cumsum(-1) - counts
     still_needed = fair_share[..., None] - in_earlier_bins

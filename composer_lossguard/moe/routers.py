@@ -74,12 +74,15 @@ class Router:
         patches.hook(self.gate.register_forward_hook(UncopiedHook(after_gate)))
 
     def _watch_gate_and_choices(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
+        # The gate's hook leaves its call here, and the router's hook then adds the choices.
         unfinished: list[Routing] = []
 
         def after_router(router: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
             # This also runs after an error, and when a recomputation stops early, so that no activation is kept.
-            routing = unfinished.pop() if unfinished else None
-            if routing is not None and output is not None:
+            if not unfinished:
+                return
+            routing = unfinished.pop()
+            if output is not None:
                 receive(replace(routing, choices=output[self.family.choices_at]))
 
         self._watch_gate(patches, unfinished.append)
@@ -129,7 +132,7 @@ def _family_of(module: nn.Module) -> Family | None:
 
 
 def _setting(router: nn.Module, entry: str | int) -> Any:
-    """Read an entry of the table, which is either the value or the path of an attribute."""
+    """Return the value of a `Family` field, which holds either the value or the path of a router's attribute."""
     if isinstance(entry, str):
         return attrgetter(entry)(router)
     return entry

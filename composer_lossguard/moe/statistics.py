@@ -25,13 +25,13 @@ class _Call:
     logits: Tensor
     choices: Tensor | None
     mean_input: Tensor
-    """The sum of the real tokens' inputs, over the number of all tokens."""
+    """The sum of the real tokens' inputs, divided by the number of all tokens, padding included."""
     projections: Tensor
     """Each token's input, along the unit vector of `mean_input`."""
 
 
 class RoutingStatistics:
-    """Sums over one step, for routers of the same family and shape."""
+    """Adds up one step's margins and inputs, for routers of the same family and shape."""
 
     def __init__(self, routers: list[Router], width: int, device: torch.device) -> None:
         self.routers = routers
@@ -65,7 +65,7 @@ class RoutingStatistics:
             self.count_pending()
 
     def _weights_for(self, inputs: Tensor) -> Tensor:
-        """Return 0 for padding, and 1 over the number of tokens for the rest. A plain sum could overflow float16."""
+        """Return each token's weight in the mean: 0 for padding, or else 1 / tokens. A sum could overflow float16."""
         weights = self._token_weights
         if weights is None or len(weights) != len(inputs) or weights.dtype != inputs.dtype:
             weights = (mask_for(inputs, self._is_real) / len(inputs)).to(inputs.dtype)
@@ -79,7 +79,9 @@ class RoutingStatistics:
             return
         self._pending = []
         is_real = mask_for(calls[0].logits, self._is_real)
-        rows = torch.cat([self._count_margins(calls, is_real).flatten(1), self._sum_inputs(calls, is_real)], dim=1)
+        histograms = self._count_margins(calls, is_real)
+        input_sums = self._sum_inputs(calls, is_real)
+        rows = torch.cat([histograms.flatten(1), input_sums], dim=1)
         layers = torch.tensor([call.layer for call in calls]).to(rows.device, non_blocking=True)
         self.sums.index_add_(0, layers, rows)
 

@@ -1,4 +1,4 @@
-"""Connects the MoE loss terms that the libraries leave out or hide to the loss repair."""
+"""Gives the loss repair two MoE terms: the z-loss that llm-foundry leaves out, and Hugging Face's aux loss."""
 
 import re
 from collections.abc import Callable

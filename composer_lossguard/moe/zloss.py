@@ -33,7 +33,7 @@ class RouterZLoss:
             self._logits.append(routing.logits)
 
     def stop_recording(self) -> None:
-        """Leave out what runs the routers later: evaluations, and activation recomputation."""
+        """Stop collecting logits, so that evaluations and recomputed forward passes are left out."""
         self._is_recording = False
 
     def release(self) -> None:
@@ -43,7 +43,8 @@ class RouterZLoss:
     def add_to(self, loss: Loss) -> Loss:
         all_logits = self._logits
         self._logits = []
-        if loss.form == "single":  # or the z-loss would be the only term to show, and to blame for a NaN
+        if loss.form == "single":
+            # Give the model's loss a name. Otherwise the z-loss would be the only term to log, or to blame for a NaN.
             loss = loss.with_terms({"loss": loss.terms[TOTAL]})
         if not all_logits:
             return loss.with_terms({ZLOSS: loss.total().new_zeros(())})
