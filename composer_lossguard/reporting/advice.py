@@ -92,7 +92,7 @@ def _explain_nonfinite(cause: Cause, facts: Facts) -> str | None:
 def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
     """Advise on a divergence or an instability.
 
-    Blame the learning rate only if it had jumped, a stability metric was growing, or lowering it has helped.
+    Blame the learning rate only if a stability metric was growing, or a rollback's cut of it is still in force.
     """
     alarms = _details_with("remedy", details)
     alarm_blames_lr = any("learning rate" in str(alarm["remedy"]) for alarm in alarms)
@@ -134,7 +134,7 @@ def _describe_alarm(alarm: Detail) -> str:
 
 
 def _advice_on_numerics(cause: Cause, facts: Facts, details: Sequence[Detail]) -> list[str]:
-    """Point at the data, the module or the precision, as far as a replay or a probe has found the origin."""
+    """Advise on the data or the module that a replay or a probe has blamed, on the start, and on float16."""
     origins = _details_with("module", details)
     probe_blames_data = any(detail.get("blame") == "data" for detail in details)
     module_got_bad_input = bool(origins) and origins[0].get("nonfinite_input")

@@ -78,7 +78,7 @@ class Traits:
     is_nonfinite: bool = False
     """Whether it is a NaN or inf in a step. The option `action` applies to those, and they can be replayed."""
     is_health: bool = False
-    """Whether it is a fault that makes no NaN. The options under `health` apply to those, and each is reported once."""
+    """Whether a monitor in health/ reports it. The options under `health` apply to those."""
     alerts: bool = False
     """Whether an alert is sent even when the guard only warns."""
 

@@ -77,7 +77,7 @@ class Notices:
         self.pending: dict[str, str] = {}
 
     def add(self, kind: str, text: str) -> None:
-        """Keep a notice that only this rank may know of, until the ranks next communicate."""
+        """Queue a notice that the other ranks may not have, until the step's collective gathers it."""
         if kind not in self._printed_kinds:
             self.pending.setdefault(kind, text)
 

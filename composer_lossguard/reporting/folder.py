@@ -30,7 +30,7 @@ class Folder:
     """One run's files, which an earlier start may have begun. The upload threads use them too, under a lock."""
 
     def __init__(self, path: Path, run: str, start: str, first_batch: int, adopts: bool) -> None:
-        """Set `adopts` if the run resumed from a checkpoint of the first release, whose files hold no run id."""
+        """With `adopts`, treat files that hold no run id as this run's. The first release wrote such files."""
         self.path = path
         self._lock = threading.Lock()
         self._start_id = start
@@ -113,7 +113,7 @@ class Folder:
     def update_run_file(self, updates: Mapping[str, Any]) -> None:
         """Write run.json with these values and the current time."""
         with self._lock:
-            # From these two readings of the training clock, the report finds the work that a restart did again.
+            # From each start's first and latest clock, the report finds the work that a restart did again.
             clock = updates.get("clock")
             if clock:
                 this_start = self._run_info["starts"][-1]

@@ -74,9 +74,10 @@ class Incident:
         return replace(self, batch=batch, action=action, reason=", and ".join(all_reasons))
 
     def answered(self, batch: int, chosen: str, is_dry_run: bool, otherwise: Action = Action.WARN) -> "Incident":
-        """Return a copy that halts if the user has chosen `raise`, and has the action `otherwise` if not.
+        """Return a copy whose action is HALT if `chosen` is `raise`, and `otherwise` in any other case.
 
-        Use it for checks that cannot skip a step. `chosen` is the `action` option of the check's section.
+        A dry run only records that it would halt. Use this for checks that cannot skip a step. `chosen` is the
+        `action` option of the check's section.
         """
         if chosen != "raise":
             return replace(self.decided(batch, otherwise), would=None)

@@ -120,7 +120,7 @@ def _guard_from_format_3(sections: Sections) -> Sections:
     if old_recovery.get("state") == "odd_data":
         sections["noise"] = {"harder_since": old_recovery["pending"]["began"]}
 
-    del sections["curves"]["age"]  # The budgets know it.
+    del sections["curves"]["age"]  # It now follows from the counts in the `budgets` section.
     sections["lr"].pop("current", None)
     for point in sections["restore_points"]["checkpoints"]:
         point.pop("level", None)

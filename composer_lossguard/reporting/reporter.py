@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A halt's message lists this many of the latest incidents, itself included, and of the latest rollbacks.
+# A halt's message lists this many of the latest incidents, the halt included,
 _RECENT_INCIDENTS = 6
+# and this many of the latest rollbacks.
 _RECENT_ROLLBACKS = 8
 _ROWS_PER_WRITE = 100
 _SECONDS_PER_WRITE = 30
@@ -108,7 +109,7 @@ class IncidentReporter:
         self._ranks = ranks
         self._outlets = outlets
 
-        # The owner may replace these hooks.
+        # `loss_guard` replaces these hooks. Their defaults serve `moe_monitor` in a run without the guard.
         self.summarize: Callable[[], RunSummary] = RunSummary
         self.list_checkpoints: Callable[[], dict[int, str]] = dict
         self.before_halt: Callable[[], None] = lambda: None
@@ -258,8 +259,9 @@ class IncidentReporter:
         if self._ranks.rank == 0:
             lines = self._describe_halt(incident)
         self.end("halted")
+        text = "\n".join(map(printable, lines))
         # The broadcast also makes the other ranks wait for rank 0's uploads. The launcher kills all when one exits.
-        message = self._ranks.broadcast("\n".join(map(printable, lines)))
+        message = self._ranks.broadcast(text)
         self.after_halt()
         return message
 
@@ -343,7 +345,7 @@ class IncidentReporter:
                     self._folder.add_rows(name, rows)
 
     def _complete_checkpoints(self) -> dict[int, str]:
-        """Return the checkpoints by batch. Leave out that of the batch which failed: its save may be the failure."""
+        """Return the checkpoints by batch. After a crash, leave out the last batch's, whose save may have crashed."""
         checkpoints = self.list_checkpoints()
         if self._status == "failed":
             checkpoints.pop(self._run_info["batch"], None)

@@ -33,7 +33,11 @@ class Stored:
 
 
 class StoredState:
-    """One callback's state. A checkpoint is loaded before the features are built, so a section can await its owner."""
+    """One callback's state, in sections.
+
+    A checkpoint is loaded before the features are built. So each loaded section stays unclaimed until its owner is
+    created by `section`.
+    """
 
     def __init__(self, callback: str, owners: Mapping[str, Stateful] | None = None) -> None:
         self._callback = callback
