@@ -12,8 +12,8 @@ from composer_lossguard.curves.spike_rule import Spike, SpikeRule
 from composer_lossguard.curves.trend import Trend, has_fallen
 from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
 
-# A curve has died if it ends in this many losses that are not finite, or that are 0.
-_DEAD_ROWS = 3
+# A curve has diverged if it ends in this many losses that are not finite, or that are 0.
+_MIN_FAILED_ROWS = 3
 # A loss below this may be rounded to 0 in the log.
 _ROUNDS_TO_ZERO = 0.01
 _ROWS_SAMPLED = 1000
@@ -122,8 +122,8 @@ class _Scanner:
     def _why_diverged(self) -> str | None:
         """Say how the curve has diverged, or return None if it has not."""
         curve = self._curve
-        last_losses = curve.losses[-_DEAD_ROWS:]
-        if len(last_losses) == _DEAD_ROWS and not any(map(math.isfinite, last_losses)):
+        last_losses = curve.losses[-_MIN_FAILED_ROWS:]
+        if len(last_losses) == _MIN_FAILED_ROWS and not any(map(math.isfinite, last_losses)):
             return "The loss ends non-finite."
 
         row = _row_of_drop_to_zero(curve.losses)
@@ -179,7 +179,7 @@ def _row_of_drop_to_zero(losses: Sequence[float]) -> int | None:
         row -= 1
     zero_count = len(losses) - row
     is_sudden = row > 0 and abs(losses[row - 1]) > _ROUNDS_TO_ZERO
-    if zero_count >= _DEAD_ROWS and is_sudden:
+    if zero_count >= _MIN_FAILED_ROWS and is_sudden:
         return row
     return None
 

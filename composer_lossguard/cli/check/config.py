@@ -11,7 +11,7 @@ from composer_lossguard.libraries import foundry_data
 # These are shares of the tokens, or of the responses, that truncation cuts.
 _TRUNCATION_WARNING = 0.05
 _TRUNCATION_ERROR = 0.25
-# In fewer tokens than this, a text may simply not have ended.
+# Data with fewer tokens than this may lack an end token just because no text in it has ended yet.
 _TOKENS_TO_EXPECT_AN_END = 4096
 
 

@@ -1,4 +1,4 @@
-"""Predicts from a training YAML what would stop the launch, or cut an MoE's balancing loss off."""
+"""Predicts from a training YAML what would stop the launch, or leave an MoE's balancing loss without a gradient."""
 
 import difflib
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def _parse_callbacks(callbacks: Section, options: dict[str, Any]) -> Iterator[Co
 
 
 def _describe_setup(training: Training, options: dict[str, Any]) -> Setup:
-    """Gather from the YAML the facts by which a run refuses to start."""
+    """Gather from the YAML the facts that `refusals` judges."""
     config = training.config
     guard = options.get("loss_guard")
     if guard:

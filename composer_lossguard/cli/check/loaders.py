@@ -57,7 +57,8 @@ def read_loader(
 def _collect(portions: Iterable[PortionResult], result: Result) -> Totals:
     """Add each portion's samples and findings to the result, and return the totals over all of them."""
     totals = Totals()
-    unreadable_shards = set()  # Each portion of such a shard reports it, by the shard's first sample.
+    # Every portion of an unreadable shard reports it, under the shard's first sample. Only one report is kept.
+    unreadable_shards = set()
     for portion in portions:
         result.samples += portion.samples
         totals.add(portion.totals)

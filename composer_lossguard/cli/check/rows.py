@@ -122,6 +122,7 @@ class RowReader:
         """Raise UnusableSample if these ids come from raw bytes that were written with a wider integer type."""
         if not isinstance(stored, bytes) or len(ids) < 16:
             return
+        # Ids that are read at half their width have a 0 in every odd position.
         if ids[1] or ids[3]:  # This clears nearly every sample, and is much quicker than the whole test.
             return
         if ids[::2].any() and not ids[1::2].any():

@@ -48,7 +48,7 @@ def check(path: Path, overrides: Sequence[str], limit: int | None, fingerprints:
     with _not_checked_on_error("the evaluations", result):
         check_evaluations(training, limit, result)
 
-    result.not_checked += _out_of_reach(training)
+    result.not_checked += _list_not_checked(training)
     result.notes += _notes_on_samples(result, fingerprints)
     return result
 
@@ -62,7 +62,7 @@ def _not_checked_on_error(subject: str, result: Result) -> Iterator[None]:
         result.not_checked.append(f"{subject}: {one_line(error, 200)}")
 
 
-def _out_of_reach(training: Training) -> Iterator[str]:
+def _list_not_checked(training: Training) -> Iterator[str]:
     """Yield what cannot be checked on this machine, and then what is never checked."""
     if training.tokenizer_problem:
         yield f"the end token and padding: {training.tokenizer_problem}"

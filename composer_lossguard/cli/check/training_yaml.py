@@ -26,7 +26,7 @@ class Section(dict[str, Any]):
         """Resolve each value of `node`. `prefix` is its dotted key with a closing dot, and is empty at the root."""
         self._prefix = prefix
         self.names = [str(name) for name in node]
-        """All of the mapping's keys, with those whose values cannot be resolved."""
+        """All of the mapping's keys, including those whose values cannot be resolved."""
         self.unresolved = unresolved
         """The problem with each such value in the whole YAML, by its dotted key. All sections share it."""
         for name in node:

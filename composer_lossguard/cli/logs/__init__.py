@@ -19,7 +19,7 @@ def read_curve(path: Path, wanted: Wanted) -> Curve:
             curve = _read_file(path, wanted)
         curve.finish()
     except InputError as error:
-        # The readers' messages are predicates, such as "is empty". The path is their subject.
+        # The readers' messages, such as "is empty", are written to follow the path.
         raise InputError(f"{path} {error}") from None
     return curve
 

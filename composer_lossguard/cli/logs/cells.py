@@ -47,8 +47,8 @@ def parse_step(cell: str, decimal_mark: str = ".") -> int:
         text = _undecorated(cell).removesuffix("ba")
 
     thousands = _THOUSANDS.fullmatch(text)
-    # 1.000 is one where decimals follow a point, and a thousand where they follow a comma. 1.200 is no whole number,
-    # so as a step it can only be 1200.
+    # `1.000` is 1 if the decimal mark is a point, and 1000 if it is a comma. `1.200` is always 1200, because 1.2
+    # cannot be a step.
     if thousands and not text.endswith(f"{decimal_mark}000"):
         return int(text.replace(thousands["separator"], ""))
 

@@ -173,7 +173,7 @@ def _run_of(name: str) -> str:
 
 
 def _best_matches(names: list[str], preferred: Iterable[str]) -> list[str]:
-    """Return all names that match the first of these normalized names to have any match."""
+    """Try each of the `preferred` normalized names in turn, and return the matches of the first that has any."""
     for normalized in preferred:
         matches = [name for name in names if _normalize(name) == normalized]
         if matches:
@@ -182,7 +182,7 @@ def _best_matches(names: list[str], preferred: Iterable[str]) -> list[str]:
 
 
 def _matching(asked: str, names: list[str]) -> list[str]:
-    """Return the names that the user may have meant. One who names a W&B run gets only an exact match."""
+    """Return the names that the user may have meant. If `asked` names a W&B run, only an exact match counts."""
     exact = [name for name in names if name.strip().casefold() == asked.strip().casefold()]
     if exact or _RUN_SEPARATOR in asked:
         return exact

@@ -10,7 +10,7 @@ import numpy as np
 
 from composer_lossguard.errors import InputError
 
-# A NaN gradient norm is a fault, so a row that logs no norm holds this, which no norm can be.
+# This marks a row that logs no gradient norm. NaN cannot, because a NaN norm is a fault.
 NO_NORM = -math.inf
 
 _STEP_LIMIT = 1 << 60
@@ -154,7 +154,7 @@ class Curve:
         return dict(zip(self.steps, self.losses, strict=True))
 
     def place(self, step: int) -> dict[str, int]:
-        """Return the `step` that the log gives for a step of the curve, and the `epoch` if the log's steps restart."""
+        """Convert a step of the curve to the log's own `step`, with its `epoch` if the log's steps restart."""
         if len(self._epoch_offsets) == 1:
             return {"step": step}
         epoch = max(0, bisect_right(self._epoch_offsets, step) - 1)

@@ -20,7 +20,7 @@ class HeaderScore(NamedTuple):
     """How much a row looks like column names. Scores compare as tuples, so the first field counts most."""
 
     known_columns: int
-    """How many of the loss and the step it names."""
+    """2 if it names both a loss and a step, 1 if it names one of them, and otherwise 0."""
     is_as_wide_as_data: bool
     has_explicit_delimiter: bool
     """Whether the delimiter is anything but a space."""

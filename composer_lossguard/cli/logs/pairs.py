@@ -110,7 +110,8 @@ def _count_names(lines: list[_Pairs]) -> Counter[str]:
 
 def _parse_pairs(line: str) -> _Pairs:
     """Return the names and numbers in a line. If a name appears twice, its first number counts."""
-    return {without_log_prefix(name): number for name, number in reversed(_PAIR.findall(line))}
+    last_to_first = reversed(_PAIR.findall(line))  # A later entry of a dict overwrites an earlier one.
+    return {without_log_prefix(name): number for name, number in last_to_first}
 
 
 def _step_in_progress_bar(line: str) -> int | None:

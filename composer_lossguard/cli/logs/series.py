@@ -106,8 +106,9 @@ def read_tensorboard(files: Sequence[Path], wanted: Wanted) -> Curve:
     for tag, step, read_value in _tensorboard_scalars(files):
         if tag not in series:
             series[tag] = Curve(tag)
-        may_be_needed = wanted.loss_candidates([tag]) or any(find_companions("", [tag]))
-        if may_be_needed:
+        may_be_loss = bool(wanted.loss_candidates([tag]))
+        may_be_companion = any(find_companions("", [tag]))
+        if may_be_loss or may_be_companion:
             series[tag].add(step, float(read_value()))
     if not series:
         raise InputError("is a TensorBoard event file with no scalars that can be read")

@@ -65,7 +65,8 @@ class _Table:
             cell = row[value_column]
             if cell.strip() == self.columns[value_column]:
                 continue  # Files that were joined repeat their header.
-            if problem_in_row_before:  # Only the last row may be damaged, since a crash tears that one.
+            # A crash can tear the last row, so a damaged row is an error only once another follows it.
+            if problem_in_row_before:
                 raise InputError(problem_in_row_before)
             if "," in cell:
                 decimal_mark = ","

@@ -20,7 +20,7 @@ class Lost:
     undone_steps: int
     dropped_rows: int
     totals: dict[str, float | None]
-    """The whole loss in each of UNITS, with restarts. An earlier release's folder knows only the steps."""
+    """All the lost work in each of UNITS, restarts included. An earlier release's folder knows only the steps."""
 
     def __str__(self) -> str:
         """Return the totals, followed by the steps and rows that make them up."""
@@ -56,7 +56,7 @@ def _skipped_steps(run: RunFolder) -> int:
 
 
 def _totals(run: RunFolder, known_steps: int) -> dict[str, float | None]:
-    """Return the loss in each unit: what the guard gave up, and what each restart had to train again."""
+    """Return the lost work in each unit: what the guard gave up, and what each restart had to train again."""
     totals: dict[str, float | None] = dict.fromkeys(UNITS)
     amounts = _by_unit(run.about.get("lost"))
     if not amounts:
@@ -80,7 +80,7 @@ def _totals(run: RunFolder, known_steps: int) -> dict[str, float | None]:
 
 
 def _by_unit(stored: Any) -> dict[str, float]:
-    """Name a stored list of amounts by UNITS. Return an empty dict if the file holds anything else."""
+    """Return a stored list of amounts as a dict by unit, or an empty dict if the file holds anything else."""
     numbers = [item for item in as_list(stored) if isinstance(item, int | float) and abs(item) < 1e30]
     if len(numbers) != len(UNITS):
         return {}

@@ -104,7 +104,10 @@ class _Origin:
 
 
 def _common_origin(origins_by_step: Iterable[Sequence[object]]) -> _Origin | None:
-    """Return the origin that nearly all steps name as their only one, or None. Steps that name none do not count."""
+    """Return the origin at which nearly all the steps began, or None.
+
+    A step that names no origin is left out. One that names several counts in the total, and for none of them.
+    """
     known = list(filter(None, origins_by_step))
     counts = Counter(origins[0] for origins in known if len(origins) == 1)
     if not counts:

@@ -169,7 +169,7 @@ def _polyline(extremes: _Extremes, y_axis: _ValueAxis) -> str:
 
 
 def _marks(events: Sequence[Event], axis: _BatchAxis) -> list[tuple[Event, float, float]]:
-    """Place the events on the axis. Each percent of it keeps one event of a kind, or a long run would get thousands."""
+    """Place the events on the axis. Keep one of each kind per percent of its width, since there may be thousands."""
     marks = {}
     for event in events:
         if event.last >= axis.first and event.first <= axis.last:

@@ -110,11 +110,15 @@ def bad_samples(entries: list[Entry]) -> dict[QuarantineEntry, list[int]]:
             if entry.batch not in batches[sample]:
                 batches[sample].append(entry.batch)
                 remarks[sample] = f"{entry.cause} at batch {entry.batch}"
-    return {QuarantineEntry(*sample, remark=remarks[sample]): batches[sample] for sample in batches}
+
+    batches_by_entry = {}
+    for sample, its_batches in batches.items():
+        batches_by_entry[QuarantineEntry(*sample, remark=remarks[sample])] = its_batches
+    return batches_by_entry
 
 
 def to_quarantine(entries: list[Entry]) -> list[QuarantineEntry]:
-    """Return the samples that have evidence of their own against them."""
+    """Return the samples that caused a fault, and those on which the model did no better than a uniform guess."""
     samples = list(bad_samples(entries))
     for stretch in spiking_stretches(entries):
         samples += stretch.noisy_samples

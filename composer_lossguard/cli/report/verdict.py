@@ -11,7 +11,7 @@ from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.utils.text import listed
 
 _INTERVENTIONS = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
-# These warnings are about one step, or about a rise that the run has come back from unless it is `diverged`.
+# A warning of these causes does not last. It is about one step, or about a rise that `_has_diverged` judges.
 _PASSING_CAUSES = ("spike", "divergence", "transient", "nonfinite_eval")
 _CAUSES_FIXED_BY_ROLLBACK = ("instability", "nonfinite_state")
 # A running guard writes at least twice a minute, apart from during an evaluation or a save.
@@ -50,7 +50,7 @@ def judge(run: RunFolder) -> tuple[str, str]:
 
 
 def open_warnings(run: RunFolder, batch: float = math.inf) -> list[str]:
-    """Return the faults that were recorded and never fixed, and a rise of the evaluation loss up to `batch`."""
+    """Return the faults that were never fixed. `batch` limits only the evaluations that are looked at for a rise."""
     rollbacks = [entry.batch for entry in run.entries if entry.action == "rollback"]
     last_rollback = max(rollbacks, default=-1)
 
