@@ -107,11 +107,11 @@ class FaultInjection(Callback):
         self._hooks = Patches()
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        """Check that each fault can be injected, and inject those of a resume."""
+        """Check that each fault can be injected, and inject `broken_resume`."""
         self._model = composer_model(state)
         self._modules = {clean_name(name): module for name, module in self._model.named_modules()}
         self._vocabulary = read_vocabulary(self._model, TokenOptions())
-        self._takes_hooks = not is_compiled(state.model)
+        self._can_hook_modules = not is_compiled(state.model)
 
         self._due: list[Fault] = []
         """The faults of this batch on this rank."""
@@ -144,7 +144,7 @@ class FaultInjection(Callback):
             self._inject_bad_token()
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
-        """Inject the faults of the weights. Those that would add up are injected in the first attempt only."""
+        """Inject the faults of the weights. A replay would compound a cumulative one, so that is injected once."""
         self._attempt += 1
         self._microbatch = -1
         for fault in self._due:
@@ -156,8 +156,8 @@ class FaultInjection(Callback):
         """Select this microbatch's faults, and hook the modules in which NaNs are to appear."""
         self._hooks.close()
         self._microbatch += 1
-        self._pending = list(filter(self._is_in_this_pass, self._due))
-        if not self._takes_hooks:
+        self._pending = [fault for fault in self._due if self._is_in_this_pass(fault)]
+        if not self._can_hook_modules:
             return
         for fault in self._pending:
             if fault.kind not in ("nan_loss", "nan_grad"):
@@ -168,7 +168,7 @@ class FaultInjection(Callback):
                 self._hooks.hook(module.register_forward_hook(hook, prepend=True))
 
     def after_loss(self, state: State, logger: Logger) -> None:
-        """Inject into the loss the faults that no module's hook has injected, as in a compiled model."""
+        """Inject the faults of the loss, and any NaN that no module's hook has injected, as in a compiled model."""
         for fault in self._pending:
             state.loss = _corrupt_main_tensor(state.loss, _loss_corruption(fault))
         if _has_kind(self._lasting, "flat_loss"):
