@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from composer_lossguard.libraries import fsdp
+from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.libraries.torch import clean_name, norms
 from composer_lossguard.libraries.train_state import TrainState
 from composer_lossguard.reporting.incidents import Detail
@@ -54,11 +55,10 @@ class _Piece(NamedTuple):
 class GradientCheck:
     """Measures this rank's gradients."""
 
-    def __init__(self, train_state: TrainState, rank_count: int, zero: Tensor) -> None:
-        """`zero` is a scalar 0 that the sums start from, so it sets their device and dtype."""
+    def __init__(self, train_state: TrainState, ranks: Ranks) -> None:
         self._train_state = train_state
-        self._rank_count = rank_count
-        self._zero = zero
+        self._ranks = ranks
+        self._zero = torch.zeros((), dtype=ranks.sum_dtype, device=ranks.device)
         self._flat_shards = fsdp.flat_shards(train_state.model)
         self._dtensor_layouts: dict[int, tuple[Any, int]] = {}
         """The spec and the shard count of each DTensor gradient in the last step, by its parameter's id."""
@@ -76,7 +76,7 @@ class GradientCheck:
             norm = torch.linalg.vector_norm(norms(gradients))
             on_device = norm.to(square.device)
             # `rank_count / shards` ranks hold the same values, so each adds only its share of their square.
-            square = square.addcmul(on_device, on_device, value=shards / self._rank_count)
+            square = square.addcmul(on_device, on_device, value=shards / self._ranks.count)
             local_square = local_square.addcmul(on_device, on_device)
 
         is_whole_model = are_all_plain and not self._flat_shards and not self._train_state.outside_parameters
@@ -113,6 +113,7 @@ class GradientCheck:
 
         shards = fsdp.mesh_shards(gradient)
         if any(placement.is_partial() for placement in gradient.placements):
+            self._ranks.join_oom_handshake()  # A rank that has run out of memory would not join the all-reduce.
             return shards, local_values(_sum_partial_gradient(gradient))
         self._dtensor_layouts[id(parameter)] = (spec, shards)
         return shards, local_values(gradient)
@@ -136,7 +137,7 @@ class GradientCheck:
         square = self._zero
         for piece in pieces:
             square = square + shards[piece.name] * self._exact_square(piece.values)
-        return Inspection([], is_replicated=False, square=float(square) / self._rank_count)
+        return Inspection([], is_replicated=False, square=float(square) / self._ranks.count)
 
     def _exact_square(self, values: Tensor) -> Tensor:
         """Return the sum of squares in the type of the sums, without copying the values to the host."""

@@ -37,8 +37,7 @@ class Judge:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        zero = torch.zeros((), dtype=run.ranks.sum_dtype, device=run.ranks.device)
-        self.gradients = GradientCheck(run.train_state, run.ranks.count, zero)
+        self.gradients = GradientCheck(run.train_state, run.ranks)
         self.norms = GradientNorms()
 
     def judge(self, step: Step, attempt: Attempt, supervised: Sequence[bool | Tensor]) -> Verdict:

@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 from composer.trainer import trainer as trainer_module
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 from tests.support.models import Net, edit_batches, is_at, nan_in_row, regression_batch
 from tests.support.ranks import on_ranks
@@ -59,6 +61,25 @@ def test_one_rank_runs_out_of_memory_in_a_healthy_step(event):
     for guarded, oracle in out_of_memory_and_oracle(event, {}, regression_batch, without=[]):
         assert_same(guarded, oracle)
         assert guarded.metrics["lossguard/skipped"] == [0] * 5
+
+
+def test_one_rank_runs_out_of_memory_while_a_gradient_is_still_a_summand():
+    """The other rank must not begin to all-reduce that gradient."""
+
+    def run():
+        mesh = init_device_mesh("cpu", (2,))
+        weight = torch.nn.Parameter(distribute_tensor(torch.zeros(4), mesh, [Replicate()]))
+
+        def add_gradient(state):
+            state.model.module.register_parameter("extra", weight)
+            weight.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+
+        callbacks = [out_of_memory_once("after_backward", 2, rank=1), At("after_backward", add_gradient, [2])]
+        options = {"drive": auto_microbatching, "device_train_microbatch_size": 8, "callbacks": callbacks}
+        return train(3, guard={"preset": "minimal"}, **options)
+
+    for guarded in on_ranks(2, run):
+        assert (guarded.extra, guarded.timeline) == (4, [])
 
 
 class Loader(list):

@@ -111,7 +111,7 @@ def test_the_norm_of_dtensors_on_several_meshes():
             parameter.grad = gradient
             trainer.state.model.module.register_parameter(f"extra{index}", parameter)
         ranks = Ranks(torch.device("cpu"))
-        check = GradientCheck(TrainState(trainer.state), ranks.count, torch.zeros((), dtype=ranks.sum_dtype))
+        check = GradientCheck(TrainState(trainer.state), ranks)
         return ranks.total(check.measure().square)
 
     assert on_ranks(4, measure) == [pytest.approx(6 * float(whole.square().sum()))] * 4
