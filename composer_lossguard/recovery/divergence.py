@@ -60,6 +60,8 @@ class DivergenceRollback(Divergence):
 
         # On much harder data, less trained weights win just by being less sure. So they must win on old data too.
         probed = suspicion.probed + self._reference.probe()
+        if not probed:
+            return super()._settle(suspicion, step)
         half_of_far_share = self._tracker.far_share / 2
         for point in points:
             comparison = self._rollback.compare(probed, point)
@@ -78,12 +80,7 @@ class DivergenceRollback(Divergence):
         return self._rollback.roll_back(incident, batch, targets=[], cut=LRCut.NEVER)
 
     def _points_to_compare(self, suspicion: Suspicion) -> list[RestorePoint]:
-        """Return the newest restore points from before the suspicion, and the last settled one.
-
-        The list is empty if no microbatch has been probed, since there is then nothing to compare them on.
-        """
-        if not suspicion.probed:
-            return []
+        """Return the newest restore points from before the suspicion, and the last settled one."""
         newest = self._rollback.points(suspicion.began)[:_POINTS_TRIED]
         last_settled = self._rollback.settled_points(suspicion.began)[:1]
         return newest + [point for point in last_settled if point not in newest]

@@ -71,6 +71,12 @@ class TestDamagedWeights:
         assert comparison["current_on_new"] > 5 * comparison["earlier_on_new"]
         assert set(guarded.metrics["lossguard/lr_scale"]) == {1}, "a one-off is no reason to lower the rate"
 
+    def test_a_suspicion_in_the_last_step_is_settled_on_the_older_microbatch(self):
+        guarded = run(guard=rolling(), callbacks=corrupt(98))
+        assert guarded.error is None
+        assert guarded.timeline[-1] == (99, "divergence", "rollback")
+        assert_same(guarded, run(without=range(90, 100)))
+
     def test_unguarded_they_do_harm(self):
         assert not last_loss(run(callbacks=corrupt(90))) < 2 * last_loss(run())
 
