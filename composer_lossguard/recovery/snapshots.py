@@ -95,6 +95,10 @@ class CheckpointLoader:
         self._notices.say_agreed(path, f"could not load the checkpoint {path} ({self._lockstep.errors[0]})")
         return False
 
+    def say_optimizer_restarts(self, path: str) -> None:
+        text = f"the checkpoint {path} was loaded without its optimizer state, so the optimizer starts afresh"
+        self._notices.say_agreed(f"optimizer of {path}", text)
+
 
 def _local_tensors(values: Iterable[Any]) -> list[Tensor]:
     """Return this rank's part of every tensor among the values, which may be nested."""
@@ -284,6 +288,8 @@ class Snapshots:
         is_loaded = self._load(path, (*_SCALER_AND_EMA, "optimizers"))
         if not is_loaded:  # The optimizer's part no longer fits if a parameter group has been added since.
             is_loaded = self._load(path, _SCALER_AND_EMA)
+            if is_loaded:
+                self._loader.say_optimizer_restarts(path)
         if not is_loaded:
             backup.restore()
 

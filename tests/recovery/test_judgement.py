@@ -84,6 +84,16 @@ def test_a_rollback_works_after_a_layer_was_frozen_and_a_group_added():
     assert_same(guarded, run_variant(without=range(50, 54)))
 
 
+def test_the_user_is_told_when_a_checkpoint_no_longer_fits_the_optimizer():
+    def add_group(state):
+        state.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(2))]})
+
+    options = {"callbacks": [At("batch_start", add_group, [42])], "save_folder": "saved", "save_interval": "40ba"}
+    guarded = train(50, guard=rolling(snapshots=0), faults=[fault("nan_weight", 45)], **options)
+    assert restored(guarded) == [40]
+    assert any("the optimizer starts afresh" in line for line in guarded.console)
+
+
 @pytest.mark.parametrize(("empty", "halts"), [(range(5, 25), False), (range(60), True)], ids=["a stretch", "all"])
 def test_batches_with_no_labels(empty, halts):
     data = edit_batches(token_batch, empty, lambda batch: batch["labels"].fill_(-100))
