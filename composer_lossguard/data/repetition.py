@@ -22,7 +22,7 @@ class Repeat:
         return f"repeats {pattern} {self.times} times from position {self.position}"
 
 
-def longest_repeat(tokens: np.ndarray, padding: int | None) -> Repeat | None:
+def find_repeat(tokens: np.ndarray, padding: int | None) -> Repeat | None:
     """Return the first repeat of the shortest period, at its full length. A run of padding does not count."""
     longest_period = min(MAX_PERIOD, len(tokens) // MIN_TIMES)
     for period in range(1, longest_period + 1):

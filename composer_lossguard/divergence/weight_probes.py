@@ -49,7 +49,7 @@ class WeightProbes:
             return None
         return ProbedMicrobatch(microbatch, losses[0])
 
-    def measure_shuffled(self, microbatch: Any) -> float | None:
+    def measure_random_text(self, microbatch: Any) -> float | None:
         """Return the loss on tokens drawn at random from the microbatch, or None if it is no next-token task."""
         offset = label_offset(microbatch, self._ignore_index)
         is_other_task_on_some_rank = self._ranks.total(offset is None)

@@ -60,7 +60,7 @@ class Noise(Feature):
         if self._memory.harder_since is None:
             return
         microbatch = self._probes.first_microbatch(step)
-        shuffled_loss = self._probes.measure_shuffled(microbatch)
+        shuffled_loss = self._probes.measure_random_text(microbatch)
         if shuffled_loss is None:
             self._stop_watching()
             return

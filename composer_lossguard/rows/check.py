@@ -13,7 +13,7 @@ from composer_lossguard.core.verdict import Verdict
 from composer_lossguard.data.bad_rows import BadRows, Violations
 from composer_lossguard.data.fingerprints import real_tokens, row_fingerprints
 from composer_lossguard.data.naming import RowNames, describe_sample
-from composer_lossguard.data.repetition import longest_repeat
+from composer_lossguard.data.repetition import find_repeat
 from composer_lossguard.errors import InputError, SetupError
 from composer_lossguard.replay.origins import describe_origin
 from composer_lossguard.reporting.causes import Action, Cause
@@ -65,7 +65,7 @@ class RowCheck(Feature):
                 if fingerprint in self._quarantined:
                     return {"row": row, "problem": "it is in quarantine", "fingerprint": fingerprint}
         if self._checks_repetition:
-            repeat = longest_repeat(real_tokens(batch, row), padding)
+            repeat = find_repeat(real_tokens(batch, row), padding)
             if repeat:
                 return {"row": row, "problem": f"it {repeat}", "position": repeat.position}
         return None

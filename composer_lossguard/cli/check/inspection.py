@@ -10,7 +10,7 @@ from composer_lossguard.cli.check.rows import Row, RowReader, UnusableSample
 from composer_lossguard.cli.check.settings import LoaderSettings
 from composer_lossguard.cli.check.totals import Totals
 from composer_lossguard.data.fingerprints import fingerprint
-from composer_lossguard.data.repetition import longest_repeat
+from composer_lossguard.data.repetition import find_repeat
 from composer_lossguard.tokens.details import likely_cause
 
 _TOKENS_PER_BLOCK = 1 << 15
@@ -103,7 +103,7 @@ class Inspector:
         if bad_id is not None:
             return bad_id
 
-        repeat = longest_repeat(row.tokens, self._pad_token)
+        repeat = find_repeat(row.tokens, self._pad_token)
         if repeat:
             return {"kind": "repetition", "problem": f"it {repeat}", "position": repeat.position}
         return None
