@@ -85,11 +85,17 @@ def test_a_rollback_works_after_a_layer_was_frozen_and_a_group_added():
 
 
 def test_the_user_is_told_when_a_checkpoint_no_longer_fits_the_optimizer():
-    def add_group(state):
-        state.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(2))]})
+    def without_head(parameters):
+        return torch.optim.AdamW(list(parameters)[:-2], lr=0.01)
 
-    options = {"callbacks": [At("batch_start", add_group, [42])], "save_folder": "saved", "save_interval": "40ba"}
-    guarded = train(50, guard=rolling(snapshots=0), faults=[fault("nan_weight", 45)], **options)
+    def add_head(state):
+        state.optimizers[0].add_param_group({"params": list(state.model.head.parameters())})
+
+    options = {"optimizer": without_head, "save_folder": "saved", "save_interval": "40ba"}
+    faults = [fault("nan_weight", 45)]
+    guarded = train(
+        50, guard=rolling(snapshots=0), faults=faults, callbacks=[At("batch_start", add_head, [42])], **options
+    )
     assert restored(guarded) == [40]
     assert any("the optimizer starts afresh" in line for line in guarded.console)
 
