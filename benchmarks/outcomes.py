@@ -78,28 +78,9 @@ def first_and_final_loss(name: str, path: Path, arm: str, rate: float, seed: int
     return first, validation_loss()
 
 
-def plot(task: Task, losses: dict[tuple[str, float], list[float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for arm in task.arms:
-        each = [losses[arm, rate] for rate in task.rates]
-        (line,) = axes.plot(
-            task.rates, [*map(statistics.fmean, each)], "o-", label=arm, lw=2.5 if arm == PRESET else 1.2, ms=4
-        )
-        axes.fill_between(task.rates, [*map(min, each)], [*map(max, each)], color=line.get_color(), alpha=0.12, lw=0)
-    axes.set(xscale="log", xlabel="Peak learning rate", ylabel="Final validation loss")
-    axes.set_xticks(task.rates, [f"{rate:g}" for rate in task.rates])
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
-    parser.add_argument("--plot", type=Path)
     parser.add_argument("--model", choices=TASKS, default="llama", help="qwen3 has QK norm; the others are fine-tuned")
     args = parser.parse_args()
     task = TASKS[args.model]
@@ -116,8 +97,6 @@ def main() -> None:
     for rate in task.rates:
         cells = (f"{statistics.fmean(losses[arm, rate]):.3f} ({max(losses[arm, rate]):.3f})" for arm in arms)
         print(f"| {rate:g} | " + " | ".join(cells) + " |")
-    if args.plot:
-        plot(task, losses, args.plot)
 
 
 if __name__ == "__main__":
