@@ -53,8 +53,7 @@ class BrokenResume(Monitor):
             yield from self._check_optimizer_state()
 
     def after_step(self, step: TakenStep) -> Iterator[Incident]:
-        rates = [float(group.get("lr") or 0) for group in self.run.train_state.groups]
-        next_lr = max(rates, default=0.0)
+        next_lr = self.run.train_state.highest_lr
         # A schedule may rightly have a milestone at the start of an epoch.
         if self.run.is_resumed and step.count == 1 and step.batch_in_epoch > 0:
             yield from self._check_learning_rate(next_lr)
