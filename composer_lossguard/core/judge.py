@@ -10,7 +10,7 @@ from torch import Tensor
 
 from composer_lossguard.core import messages
 from composer_lossguard.core.feature import Run
-from composer_lossguard.core.gradients import GradientCheck
+from composer_lossguard.core.gradients import GradientCheck, Inspection
 from composer_lossguard.core.rank_report import RankReport
 from composer_lossguard.core.records import Attempt, Step
 from composer_lossguard.core.verdict import Verdict
@@ -124,21 +124,31 @@ class Judge:
     def _report(self, step: Step, attempt: Attempt, verdict: Verdict) -> RankReport:
         """Return this rank's details of whatever the sums have shown to be wrong."""
         run = self._run
-        report = RankReport(run.ranks.rank, run.ranks.hostname, errors=attempt.loss_errors)
-        report.notices = dict(run.notices.pending)
-        if not self._do_loss_keys_agree(verdict.counts):
-            report.loss_keys = list(attempt.logged_losses)
-        # The lists of details are set with `replace`, because the constructor cuts them to length.
+        losses = []
         if not math.isfinite(verdict.loss):
-            report = replace(report, losses=attempt.losses.details())
+            losses = attempt.losses.details()
+        inspection = Inspection([], is_replicated=False, square=0.0)
         if not math.isfinite(verdict.grad_norm):
             inspection = self.gradients.inspect()
-            report = replace(report, gradients=inspection.details)
-            report.is_bad_gradient_replicated = inspection.is_replicated
-            report.gradient_square = inspection.square
+        loss_keys = []
+        if not self._do_loss_keys_agree(verdict.counts):
+            loss_keys = list(attempt.logged_losses)
+        loss_scale = None
         if step.is_scaled and run.train_state.scaler is not None:
-            report.loss_scale = run.train_state.scaler.get_scale()
-        return report
+            loss_scale = run.train_state.scaler.get_scale()
+
+        return RankReport(
+            rank=run.ranks.rank,
+            hostname=run.ranks.hostname,
+            losses=losses,
+            gradients=inspection.details,
+            errors=attempt.loss_errors,
+            is_bad_gradient_replicated=inspection.is_replicated,
+            gradient_square=inspection.square,
+            notices=dict(run.notices.pending),
+            loss_keys=loss_keys,
+            loss_scale=loss_scale,
+        )
 
     def check_gradient_size(self, verdict: Verdict) -> Verdict:
         """Add a fault if a finite gradient, as clipping has left it, would overflow the optimizer's state."""
