@@ -75,7 +75,7 @@ class GradientCheck:
         for (shards, _, _), gradients in groups.items():
             norm = torch.linalg.vector_norm(norms(gradients))
             on_device = norm.to(square.device)
-            # `rank_count / shards` ranks hold the same values, so each adds only its share of their square.
+            # Several ranks may hold the same shard, so each adds only its share of that shard's square.
             square = square.addcmul(on_device, on_device, value=shards / self._ranks.count)
             local_square = local_square.addcmul(on_device, on_device)
 

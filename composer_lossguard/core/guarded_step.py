@@ -189,6 +189,7 @@ class GuardedStep:
         rollbacks_before = run.budgets.rollbacks
         self._verifier.before_features(step)
         for feature in run.features:
+            # A feature may replace `step.other_incidents`, so it must have finished before that list is read.
             incidents = list(feature.after_step(step))
             step.other_incidents += incidents
         self._verifier.after_features(step)
