@@ -6,6 +6,7 @@ from composer_lossguard.core.feature import Feature, Run
 from composer_lossguard.core.records import Step
 from composer_lossguard.core.restore_points import RestorePoint
 from composer_lossguard.curves.tracker import CurveTracker
+from composer_lossguard.learning_rate.feature import LearningRate
 from composer_lossguard.recovery.rollback import LRCut, Rollback
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -13,8 +14,6 @@ from composer_lossguard.stability.feature import Stability
 
 # The loss has stopped falling if its fall over this latest share of the weights' age is within its noise.
 _STALL_SHARE = 0.25
-# The steps that are undone may be at most this share of those that are left.
-_AFFORDABLE_SHARE = 0.5
 
 
 class Runaway(Feature):
@@ -28,15 +27,20 @@ class Runaway(Feature):
         self._trend = run.part(CurveTracker).trend
         self._metrics = run.part(Stability).metrics
         self._rollback = run.part(Rollback)
+        self._backoff = run.part(LearningRate).backoff
+        self._lr_factor = run.options.rollback.lr_factor
 
     def after_step(self, step: Step) -> Iterable[Incident]:
-        """Go back to before the metric began to rise, and lower the learning rate."""
+        """Go back to weights from before the learning rate was too high, and lower the rate."""
         rollback = self._rollback
         if not step.decision.is_taken or rollback.has_just_rolled_back or rollback.is_stopped_dry_run:
             return []
         if not self._metrics.have_run_away or not self._metrics.has_loss_stalled(_STALL_SHARE, self._trend.noise):
             return []
-        targets = [point for point in rollback.settled_points() if self._can_catch_up_from(point)]
+        targets = []
+        for point in rollback.settled_points():
+            if self._predates_high_lr(point) and self._can_catch_up_from(point):
+                targets.append(point)
         if not targets:
             return []
 
@@ -49,10 +53,16 @@ class Runaway(Feature):
         step.other_incidents = [other for other in step.other_incidents if other.cause is not Cause.INSTABILITY]
         return [incident]
 
+    def _predates_high_lr(self, point: RestorePoint) -> bool:
+        """Return whether the point's weights were never trained at more than the rate that a cut would leave.
+
+        Other weights have already grown under too high a rate, and a lower one only slows their learning down.
+        """
+        return point.peak_lr <= self._lr_factor * self._backoff.peak
+
     def _can_catch_up_from(self, point: RestorePoint) -> bool:
-        """Return whether the rest of the run can make up for a rollback to this point, at the lower rate."""
-        steps_left = self._run.steps_left
-        steps_of_progress = self._metrics.age_at_current_loss() - point.age
-        steps_to_regain_loss = steps_of_progress / self._run.options.rollback.lr_factor
-        is_affordable = self._rollback.steps_since(point) <= _AFFORDABLE_SHARE * steps_left
-        return is_affordable and steps_to_regain_loss <= steps_left
+        """Return whether the steps since this point gained nothing, or can be taken again at the lower rate."""
+        if self._metrics.loss_fall_since(point.age) <= 0:
+            return True
+        steps_at_lower_rate = self._rollback.steps_since(point) / self._lr_factor
+        return steps_at_lower_rate <= self._run.steps_left

@@ -93,14 +93,17 @@ class SnapshotKeeper(Feature):
     def _make_room_for(self, new: RestorePoint) -> bool:
         """Drop the oldest snapshot that can be spared if there is no room, and return whether there is room now.
 
-        An unsettled snapshot displaces the last settled one only if that will be out of reach in one more interval.
+        An unsettled snapshot spares one settled one that will still be within reach in one more interval.
         """
         kept = self._points.snapshots
         droppable = list(kept)
         oldest_next_time = self.oldest_in_reach + self.schedule.interval
         settled = [point for point in kept if point.is_settled and point.steps_taken >= oldest_next_time]
         if settled and not new.is_settled:
-            droppable.remove(settled[-1])
+            spared = settled[-1]
+            if self._stability.are_rising:
+                spared = settled[0]  # The rate was too high for some time before the metric showed it.
+            droppable.remove(spared)
         if len(kept) >= self._options.snapshots and droppable:
             kept.remove(droppable[0])
         return len(kept) < self._options.snapshots

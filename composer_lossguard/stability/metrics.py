@@ -99,22 +99,20 @@ class Growth(NamedTuple):
 
     rising: float
     """Above this, the metrics are measured more often, and restore points are not settled."""
-    alarming: float
     runaway: float
-    pace: float
-    """The factor by which a runaway metric must also have grown recently."""
+    """Above this, the metric raises an alarm, and is evidence for a rollback."""
 
 
 _GROWTH = {
-    Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=16.0, pace=2.0),
+    Metric.ATTENTION_LOGIT: Growth(rising=1.5, runaway=10.0),
     # QK norm cannot hide this one. Healthy weights random-walk, and so grow no faster than the root of their age.
-    Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=3.2, pace=1.5),
+    Metric.WEIGHT_SIZE: Growth(rising=1.0, runaway=3.2),
 }
 # A softmax is saturated at about this logit, at any width.
 _LOGIT_UNIT = 30.0
 # Recent growth is measured over this latest share of the weights' age.
 _RECENT_SHARE = 1 / 3
-# A metric that has recently grown by less than this factor is not rising, however high it is.
+# A metric that has recently grown by less than this factor is neither rising nor running away, however high it is.
 _MIN_PACE = 1.5
 # An update is alarming if it is this many times the size of the weights, in the median layer.
 _HUGE_UPDATE_RATIO = 2.0
@@ -186,10 +184,12 @@ class StabilityMetrics(Stored):
             if not by_layer:
                 continue
             self._record(metric, age, by_layer)
-            if self._is_running_away(metric, by_layer):
+            is_running_away = self._is_running_away(metric, by_layer)
+            if is_running_away:
                 self.ran_away_at = age
                 self.runaways = sorted({*self.runaways, metric.value})
-            if self._is_alarming(metric, by_layer) and metric.value not in self.reported:
+            is_alarming = is_running_away or self._have_weights_shrunk(metric)
+            if is_alarming and metric.value not in self.reported:
                 self.reported.append(metric.value)
                 alarms.append(self._alarm(metric))
 
@@ -204,18 +204,20 @@ class StabilityMetrics(Stored):
         if math.isfinite(level):
             self.loss_levels = _with_reading(self.loss_levels, age, level)
 
+    def loss_fall_since(self, age: float) -> float:
+        """Return by how much the level of the loss has fallen since this age, or inf if it had no level yet."""
+        earlier_level = _value_at(self.loss_levels, age)
+        if earlier_level is None:
+            return math.inf
+        _, level = self.loss_levels[-1]
+        return earlier_level - level
+
     def has_loss_stalled(self, share: float, noise: float) -> bool:
         """Return whether the loss has fallen by less than `noise` over this latest share of the weights' age."""
         if not self.loss_levels:
             return False
-        age, level = self.loss_levels[-1]
-        earlier_level = _value_at(self.loss_levels, (1 - share) * age)
-        return earlier_level is not None and earlier_level - level <= noise
-
-    def age_at_current_loss(self) -> float:
-        """Return the age at which the loss was first as low as it is now."""
-        _, level = self.loss_levels[-1]
-        return min(age for age, earlier_level in self.loss_levels if earlier_level <= level)
+        age, _ = self.loss_levels[-1]
+        return self.loss_fall_since((1 - share) * age) <= noise
 
     def runaway_alarm(self) -> Alarm:
         """Return the alarm of the first metric that has run away, or that of the update ratio if none is named."""
@@ -238,22 +240,18 @@ class StabilityMetrics(Stored):
         """Return whether the reading that has just been recorded is evidence for a rollback."""
         if metric is Metric.UPDATE_RATIO:
             return _are_updates_huge(by_layer)
-        growth = _GROWTH[metric]
-        return self._has_grown(metric, growth.runaway, growth.pace)
+        return self._has_grown(metric, _GROWTH[metric].runaway)
 
-    def _is_alarming(self, metric: Metric, by_layer: Mapping[str, float]) -> bool:
-        """Return whether the reading that has just been recorded deserves a warning."""
-        if metric is Metric.UPDATE_RATIO:
-            return _are_updates_huge(by_layer)
-        if metric is Metric.WEIGHT_SIZE:
-            _, first = self.history[metric.value][0]
-            _, latest = self.history[metric.value][-1]
-            if latest < _SHRUNK_SHARE * first:
-                return True
-        return self._has_grown(metric, _GROWTH[metric].alarming)
+    def _have_weights_shrunk(self, metric: Metric) -> bool:
+        """Return whether this metric shows that the weights are being erased, which only deserves a warning."""
+        if metric is not Metric.WEIGHT_SIZE:
+            return False
+        _, first = self.history[metric.value][0]
+        _, latest = self.history[metric.value][-1]
+        return latest < _SHRUNK_SHARE * first
 
-    def _has_grown(self, metric: Metric, multiple: float, pace: float = _MIN_PACE) -> bool:
-        """Return whether the metric is above this multiple of its start, and has recently grown by `pace`."""
+    def _has_grown(self, metric: Metric, multiple: float) -> bool:
+        """Return whether the metric is above this multiple of its start, and has recently grown by `_MIN_PACE`."""
         pairs = self.history.get(metric.value)
         if not pairs:
             return False
@@ -263,7 +261,7 @@ class StabilityMetrics(Stored):
         if earlier is None:
             return False
         unit = self.weight_unit if metric is Metric.WEIGHT_SIZE else _LOGIT_UNIT
-        return latest > multiple * max(first, unit) and latest > pace * earlier
+        return latest > multiple * max(first, unit) and latest > _MIN_PACE * earlier
 
     def _forget_old_runaway(self, age: int) -> None:
         """Forget a runaway once the weights are three times as old as they were then, plus `_MIN_RUNAWAY_STEPS`."""

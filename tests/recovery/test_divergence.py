@@ -214,23 +214,12 @@ class TestTooHighARate:
         assert restored(guarded) == [50]
         assert guarded.losses[-1] < run_variant().losses[-1]
 
-    def test_a_metric_that_sets_off_a_rollback_is_reported_once(self):
-        incidents = text_run(200, 0.5, guard=PRESET).incidents_with(cause="instability")
-        batches = [x["batch"] for x in incidents if x["action"] == "rollback"]
-        assert batches and not any(x["batch"] in batches for x in incidents if x["action"] == "warn")
-
     def test_the_message_gives_the_rates_that_are_used(self):
         used = []
         watch = At("after_train_batch", lambda state: used.append(state.optimizers[0].param_groups[0]["lr"]))
         guarded = text_run(200, 2.0, guard={**PRESET, "lr_scale": 0.5}, schedulers=None, callbacks=[watch])
         rollback = guarded.incidents_with(action="rollback")[-1]
         assert f"lowered from {used[rollback['batch']]:.3g} to {used[-1]:.3g}" in rollback["message"]
-
-    def test_a_stalled_run_starts_again_only_if_it_has_the_time(self):
-        first = text_run(200, 0.5, guard=PRESET).incidents_with(action="rollback")[0]
-        assert first["cause"] == "instability" and first["details"][-1]["restored_batch"] == 0
-        run_variant = partial(text_run, first["batch"] + 3, 0.5)
-        assert_same(run_variant(guard=PRESET), run_variant())
 
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})
