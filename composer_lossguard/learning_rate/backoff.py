@@ -8,7 +8,7 @@ from composer_lossguard.reporting.stored_state import Stored
 
 # Weights that have come through so many steps show that their learning rate is safe.
 _PROVEN_AGE = 40
-# The warm-up after a cut, in steps. Younger weights get a longer one, and none is over a quarter of the run.
+# The warm-up after a cut, in steps. Younger weights get a longer one, and none is over a third of the run.
 _SHORTEST_WARM_UP = 50
 _LONGEST_WARM_UP = 500
 
@@ -81,7 +81,7 @@ class LRBackoff(Stored):
         if has_safe_rate and restored.peak_lr > 0:
             self.cap = min(self.cap, restored.peak_lr)
 
-        longest = min(_LONGEST_WARM_UP, run_length / 4)
+        longest = min(_LONGEST_WARM_UP, run_length / 3)
         shortest = min(_SHORTEST_WARM_UP, longest)
         self.warm_up = math.ceil(max(shortest, longest - restored.age))
         self.warm_up_left = self.warm_up - 1

@@ -221,6 +221,12 @@ class TestTooHighARate:
         rollback = guarded.incidents_with(action="rollback")[-1]
         assert f"lowered from {used[rollback['batch']]:.3g} to {used[-1]:.3g}" in rollback["message"]
 
+    def test_a_new_start_warms_up_for_a_third_of_a_short_run(self):
+        guarded = text_run(210, 2.0, guard=PRESET, schedulers=None)
+        rollback = guarded.incidents_with(action="rollback")[-1]
+        scales = guarded.metrics["lossguard/lr_scale"][rollback["batch"] + 1 :]
+        assert scales.index(max(scales)) + 1 == 70
+
     def test_by_default_the_layer_and_the_remedy_are_named_and_nothing_changes(self):
         guarded = text_run(40, 1.0, guard={})
         assert_same(guarded, text_run(40, 1.0))
