@@ -50,7 +50,7 @@ def shift_to_balance(histograms: Tensor) -> Tensor:
     fair_share = loads(histograms).mean(-1, keepdim=True)
 
     # Starting from the tokens that prefer the expert most, find how many bins it takes to hold its fair share.
-    counts = histograms.flip(-1)
+    counts = histograms.flip(-1).long()  # In deterministic mode, CUDA may refuse a cumulative sum of floats.
     in_earlier_bins = counts.cumsum(-1) - counts
     still_needed = fair_share[..., None] - in_earlier_bins
     bins_taken = (still_needed / counts.clamp(min=1e-6)).clamp(0, 1).sum(-1)

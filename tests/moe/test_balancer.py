@@ -9,6 +9,7 @@ import torch
 from composer.algorithms import EMA
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from composer_lossguard import MoEBalancer, MoEMonitor, OptionError, SetupError
 from composer_lossguard.moe import quantiles, statistics
@@ -235,6 +236,20 @@ def test_a_step_costs_one_all_reduce_and_no_sync():
     with_it, without = on_ranks(2, work)[0]
     # The test's logger reads the two metrics.
     assert (with_it["collectives"], with_it["syncs"]) == (without["collectives"] + 1, without["syncs"] + 2)
+
+
+def test_no_floats_are_summed_cumulatively_which_cuda_may_refuse_in_deterministic_mode():
+    summed = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.cumsum.default:
+                summed.append(args[0].dtype)
+            return function(*args, **(kwargs or {}))
+
+    with Watch():
+        quantiles.shift_to_balance(torch.ones(1, 8, quantiles.BINS))
+    assert summed == [torch.int64]
 
 
 def test_each_layer_adds_only_a_few_operators_to_a_microbatch():
