@@ -253,6 +253,17 @@ def test_what_composer_really_prints(duration):
         assert values == pytest.approx(dict(enumerate(run.losses)), abs=1e-4, nan_ok=True)
 
 
+@pytest.mark.parametrize(("lost_characters", "steps"), [(0, 8), (1, 7), (5, 7)])
+def test_a_console_log_without_a_final_newline_keeps_its_last_loss_if_that_is_whole(lost_characters, steps):
+    with open("console.log", "w") as stream:
+        run = train(8, loggers=[RecordingLogger(), ConsoleLogger(stream=stream)])
+    text = Path("console.log").read_text()
+    end_of_last_loss = text.index("\n", text.rindex("loss/train/total"))
+    Path("console.log").write_text(text[: end_of_last_loss - lost_characters])
+    values = logs.read_curve(Path("console.log"), Wanted()).values
+    assert values == pytest.approx(dict(enumerate(run.losses[:steps])), abs=1e-4)
+
+
 def verdict_of(text):
     Path("log.csv").write_text(text)
     return json.loads(CliRunner().invoke(app, ["scan", "log.csv", "--json"]).stdout)

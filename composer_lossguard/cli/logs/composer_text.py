@@ -15,6 +15,8 @@ from composer_lossguard.cli.logs.source import Source
 
 _CONSOLE_HEADER = re.compile(r"(?P<epoch>\[epoch=\d+\])?\[(?P<unit>batch|token|sample)=(?P<count>\d+)/[^\]\s]*\]:")
 _METRIC = re.compile(r"(?:Train|\[metric\]\[batch=(?P<batch>\d+)\]:) (?P<name>\S+): (?P<value>\S+)")
+# Composer prints every float with four decimals.
+_WHOLE_FLOAT = re.compile(r"-?(\d+\.\d{4}|nan|inf)")
 _FILE_LOG_MARKER = "[metric][batch="
 _LINES_SAMPLED = 200_000
 _STEPS_SAMPLED = 1000
@@ -108,8 +110,9 @@ def _step_in_header(header: re.Match[str]) -> int | None:
 
 
 def _may_be_cut_short(metric: re.Match[str], source: Source) -> bool:
-    """Return whether the metric's value is the last thing in a file that ends in the middle of a line."""
-    return source.is_torn and metric.string.endswith(metric["value"])
+    """Return whether the metric's value is the last thing in the file, and is not a whole float."""
+    ends_the_file = source.is_torn and metric.string.endswith(metric["value"])
+    return ends_the_file and _WHOLE_FLOAT.fullmatch(metric["value"]) is None
 
 
 def _value_of(name: str | None, metrics: dict[str, str]) -> float | None:
