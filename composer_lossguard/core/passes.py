@@ -68,12 +68,13 @@ class Passes:
         if batch_size == 0:
             attempt.has_no_tokens = True
             batch_size = 1  # Composer divides by it.
-        index = len(attempt.losses.totals)  # Each earlier microbatch has recorded one total.
-        microbatch = attempt.microbatches[index]
+        microbatch = attempt.microbatches[attempt.microbatch_index]
         with Patches() as patches:
             for feature in self._run.features:
                 feature.before_microbatch(self._step, microbatch, patches)
-            return train_microbatch(is_scaled, batch_size, is_final)
+            losses = train_microbatch(is_scaled, batch_size, is_final)
+        attempt.microbatch_index += 1
+        return losses
 
     # Composer's events within a microbatch
 
@@ -103,5 +104,4 @@ class Passes:
 
     def _record_loss_error(self, error: LossError) -> None:
         """Keep the error for the verdict. Raising it here would stop this rank alone."""
-        index = len(self.attempt.losses.totals)
-        self.attempt.loss_errors.append({"microbatch": index, "error": str(error)})
+        self.attempt.loss_errors.append({"microbatch": self.attempt.microbatch_index, "error": str(error)})

@@ -50,6 +50,8 @@ class Attempt:
     """Whether it only runs single rows to find the bad ones. The update never uses such an attempt's gradients."""
     is_backward_skipped: bool = False
 
+    microbatch_index: int = 0
+    """The index of the microbatch that is running, or is about to."""
     losses: LossRecord = field(default_factory=LossRecord)
     loss_errors: list[Detail] = field(default_factory=list)
     """Why a microbatch's loss could not be repaired."""

@@ -69,8 +69,7 @@ class PartialBatches(Feature):
 
         def run_weighted(train_microbatch: Callable[..., Any], is_scaled: bool, total: float, is_final: bool) -> Any:
             while_adding_up.close()
-            microbatch_index = len(attempt.losses.totals)
-            own_copies = copies[microbatch_index]
+            own_copies = copies[attempt.microbatch_index]
             if own_copies == 0:  # Dividing by an infinite total gives filler its weight of 0.
                 return train_microbatch(is_scaled, math.inf, is_final)
             return train_microbatch(is_scaled, total * own_copies, is_final)
