@@ -44,6 +44,13 @@ class Verdict:
         is_scaled = self.loss_scale is not None
         return is_scaled and Cause.NONFINITE_GRAD in self.faults and Cause.NONFINITE_LOSS not in self.faults
 
+    @property
+    def failure(self) -> Incident | None:
+        """The non-finite fault, unless it is only an fp16 overflow."""
+        if self.is_overflow:
+            return None
+        return self.nonfinite_fault
+
     def with_fault(self, incident: Incident) -> "Verdict":
         """Return a copy with this fault, in place of any earlier one of the same cause."""
         return replace(self, faults={**self.faults, incident.cause: incident})

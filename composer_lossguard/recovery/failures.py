@@ -99,7 +99,7 @@ class Failures(Feature):
         replay = self._replayer.run_aside("tell bad data from bad weights", step, microbatches)
         if replay is None:
             return None
-        return replay.verdict.nonfinite_fault is not None and not replay.verdict.is_overflow
+        return replay.verdict.failure is not None
 
     def _excuse_skips(self, incident: Incident) -> Incident:
         """Turn the halt into a skip, and clear the skip budgets. Keep the halt if too many skips have been excused."""

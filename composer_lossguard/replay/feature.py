@@ -43,8 +43,8 @@ class Replay(Feature):
         if replayed is None:
             return verdict
 
-        if replayed.nonfinite_fault is not None and not replayed.is_overflow:
-            self._save_microbatch(step, replayed.nonfinite_fault)
+        if replayed.failure is not None:
+            self._save_microbatch(step, replayed.failure)
             return replayed
         transient = self._describe_transient(first_fault)
         self._save_microbatch(step, transient)
