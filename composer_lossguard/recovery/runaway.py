@@ -62,7 +62,7 @@ class Runaway(Feature):
 
     def _can_catch_up_from(self, point: RestorePoint) -> bool:
         """Return whether the steps since this point gained nothing, or can be taken again at the lower rate."""
-        if self._metrics.loss_fall_since(point.age) <= 0:
+        if not self._metrics.has_learnt_since(point.age, self._trend.noise):
             return True
         steps_at_lower_rate = self._rollback.steps_since(point) / self._lr_factor
         return steps_at_lower_rate <= self._run.steps_left

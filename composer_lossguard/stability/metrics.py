@@ -204,20 +204,24 @@ class StabilityMetrics(Stored):
         if math.isfinite(level):
             self.loss_levels = _with_reading(self.loss_levels, age, level)
 
-    def loss_fall_since(self, age: float) -> float:
-        """Return by how much the level of the loss has fallen since this age, or inf if it had no level yet."""
-        earlier_level = _value_at(self.loss_levels, age)
-        if earlier_level is None:
-            return math.inf
-        _, level = self.loss_levels[-1]
-        return earlier_level - level
-
     def has_loss_stalled(self, share: float, noise: float) -> bool:
-        """Return whether the loss has fallen by less than `noise` over this latest share of the weights' age."""
+        """Return whether the loss has fallen by at most `noise` over this latest share of the weights' age."""
         if not self.loss_levels:
             return False
-        age, _ = self.loss_levels[-1]
-        return self.loss_fall_since((1 - share) * age) <= noise
+        age, level = self.loss_levels[-1]
+        earlier_level = _value_at(self.loss_levels, (1 - share) * age)
+        return earlier_level is not None and earlier_level - level <= noise
+
+    def has_learnt_since(self, age: int, noise: float) -> bool:
+        """Return whether the loss has ever been more than `noise` below its level at this age.
+
+        The latest level would not do, since harder data raises it.
+        """
+        earlier_level = _value_at(self.loss_levels, age)
+        if earlier_level is None:
+            return True  # The initial weights have no level, and any training improves on them.
+        later_levels = [level for later_age, level in self.loss_levels if later_age > age]
+        return any(level < earlier_level - noise for level in later_levels)
 
     def runaway_alarm(self) -> Alarm:
         """Return the alarm of the first metric that has run away, or that of the update ratio if none is named."""
