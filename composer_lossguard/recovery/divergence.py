@@ -63,10 +63,16 @@ class DivergenceRollback(Divergence):
         if not probed:
             return super()._settle(suspicion, step)
         half_of_far_share = self._tracker.far_share / 2
+        has_compared = False
         for point in points:
             comparison = self._rollback.compare(probed, point)
-            if comparison is not None and comparison.is_worse_by(half_of_far_share, self._trend):
+            if comparison is None:
+                continue
+            has_compared = True
+            if comparison.is_worse_by(half_of_far_share, self._trend):
                 return [self._roll_back(suspicion, comparison, point, step.number)]
+        if not has_compared:  # Points that cannot be loaded say nothing in favour of the current weights.
+            return super()._settle(suspicion, step)
 
         # The data or the objective has changed. `Noise` finds out whether the new data is worth learning.
         if self._noise.harder_since is None:

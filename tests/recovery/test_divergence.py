@@ -77,6 +77,15 @@ class TestDamagedWeights:
         assert guarded.timeline[-1] == (99, "divergence", "rollback")
         assert_same(guarded, run(without=range(90, 100)))
 
+    def test_checkpoints_that_cannot_be_read_do_not_clear_them(self):
+        def tear(state):
+            for path in Path("checkpoints").glob("ep*"):
+                path.write_bytes(b"PK")
+
+        guarded = run(guard=rolling(snapshots=0), callbacks=[*corrupt(53), At("batch_start", tear, [53])], **SAVING)
+        assert guarded.error.cause == "divergence"
+        assert guarded.timeline[-1] == (58, "divergence", "halt")
+
     def test_unguarded_they_do_harm(self):
         assert not last_loss(run(callbacks=corrupt(90))) < 2 * last_loss(run())
 
