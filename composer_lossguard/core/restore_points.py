@@ -16,10 +16,11 @@ class RestorePoint:
     batch: int
     """Composer's count of batches when it was made."""
     steps_taken: int = 0
+    """`Budgets.steps_taken` when it was made or last restored."""
     age: int = 0
     """The number of updates that its weights have been through. Unlike the counts above, a rollback rewinds it."""
     peak_lr: float = 0.0
-    """The highest learning rate that its weights have been trained at, or 0 if that is unknown."""
+    """The highest learning rate that its weights have been trained at, as far as the guard has seen."""
     is_settled: bool = True
     """Neither the loss nor a stability metric was rising."""
     is_proven: bool = False

@@ -172,6 +172,7 @@ class Rollback(Feature):
             self._budgets.forgive_skips()
             self._learning_rate.backoff.peak = point.peak_lr
             self._points.forget_after(point)
+            point.steps_taken = self._budgets.steps_taken  # Undone steps must not put it out of reach.
             self._work.go_back_to(point.work)
             self._keeper.schedule.restart(self._run.train_state.batch)
         for callback in self.after_rollback:

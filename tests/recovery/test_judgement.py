@@ -73,6 +73,12 @@ def test_no_rollback_undoes_more_than_its_limit():
     assert 41 - 8 <= batch <= 41
 
 
+def test_the_restored_point_stays_within_the_limit_until_the_next_snapshot():
+    guarded = run(guard=rolling(max_steps_undone=20), callbacks=corrupt(59, 65))
+    assert restored(guarded) == [50, 50]
+    assert_same(guarded, run(without=range(50, 71)))
+
+
 def test_a_rollback_works_after_a_layer_was_frozen_and_a_group_added():
     def change(state):
         state.model.head.requires_grad_(False)
