@@ -119,5 +119,5 @@ class SnapshotKeeper(Feature):
             self._stability.load_state_dict(self._histories[point]["stability"])
         else:
             self._curves.begin_again()
-            self._stability.begin_again()
+            self._stability.rewind_to(point.age)
         return True

@@ -230,10 +230,14 @@ class StabilityMetrics(Stored):
                 return self._alarm(metric)
         return self._alarm(Metric.UPDATE_RATIO)
 
-    def begin_again(self) -> None:
-        """Forget all but each metric's first value. Call it after restoring weights whose history was not kept."""
-        first_readings = {name: pairs[:1] for name, pairs in self.history.items()}
-        self.load_state_dict({"history": first_readings})
+    def rewind_to(self, age: int) -> None:
+        """Forget the readings after this age, and all alarms. Call it after restoring a checkpoint's weights."""
+        history = {}
+        for name, pairs in self.history.items():
+            first, *later = pairs  # The first reading stays in any case, since growth is measured from it.
+            history[name] = [first, *_readings_until(later, age)]
+        loss_levels = _readings_until(self.loss_levels, age)
+        self.load_state_dict({"history": history, "loss_levels": loss_levels})  # Other fields get their defaults.
 
     def _record(self, metric: Metric, age: int, by_layer: Mapping[str, float]) -> None:
         layer = metric.reported_layer(by_layer)
@@ -291,6 +295,10 @@ class StabilityMetrics(Stored):
             peak = max(values)
             return Alarm(metric, layer, value=peak, first=peak)
         return Alarm(metric, layer, value=values[-1], first=values[0])
+
+
+def _readings_until(history: list[list[float]], age: float) -> list[list[float]]:
+    return [[recorded_age, value] for recorded_age, value in history if recorded_age <= age]
 
 
 def _value_at(history: list[list[float]], age: float) -> float | None:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from composer_lossguard.stability.metrics import Metric, StabilityMetrics
 from tests.recovery.test_divergence import PRESET, last_loss, restored, text_run
 from tests.support.training import assert_same
 
@@ -38,6 +39,18 @@ def test_a_climbing_rate_goes_back_to_before_it_was_too_high_though_few_steps_ar
     assert rollback["cause"] == "instability"
     assert restored(guarded) == [150]
     assert last_loss(guarded) < 0.5 * last_loss(run_variant())
+
+
+def test_a_metric_that_has_levelled_off_does_not_run_away_when_a_checkpoint_is_restored():
+    def logit_at(age):
+        return min(6 * age, 290 + 0.02 * age)
+
+    metrics = StabilityMetrics()
+    for age in range(1, 2000, 10):
+        assert not metrics.observe(age, {Metric.ATTENTION_LOGIT: {"layer": logit_at(age)}}, interval=50)
+    metrics.rewind_to(1500)
+    assert not metrics.observe(1501, {Metric.ATTENTION_LOGIT: {"layer": logit_at(1501)}}, interval=50)
+    assert not metrics.are_rising
 
 
 def test_a_metric_that_sets_off_a_rollback_is_reported_once():
