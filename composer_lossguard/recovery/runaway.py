@@ -47,22 +47,26 @@ class Runaway(Feature):
         alarm = self._metrics.runaway_alarm()
         incident = Incident(Cause.INSTABILITY, f"{alarm}, and the loss stopped falling", details=[alarm.detail()])
         incident = rollback.roll_back(incident, step.number, targets, LRCut.ALWAYS)
-        if Action.ROLLBACK not in (incident.action, incident.would):
-            return []
+        is_refused = Action.ROLLBACK not in (incident.action, incident.would)
+        if is_refused:
+            return []  # The metric's own warning has been given.
         # A warning about the same metric in this step would say that training goes on.
         step.other_incidents = [other for other in step.other_incidents if other.cause is not Cause.INSTABILITY]
         return [incident]
 
     def _predates_high_lr(self, point: RestorePoint) -> bool:
-        """Return whether the point's weights were never trained at more than the rate that a cut would leave.
+        """Return whether the point's weights were trained at no more than `lr_factor` times the highest rate.
 
         Other weights have already grown under too high a rate, and a lower one only slows their learning down.
         """
         return point.peak_lr <= self._lr_factor * self._backoff.peak
 
     def _can_catch_up_from(self, point: RestorePoint) -> bool:
-        """Return whether the steps since this point gained nothing, or can be taken again at the lower rate."""
+        """Return whether the steps since this point gained nothing, or can be made up for.
+
+        At `lr_factor` times the rate, they are taken to need 1 / `lr_factor` times as many steps.
+        """
         if not self._metrics.has_learnt_since(point.age, self._trend.noise):
             return True
-        steps_at_lower_rate = self._rollback.steps_since(point) / self._lr_factor
-        return steps_at_lower_rate <= self._run.steps_left
+        steps_to_catch_up = self._rollback.steps_since(point) / self._lr_factor
+        return steps_to_catch_up <= self._run.steps_left

@@ -91,22 +91,28 @@ class SnapshotKeeper(Feature):
         self.schedule.restart(self._run.train_state.batch)
 
     def _make_room_for(self, new: RestorePoint) -> bool:
-        """Drop the oldest snapshot that can be spared if there is no room, and return whether there is room now.
+        """Drop the oldest unprotected snapshot if all slots are in use, and return whether one is free now."""
+        snapshots = self._points.snapshots
+        protected = None
+        if not new.is_settled:
+            protected = self._settled_snapshot_to_keep()
+        droppable = [point for point in snapshots if point is not protected]
+        if len(snapshots) >= self._options.snapshots and droppable:
+            snapshots.remove(droppable[0])
+        return len(snapshots) < self._options.snapshots
 
-        An unsettled snapshot spares one settled one that will still be within reach in one more interval.
-        """
-        kept = self._points.snapshots
-        droppable = list(kept)
-        oldest_next_time = self.oldest_in_reach + self.schedule.interval
-        settled = [point for point in kept if point.is_settled and point.steps_taken >= oldest_next_time]
-        if settled and not new.is_settled:
-            spared = settled[-1]
-            if self._stability.are_rising:
-                spared = settled[0]  # The rate was too high for some time before the metric showed it.
-            droppable.remove(spared)
-        if len(kept) >= self._options.snapshots and droppable:
-            kept.remove(droppable[0])
-        return len(kept) < self._options.snapshots
+    def _settled_snapshot_to_keep(self) -> RestorePoint | None:
+        """Return a settled snapshot that will still be within reach in one more interval, if there is one."""
+        least_steps_taken = self.oldest_in_reach + self.schedule.interval
+        settled = []
+        for point in self._points.snapshots:
+            if point.is_settled and point.steps_taken >= least_steps_taken:
+                settled.append(point)
+        if not settled:
+            return None
+        if self._stability.are_rising:
+            return settled[0]  # Keep the oldest, since the rate was too high for some time before the metric rose.
+        return settled[-1]
 
     def restore(self, point: RestorePoint) -> bool:
         """Put the training state and its histories back, and return whether that gave a finite state."""

@@ -105,7 +105,7 @@ class Growth(NamedTuple):
 
 _GROWTH = {
     Metric.ATTENTION_LOGIT: Growth(rising=1.5, runaway=10.0),
-    # QK norm cannot hide this one. Healthy weights random-walk, and so grow no faster than the root of their age.
+    # QK norm cannot hide this one.
     Metric.WEIGHT_SIZE: Growth(rising=1.0, runaway=3.2),
 }
 # A softmax is saturated at about this logit, at any width.
@@ -113,13 +113,15 @@ _LOGIT_UNIT = 30.0
 # Recent growth is measured over this latest share of the weights' age.
 _RECENT_SHARE = 1 / 3
 # A metric that has recently grown by less than this factor is neither rising nor running away, however high it is.
+# Healthy weights random-walk, so they grow with the root of their age, which is slower than this.
 _MIN_PACE = 1.5
 # An update is alarming if it is this many times the size of the weights, in the median layer.
 _HUGE_UPDATE_RATIO = 2.0
 # The weights are alarming if they have shrunk to this share of their first size.
 _SHRUNK_SHARE = 0.25
-# A runaway is remembered for at least this many steps.
-_MIN_RUNAWAY_STEPS = 100
+# A runaway is remembered until the weights are this many times as old, plus so many steps.
+_RUNAWAY_AGE_FACTOR = 3
+_RUNAWAY_STEPS = 100
 # Measurements are at least this many steps apart, unless the user's interval is shorter.
 _MIN_GAP = 5
 _HISTORY_LENGTH = 24
@@ -131,6 +133,7 @@ def thin_out(items: list[T], age_of: Callable[[T], int], count: int = _HISTORY_L
     ages = list(map(age_of, items))
 
     def cost_of_removing(index: int) -> float:
+        """Return the gap that would be left, relative to how long ago it is."""
         resulting_gap = ages[index + 1] - ages[index - 1]
         distance_from_newest = ages[-1] - ages[index] + 1
         return resulting_gap / distance_from_newest
@@ -161,7 +164,10 @@ class StabilityMetrics(Stored):
     layers: dict[str, str] = field(default_factory=dict)
     """For each metric, the layer that its latest value is from."""
     weight_unit: float = math.inf
-    """The size of a weight at which a layer keeps the size of its input: 1 over the root of the model's width."""
+    """The size of a weight at which a layer keeps the size of its input: 1 over the root of the model's width.
+
+    At inf, as for a model without attention, no growth of the weights counts.
+    """
     reported: list[str] = field(default_factory=list)
     """The metrics that have raised an alarm. Each raises only one."""
     look_at: int = 0
@@ -224,7 +230,10 @@ class StabilityMetrics(Stored):
         return any(level < earlier_level - noise for level in later_levels)
 
     def runaway_alarm(self) -> Alarm:
-        """Return the alarm of the first metric that has run away, or that of the update ratio if none is named."""
+        """Return the alarm of the first metric that has run away.
+
+        Older checkpoints do not say which one it was. The update ratio then stands in.
+        """
         for metric in _WORDING:
             if metric.value in self.runaways:
                 return self._alarm(metric)
@@ -272,8 +281,8 @@ class StabilityMetrics(Stored):
         return latest > multiple * max(first, unit) and latest > _MIN_PACE * earlier
 
     def _forget_old_runaway(self, age: int) -> None:
-        """Forget a runaway once the weights are three times as old as they were then, plus `_MIN_RUNAWAY_STEPS`."""
-        if self.ran_away_at is not None and age > 3 * self.ran_away_at + _MIN_RUNAWAY_STEPS:
+        """Forget a runaway that the weights have long outlived."""
+        if self.ran_away_at is not None and age > _RUNAWAY_AGE_FACTOR * self.ran_away_at + _RUNAWAY_STEPS:
             self.ran_away_at = None
             self.runaways = []
 
