@@ -185,7 +185,7 @@ class RollbackOptions(Section):
     """The `rollback` section."""
 
     max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf})] = 0
-    """How often the run may roll back. Each calm stretch of 10 intervals earns one back."""
+    """How often the run may roll back. Every 10 intervals of calm steps earn one back."""
     interval: Batches = 100
     """Batches between snapshots."""
     divergence_ratio: Annotated[float, number("a number above 1", lambda x: x > 1, {"off": math.inf})] = 1.5
