@@ -195,12 +195,13 @@ class TestTooHighARate:
     @staticmethod
     @cache
     def tuned():
-        return last_loss(text_run(200, 0.01))
+        return last_loss(text_run(300, 0.01))
 
     @pytest.mark.parametrize("more", [{}, {"schedulers": None}], ids=["warmed up", "cold"])
     def test_most_of_the_damage_is_undone(self, more):
-        guarded, advice = text_run(200, 1.0, guard=PRESET, **more), read_run(FOLDER).advice[0]
-        stock = last_loss(text_run(200, 1.0, **more))
+        guarded = text_run(300, 1.0, guard=PRESET, **more)
+        advice = read_run(FOLDER).advice[0]
+        stock = last_loss(text_run(300, 1.0, **more))
         assert stock > 1.1 * self.tuned() and (stock - last_loss(guarded)) / (stock - self.tuned()) > 0.75
         assert guarded.error is None and guarded.metrics["lossguard/lr_scale"][-1] <= 0.25
         advised = float(re.search(r"optimizer.lr: (\d+\.\d+)", advice)[1])
