@@ -99,14 +99,16 @@ class Growth(NamedTuple):
 
     rising: float
     """Above this, the metrics are measured more often, and restore points are not settled."""
+    alarming: float
+    """Above this, the metric raises an alarm."""
     runaway: float
-    """Above this, the metric raises an alarm, and is evidence for a rollback."""
+    """Above this, the metric is evidence for a rollback."""
 
 
 _GROWTH = {
-    Metric.ATTENTION_LOGIT: Growth(rising=1.5, runaway=10.0),
-    # QK norm cannot hide this one.
-    Metric.WEIGHT_SIZE: Growth(rising=1.0, runaway=3.2),
+    Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=10.0),
+    # QK norm cannot hide this one. Norms absorb some growth, so an alarm alone does not justify a new start.
+    Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=5.0),
 }
 # A softmax is saturated at about this logit, at any width.
 _LOGIT_UNIT = 30.0
@@ -190,12 +192,10 @@ class StabilityMetrics(Stored):
             if not by_layer:
                 continue
             self._record(metric, age, by_layer)
-            is_running_away = self._is_running_away(metric, by_layer)
-            if is_running_away:
+            if self._is_running_away(metric, by_layer):
                 self.ran_away_at = age
                 self.runaways = sorted({*self.runaways, metric.value})
-            is_alarming = is_running_away or self._have_weights_shrunk(metric)
-            if is_alarming and metric.value not in self.reported:
+            if self._is_alarming(metric, by_layer) and metric.value not in self.reported:
                 self.reported.append(metric.value)
                 alarms.append(self._alarm(metric))
 
@@ -259,12 +259,19 @@ class StabilityMetrics(Stored):
             return _are_updates_huge(by_layer)
         return self._has_grown(metric, _GROWTH[metric].runaway)
 
-    def _have_weights_shrunk(self, metric: Metric) -> bool:
-        """Return whether this metric shows that the weights are being erased, which only deserves a warning."""
-        if metric is not Metric.WEIGHT_SIZE:
-            return False
-        _, first = self.history[metric.value][0]
-        _, latest = self.history[metric.value][-1]
+    def _is_alarming(self, metric: Metric, by_layer: Mapping[str, float]) -> bool:
+        """Return whether the reading that has just been recorded deserves a warning."""
+        if metric is Metric.UPDATE_RATIO:
+            return _are_updates_huge(by_layer)
+        if metric is Metric.WEIGHT_SIZE and self._have_weights_shrunk():
+            return True
+        return self._has_grown(metric, _GROWTH[metric].alarming)
+
+    def _have_weights_shrunk(self) -> bool:
+        """Return whether the weights are being erased, as by too much weight decay."""
+        sizes = self.history[Metric.WEIGHT_SIZE.value]
+        _, first = sizes[0]
+        _, latest = sizes[-1]
         return latest < _SHRUNK_SHARE * first
 
     def _has_grown(self, metric: Metric, multiple: float) -> bool:

@@ -53,6 +53,18 @@ def test_a_metric_that_has_levelled_off_does_not_run_away_when_a_checkpoint_is_r
     assert not metrics.are_rising
 
 
+def test_growing_weights_get_a_warning_before_they_are_evidence_for_a_rollback():
+    metrics = StabilityMetrics(weight_unit=100)
+    warned_at = None
+    for age in range(1, 100):
+        if metrics.observe(age, {Metric.WEIGHT_SIZE: {"layer": age**2}}, interval=1):
+            warned_at = age
+        if metrics.have_run_away:
+            break
+    assert warned_at == 18  # The first size above 3.2 units.
+    assert metrics.ran_away_at == 23  # The first above 5.
+
+
 def test_a_metric_that_sets_off_a_rollback_is_reported_once():
     incidents = text_run(300, 0.5, guard=GUARD).incidents_with(cause="instability")
     rolled_back = {incident["batch"] for incident in incidents if incident["action"] == "rollback"}
