@@ -32,7 +32,7 @@ class SnapshotKeeper(Feature):
         self.schedule = SnapshotSchedule(self._options, run.budgets)
 
         loader = CheckpointLoader(self._verifier.checkpoints.reader, run.ranks, run.notices)
-        self.snapshots = Snapshots(run.train_state, run.ranks, loader)
+        self.snapshots = Snapshots(run.train_state, run.ranks, loader, self._verifier.state_check)
         run.patches.callback(self.snapshots.release)
         description = self.snapshots.allocate(self._options.snapshots)
         run.summary.facts.rolls_back_from = description
@@ -118,9 +118,9 @@ class SnapshotKeeper(Feature):
         """Put the training state and its histories back, and return whether that gave a finite state."""
         if not self.snapshots.restore(point):
             return False
-        if self._verifier.state_check.damage():  # A frozen weight may be damaged, and no snapshot holds those.
-            return False
         if point.path is None:
+            if self._verifier.state_check.damage():  # A frozen weight may be damaged, and no snapshot holds those.
+                return False
             self._curves.load_state_dict(self._histories[point]["curves"])
             self._stability.load_state_dict(self._histories[point]["stability"])
         else:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.core.restore_points import RestorePoint
+from composer_lossguard.core.state_check import StateCheck
 from composer_lossguard.core.state_copy import (
     SCHEDULED,
     Averages,
@@ -112,10 +113,11 @@ def _total_bytes(tensors: Sequence[Tensor]) -> int:
 class Snapshots:
     """Holds the state of the restore points that are snapshots, and loads those that are checkpoints."""
 
-    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader) -> None:
+    def __init__(self, train_state: TrainState, ranks: Ranks, loader: CheckpointLoader, check: StateCheck) -> None:
         self._train_state = train_state
         self._ranks = ranks
         self._loader = loader
+        self._check = check
 
         self._weights = Weights(train_state)
         self._buffers = Buffers(train_state)
@@ -249,7 +251,7 @@ class Snapshots:
         self._written_by_steps.update(written)
 
     def restore(self, point: RestorePoint) -> bool:
-        """Go back to a point, or change nothing and return False if its checkpoint cannot be loaded.
+        """Go back to a point, or change nothing and return False if its checkpoint is unreadable or not finite.
 
         The learning-rate schedule does not rewind, and nor do buffers that only the user's code writes to.
         """
@@ -275,9 +277,9 @@ class Snapshots:
         return names
 
     def _load_whole(self, path: str) -> bool:
-        """Load a checkpoint, if need be without its optimizer state, and return whether that succeeded.
+        """Load a checkpoint, if need be without its optimizer state, and return whether that gave a finite state.
 
-        After a failure, the state is put back from a copy in host memory. The scheduled values are kept either way.
+        If not, the state is put back from a copy in host memory. The scheduled values are kept either way.
         """
         scheduled_values = []
         for group in self._train_state.groups:
@@ -290,12 +292,13 @@ class Snapshots:
             is_loaded = self._load(path, _SCALER_AND_EMA)
             if is_loaded:
                 self._loader.say_optimizer_restarts(path)
-        if not is_loaded:
+        is_usable = is_loaded and self._check.damage() is None
+        if not is_usable:
             backup.restore()
 
         for group, values in zip(self._train_state.groups, scheduled_values, strict=True):
             group.update(values)
-        return is_loaded
+        return is_usable
 
     @contextmanager
     def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:

@@ -117,11 +117,13 @@ def state_around_a_failed_rollback(spoil, **options):
     return before, run.state
 
 
-def test_a_load_that_fails_after_the_weights_leaves_everything_as_it_was():
+@pytest.mark.parametrize("spoil", [lambda bias: torch.zeros(3), lambda bias: bias / 0], ids=["misshapen", "not finite"])
+def test_a_load_that_fails_after_the_weights_leaves_everything_as_it_was(spoil):
     def spoil_the_last_weight(state):
         path = Path("saved/ep0-ba4-rank0.pt")
         stored = torch.load(path, weights_only=False)
-        stored["state"]["model"]["head.bias"] = torch.zeros(3)
+        weights = stored["state"]["model"]
+        weights["head.bias"] = spoil(weights["head.bias"])
         torch.save(stored, path)
 
     model = partial(Net, batch_norm=True)
