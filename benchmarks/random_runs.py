@@ -104,7 +104,10 @@ class Result:
     loss: float
     """The final loss on held-out text, but no more than that of a uniform guess."""
     incidents: list[dict[str, Any]]
-    """Those on which the guard acted."""
+
+    @property
+    def has_guard_acted(self) -> bool:
+        return any(incident["action"] != "warn" for incident in self.incidents)
 
 
 def draw_recipe(seed: int) -> Recipe:
@@ -201,8 +204,7 @@ def train(path: Path, recipe: Recipe, is_guarded: bool, without_rule: str | None
 
     with torch.no_grad():
         loss = model.eval()(text.held_out(512)).loss.nan_to_num(math.inf).item()
-    actions = [incident for incident in incidents if incident["action"] != "warn"]
-    return Result(min(loss, math.log(text.size)), actions)
+    return Result(min(loss, math.log(text.size)), incidents)
 
 
 @dataclass(frozen=True)
@@ -235,7 +237,7 @@ def measure(path: Path, seed: int) -> Outcome:
     recipe = draw_recipe(seed)
     guarded = train(path, recipe, is_guarded=True)
     unguarded = guarded.loss
-    if guarded.incidents:
+    if guarded.has_guard_acted:
         unguarded = train(path, recipe, is_guarded=False).loss
     without_fault = unguarded
     if recipe.fault != "none":

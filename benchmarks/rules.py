@@ -17,6 +17,7 @@ from composer_lossguard.recovery.runaway import Runaway
 from composer_lossguard.reporting.causes import Action
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.spikes.feature import Spikes
+from composer_lossguard.stability.metrics import StabilityMetrics
 
 Incidents = list[dict[str, Any]]
 
@@ -34,6 +35,10 @@ def _has(action: str, *causes: str) -> Callable[[Incidents], bool]:
 
 def _says(words: str) -> Callable[[Incidents], bool]:
     return lambda incidents: any(words in record["message"] for record in incidents)
+
+
+def _has_unstable_metric(incidents: Incidents) -> bool:
+    return any(record["cause"] == "instability" for record in incidents)
 
 
 def _has_cut_young_weights(incidents: Incidents) -> bool:
@@ -65,6 +70,15 @@ RULES = {
     ),
     "Rollback for a runaway metric": Rule(
         patch.object(Runaway, "after_step", Feature.after_step), _has("rollback", "instability")
+    ),
+    "Waiting for the loss to stall": Rule(
+        patch.object(StabilityMetrics, "has_loss_stalled", lambda *_: True), _has_unstable_metric
+    ),
+    "Going back only to before the high rate": Rule(
+        patch.object(Runaway, "_predates_high_lr", lambda *_: True), _has_unstable_metric
+    ),
+    "Going back only if the run can catch up": Rule(
+        patch.object(Runaway, "_can_catch_up_from", lambda *_: True), _has_unstable_metric
     ),
     "Rollback after noise": Rule(patch.object(Noise, "after_step", Feature.after_step), _has("rollback", "spike")),
     "The cut of the learning rate": Rule(patch.object(backoff.LRBackoff, "cut", lambda *_: None), _has_cut),
