@@ -102,8 +102,11 @@ class Rollback(Feature):
 
         The newest comes first, and a snapshot comes before a checkpoint of the same step.
         """
+        candidates = list(self._points.snapshots)
+        if self._keeper.loader.is_usable:
+            candidates += self._points.checkpoints
         points = []
-        for point in self._points.snapshots + self._points.checkpoints:
+        for point in candidates:
             is_in_reach = point.steps_taken >= self._keeper.oldest_in_reach
             if point.can_be_loaded and is_in_reach and point.step <= until_step:
                 points.append(point)

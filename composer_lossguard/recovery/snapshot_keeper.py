@@ -31,8 +31,8 @@ class SnapshotKeeper(Feature):
         self._points = run.stored.section("restore_points", RestorePoints)
         self.schedule = SnapshotSchedule(self._options, run.budgets)
 
-        loader = CheckpointLoader(self._verifier.checkpoints.reader, run.ranks, run.notices)
-        self.snapshots = Snapshots(run.train_state, run.ranks, loader, self._verifier.state_check)
+        self.loader = CheckpointLoader(self._verifier.checkpoints.reader, run.ranks, run.notices)
+        self.snapshots = Snapshots(run.train_state, run.ranks, self.loader, self._verifier.state_check)
         run.patches.callback(self.snapshots.release)
         description = self.snapshots.allocate(self._options.snapshots)
         run.summary.facts.rolls_back_from = description

@@ -49,6 +49,7 @@ class CheckpointLoader:
         self._notices = notices
         self._lockstep = Lockstep(ranks)
         self.is_usable = reader.can_load_in_mid_run
+        """Whether `load` may be called. It is also False if a load would not fit in host memory."""
 
     @property
     def has_checkpoints(self) -> bool:
@@ -80,8 +81,6 @@ class CheckpointLoader:
 
     def load(self, path: str, besides_the_model: Sequence[str]) -> bool:
         """Load the model and the named parts of Composer's State, and return whether every rank succeeded."""
-        if not self.is_usable:
-            return False
         pauses: Sequence[int] = (0,)
         if self._reader.is_remote(path):
             # Each rank's uploader knows only its own uploads.
@@ -256,7 +255,7 @@ class Snapshots:
         The learning-rate schedule does not rewind, and nor do buffers that only the user's code writes to.
         """
         self._train_state.notice_changes()
-        # These are all buffers except those to rewind. They are set aside, and put back over the point's own.
+        # The user's buffers are all but those to rewind. Save them, and put them back after the restore.
         users_buffers = Buffers(self._train_state, self._buffers_to_rewind())
         self._stash.capture([users_buffers])
         if point.path is None:

@@ -14,6 +14,7 @@ import torch
 from composer.utils import ObjectStore, remote_uploader
 
 from composer_lossguard import SetupError, TrainingHalted
+from composer_lossguard.core.state_copy import StateCopy, Weights
 from composer_lossguard.recovery import host_memory
 from tests.support.models import Net, as_composer_model, regression_batch
 from tests.support.ranks import on_ranks
@@ -127,6 +128,24 @@ def test_the_memory_check_counts_a_full_checkpoint(monkeypatch):
     monkeypatch.setattr(host_memory, "usable_bytes", lambda: 2 * sum(p.nbytes for p in Net().parameters()))
     refused = error(save_folder="saved")
     assert error() is None and isinstance(refused, SetupError) and "sharded" in str(refused)
+
+
+def test_a_checkpoint_that_does_not_fit_in_host_memory_is_not_tried(monkeypatch):
+    weight_bytes = sum(weight.nbytes for weight in Net().parameters())
+    monkeypatch.setattr(host_memory, "usable_bytes", lambda: 5 * weight_bytes)  # Enough for one snapshot.
+    copies = []
+    capture = StateCopy.capture
+
+    def capture_and_count(copy, parts):
+        if copy not in copies and isinstance(parts[0], Weights):
+            copies.append(copy)
+        capture(copy, parts)
+
+    monkeypatch.setattr(StateCopy, "capture", capture_and_count)
+    guard = {"rollback": {"max_rollbacks": 1, "snapshots": 1}}
+    run = train(guard=guard, faults=[fault("nan_weight", 5)], save_folder="saved", save_interval="4ba")
+    assert_same(run, train(without=range(6)))
+    assert len(copies) == 1
 
 
 def test_the_stability_metrics_are_the_same_under_any_sharding():
