@@ -107,7 +107,7 @@ class Growth(NamedTuple):
 
 _GROWTH = {
     Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=10.0),
-    # QK norm cannot hide this one. Norms absorb some growth, so an alarm alone does not justify a new start.
+    # QK norm hides the growth of logits, but not of weights. Norm layers tolerate some, so a rollback needs more.
     Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=5.0),
 }
 # A softmax is saturated at about this logit, at any width.
