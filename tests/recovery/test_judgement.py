@@ -119,11 +119,11 @@ def test_batches_with_no_labels(empty, halts):
     ids=["a resume", "keep_cut false", "a new run"],
 )
 def test_who_inherits_a_cut(guard, loading, keeps_cut):
-    first = text_run(200, 1.0, guard=PRESET, save_folder="saved", save_interval="60ba", drive=stopping_at(61))
+    first = text_run(400, 1.0, guard=PRESET, save_folder="saved", save_interval="60ba", drive=stopping_at(61))
     assert first.metrics["lossguard/lr_scale"][-1] < 1
     stop = stopping_at(2 if loading else 62)
     second = text_run(
-        200, 1.0, guard={**PRESET, "rollback": guard}, load_path="saved/ep0-ba60-rank0.pt", drive=stop, **loading
+        400, 1.0, guard={**PRESET, "rollback": guard}, load_path="saved/ep0-ba60-rank0.pt", drive=stop, **loading
     )
     assert (second.metrics["lossguard/lr_scale"][0] < 1) == keeps_cut
 
