@@ -49,7 +49,7 @@ class CheckpointLoader:
         self._notices = notices
         self._lockstep = Lockstep(ranks)
         self.is_usable = reader.can_load_in_mid_run
-        """Whether `load` may be called. It is also False if a load would not fit in host memory."""
+        """Whether `load` may be called. `Snapshots.allocate` sets it to False if host memory is too small."""
 
     @property
     def has_checkpoints(self) -> bool:
@@ -255,8 +255,8 @@ class Snapshots:
         The learning-rate schedule does not rewind, and nor do buffers that only the user's code writes to.
         """
         self._train_state.notice_changes()
-        # The user's buffers are all but those to rewind. Save them, and put them back after the restore.
-        users_buffers = Buffers(self._train_state, self._buffers_to_rewind())
+        # A buffer that is not to be rewound is the user's own. Save those, and put them back after the restore.
+        users_buffers = Buffers(self._train_state, left_out=self._buffers_to_rewind())
         self._stash.capture([users_buffers])
         if point.path is None:
             self._taken[point].restore()
@@ -291,13 +291,13 @@ class Snapshots:
             is_loaded = self._load(path, _SCALER_AND_EMA)
             if is_loaded:
                 self._loader.say_optimizer_restarts(path)
-        is_usable = is_loaded and self._check.damage() is None
-        if not is_usable:
+        is_restored = is_loaded and self._check.damage() is None
+        if not is_restored:
             backup.restore()
 
         for group, values in zip(self._train_state.groups, scheduled_values, strict=True):
             group.update(values)
-        return is_usable
+        return is_restored
 
     @contextmanager
     def borrowed_weights(self, point: RestorePoint) -> Iterator[bool]:

@@ -107,7 +107,8 @@ class Growth(NamedTuple):
 
 _GROWTH = {
     Metric.ATTENTION_LOGIT: Growth(rising=1.5, alarming=10.0, runaway=10.0),
-    # QK norm hides the growth of logits, but not of weights. Norm layers tolerate some, so a rollback needs more.
+    # QK norm hides the growth of logits, but not of weights.
+    # A model with norm layers can still train well on grown weights, so the warning comes before the rollback.
     Metric.WEIGHT_SIZE: Growth(rising=1.0, alarming=3.2, runaway=5.0),
 }
 # A softmax is saturated at about this logit, at any width.

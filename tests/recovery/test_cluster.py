@@ -145,7 +145,7 @@ def test_a_checkpoint_that_does_not_fit_in_host_memory_is_not_tried(monkeypatch)
     guard = {"rollback": {"max_rollbacks": 1, "snapshots": 1}}
     run = train(guard=guard, faults=[fault("nan_weight", 5)], save_folder="saved", save_interval="4ba")
     assert_same(run, train(without=range(6)))
-    assert len(copies) == 1
+    assert len(copies) == 1  # The snapshot. Trying the checkpoint would have made a backup of the state too.
 
 
 def test_the_stability_metrics_are_the_same_under_any_sharding():
