@@ -1,4 +1,8 @@
-"""Watches the indices that really reach a table or a loss, in a model whose code the guard does not know."""
+"""Watches the indices that really reach a table or a loss, in a model whose code the guard does not know.
+
+It does not see an index that goes to `gather`, `one_hot`, a fused loss or a compiled function, nor one that the model
+computes from floats. Too long a sequence is caught only if it overruns a position table.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -18,6 +18,7 @@ class PartialBatches(Feature):
     """Builds and weighs the microbatches of a batch that has lost rows.
 
     Under DDP and FSDP all ranks must run equally many, so a rank with too few runs filler, whose weight is 0.
+    Composer's clock still counts the dropped rows, so that a resume finds its place in the data.
     """
 
     def __init__(self, run: Run) -> None:

@@ -22,7 +22,8 @@ _DETAILS_KEPT = 4
 class NonfiniteRowSearch(Feature):
     """Searches a non-finite step for its bad rows, and runs it again without them.
 
-    If any part of the search fails, the fault stands, and the step is skipped.
+    If any part of the search fails, the fault stands, and the step is skipped. Under fp16, a bad gradient beside a
+    finite loss is an overflow and no fault, so no row is sought for it.
     """
 
     def __init__(self, run: Run, replayer: Replayer, partial_batches: PartialBatches, row_drop: RowDrop) -> None:

@@ -1,4 +1,8 @@
-"""The one owner of rollbacks. It acts on each `Finding`, within the budget of rollbacks."""
+"""The one owner of rollbacks. It acts on each `Finding`, within the budget of rollbacks.
+
+A rollback throws work away, so a small rise of the loss is no reason for one. Re-warming, a new epoch or augmentation
+can cause such a rise in a healthy run.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
