@@ -69,16 +69,16 @@ class LossOptions(Section):
     """The `loss` section, and the options of `loss_sanitizer`."""
 
     weights: dict[str, Annotated[float, number("a finite number", {"off": 0}, allow_inf_nan=False)]] = Field(default={})
-    """Term to weight. When given, `total` is rebuilt from exactly these terms."""
+    """Rebuild `total` from exactly these terms and weights."""
     zero_terms: Annotated[str, choice("drop", "keep")] = "drop"
-    """Whether a term of weight 0 is left out of the logs or logged as 0."""
+    """Whether a term of weight 0 is logged."""
     strict: Flag = False
     """Raise instead of repairing."""
     router_zloss: Annotated[
         float | Literal["model"],
         number("a weight from 0 up, or model", {"off": 0, "on": "model", "model": "model"}, ge=0, lt=math.inf),
     ] = 0.0
-    """Weight of the router z-loss, or `model` for the model's `moe_zloss_weight`."""
+    """The weight of the router z-loss. `model` takes `moe_zloss_weight`."""
 
     @field_validator("weights", mode="before")
     @classmethod
@@ -99,78 +99,78 @@ class TokenOptions(ActionSection):
     """The `tokens` section."""
 
     action: Annotated[str, choice("skip", "replace", "raise", "ignore", off="ignore")] = "skip"
-    """What to do with a batch that the model cannot index."""
+    """What to do with a batch that has a bad id."""
     vocab_size: Annotated[int | None, whole(1, ", or null", {"null": None})] = None
-    """Limit for ids and labels. Null takes the model's own embedding size."""
+    """The limit for ids and labels, if not the embedding's size."""
     unk_token_id: Annotated[int | None, whole(0, ", or null", {"null": None})] = None
-    """Stands in for a bad id. Null takes the tokenizer's unknown token, else its end token."""
+    """Replaces a bad id, in place of the tokenizer's unknown or end token."""
     ignore_index: Annotated[int, integer] = -100
-    """The label that the model's loss ignores."""
+    """The label that the loss ignores."""
 
 
 class EvalOptions(ActionSection):
     """The `eval` section."""
 
     action: WarnOrRaise = "warn"
-    """What to do about a non-finite evaluation loss, output or metric."""
+    """What to do about a non-finite evaluation."""
 
 
 class SpikeOptions(ActionSection):
     """The `spikes` section."""
 
     action: Annotated[str, choice("warn", "skip", "clip", "ignore", off="ignore")] = "warn"
-    """What to do about a spike in the loss or the gradient norm."""
+    """What to do about a spike. `clip` scales the gradient to its usual norm."""
     window: Annotated[int, batches(MIN_WINDOW)] = DEFAULT_WINDOW
-    """How many ordinary steps the rule remembers."""
+    """How many steps the trend is fitted to. By default, detection begins after 32."""
     threshold: Positive = DEFAULT_THRESHOLD
-    """Height of a spike, in units of the curve's recent noise."""
+    """A spike's height above the trend, in standard deviations."""
 
 
 class DivergenceOptions(ActionSection):
     """The `divergence` section."""
 
     action: WarnOrRaise = "warn"
-    """For a loss far above its best, in a run without rollbacks. With them, it halts when none is left."""
+    """What to do if rollbacks are off. `ignore` also prevents rollbacks for divergence and instability."""
 
 
 class StabilityOptions(ActionSection):
     """The `stability` section."""
 
     action: Annotated[str, choice("warn", "ignore", off="ignore")] = "warn"
-    """Whether the stability metrics are measured and reported."""
+    """Whether the stability metrics are measured."""
     interval: Batches = 50
-    """Batches between measurements. They come sooner early on, and while a metric is rising."""
+    """The most batches between measurements."""
 
 
 class RowOptions(ActionSection):
     """The `rows` section."""
 
     action: Annotated[str, choice("skip", "drop", off="skip")] = "skip"
-    """Whether a bad row costs the whole step, or only itself."""
+    """Whether a bad row costs the step, or only itself."""
     max_share: Share = 0.25
     """A step with a larger share of bad rows is skipped."""
     repetition: Flag = False
-    """Rows that repeat 1 to 13 tokens 32 times or more are bad."""
+    """Count a row as bad if it repeats 1 to 13 tokens 32 times."""
     quarantine: Annotated[str | None, text("the path of a local file", r"(?!.*://).+")] = None
-    """A file of samples that are never trained on."""
+    """A local file of samples that count as bad rows."""
 
 
 class HealthOptions(ActionSection):
     """The `health` section."""
 
     action: WarnOrRaise = "warn"
-    """What to do about faults that make no NaN and no spike."""
+    """What to do about a silent mistake."""
     interval: Batches = 100
     """Batches between checks."""
     ignore: Annotated[list[str], names] = Field(default=[])
-    """Causes, and patterns of parameter or loss term names, to say nothing of."""
+    """Causes, loss terms and patterns of parameter names to ignore."""
 
 
 class AlertOptions(Section):
     """The `alerts` section."""
 
     url_env: VariableName = None
-    """The name of an environment variable that holds the URL to send alerts to."""
+    """The environment variable that holds the URL for alerts."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -183,19 +183,19 @@ class RollbackOptions(Section):
     """The `rollback` section."""
 
     max_rollbacks: Annotated[int | float, whole(0, ", or inf", {"off": 0, "inf": math.inf})] = 0
-    """How often the run may roll back. Every 10 intervals of calm steps earn one back."""
+    """How often the run may roll back."""
     interval: Batches = 100
     """Batches between snapshots."""
     divergence_ratio: Annotated[float, number("a number above 1", {"off": math.inf}, gt=1)] = 1.5
-    """A loss at this multiple of its best level has diverged."""
+    """A loss at this multiple of its best has diverged."""
     lr_factor: Annotated[float, number("a number above 0, up to 1", {"off": 1.0}, gt=0, le=1)] = 1.0
-    """Multiplies the learning rate after damage that the updates did."""
+    """Multiplies a learning rate that was too high. At 1, instability causes no rollback."""
     snapshots: Count = 2
-    """How many are kept in host memory. At 0 the run rolls back from checkpoints alone."""
+    """How many are kept in host memory."""
     max_steps_undone: Annotated[int | None, batches(1, dict.fromkeys(["off", "null", "inf"]))] = None
-    """No rollback goes further back than this."""
+    """No rollback goes further back."""
     keep_cut: Flag = True
-    """Whether a resumed run keeps the learning-rate cut of its checkpoint."""
+    """Whether a resume keeps a learning rate that the guard has lowered."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -208,11 +208,11 @@ class SavedBatchOptions(Section):
     """The `saved_batches` section."""
 
     max_count: Count = 8
-    """How many offending microbatches `replay` keeps in the folder."""
+    """How many failing microbatches `replay` saves."""
     max_megabytes: Positive = 16
-    """Size limit for each. A larger one is cut down to its offending rows, or left out."""
+    """The size limit for each."""
     upload: Flag = False
-    """Copy them to where the log goes. They hold training data."""
+    """Copy them with the log. They hold training data."""
 
     @classmethod
     def shorthand(cls, value: Any) -> Any:
@@ -227,27 +227,27 @@ class GuardOptions(Section):
     """The options of `loss_guard`."""
 
     preset: Annotated[str, choice(*PRESETS, off="default")] = "default"
-    """`minimal` runs the core alone. `unattended` also rolls back, lowers the rate, clips spikes and drops rows."""
+    """A set of defaults, which the other options override."""
     action: Annotated[str, choice("skip", "raise", "warn", off="warn")] = "skip"
     """What to do with a non-finite step. `warn` is a dry run of the whole guard."""
     max_consecutive_skips: Annotated[int | float, whole(0, ", or inf", {"inf": math.inf})] = 10
-    """One more skip in a row than this, and the run rolls back or halts."""
+    """How many steps in a row may be skipped."""
     max_skip_fraction: Share = 0.2
-    """The same, as a share of `skip_window`; never fewer than `max_consecutive_skips`."""
+    """The share of `skip_window` that may be skipped."""
     skip_window: Batches = 500
-    """Window for `max_skip_fraction`, capped at the run's length."""
+    """The window for that share, at most the run's length."""
     min_loss_scale: Annotated[float, number("a number from 0 up", {"off": 0}, ge=0, lt=math.inf)] = 1.0
-    """Under fp16, the run halts when the loss scale would fall below this."""
+    """The run halts if the fp16 loss scale would fall below this."""
     skip_backward: Flag = False
-    """Agree before each backward pass, at one more all-reduce per microbatch."""
+    """Leave out the backward passes after a non-finite loss. It slows healthy steps."""
     replay: Annotated[str, choice("never", "diagnose", "retry", off="never", on="diagnose")] = "never"
-    """Run the first non-finite step of a streak once more, to find where it began."""
+    """Run a non-finite step again, to find where it began."""
     lr_scale: Annotated[float, number("a number above 0", {"off": 1.0}, gt=0, lt=math.inf)] = 1.0
-    """Multiplies every learning rate. A checkpoint cannot override it."""
+    """Multiplies every learning rate, also after a resume."""
     folder: Folder = "{run_name}/lossguard"
-    """Where rank 0 writes incidents and history."""
+    """The local folder for the log."""
     show_text: Flag = False
-    """Quote a bad row's text in incidents, and so in the console, alerts, uploads and checkpoints."""
+    """Quote a bad row's text in incidents, wherever those go."""
     loss: LossOptions = LossOptions()
     tokens: TokenOptions = TokenOptions()
     eval: EvalOptions = EvalOptions()
@@ -281,11 +281,11 @@ class MonitorOptions(Section):
     per_layer: Flag = False
     """Log each layer's figures too."""
     collapse_threshold: Share = 0.25
-    """Load is concentrated when it spreads over no more than this share of spare experts."""
+    """A layer has collapsed if it uses at most this share of the experts beyond `top_k`."""
     patience: Annotated[int, whole(1)] = 3
-    """Concentrated measurements in a row that make a `router_collapse`."""
+    """How many measurements in a row must show that."""
     folder: Folder = "{run_name}/lossguard"
-    """Where incidents go when the run has no `loss_guard`."""
+    """The folder for the log, in a run without `loss_guard`."""
 
 
 class BalancerOptions(Section):
@@ -294,7 +294,7 @@ class BalancerOptions(Section):
     rate: Annotated[float, number("a share above 0, up to 1", gt=0, le=1)] = 0.7
     """How far each expert moves towards its fair share in one step."""
     force: Flag = False
-    """Level a trained router too, even where that costs loss."""
+    """Balance a trained router too, even where that costs loss."""
 
 
 IN_A_PASS = ("nan_loss", "inf_loss", "nan_grad", "spike")
@@ -309,19 +309,19 @@ class Fault(Section):
     kind: Annotated[str, choice(*IN_A_PASS, *IN_THE_STATE, *LASTING)]
     """What goes wrong."""
     batch: Annotated[int, batches(0)]
-    """The zero-based batch that it affects."""
+    """The batch, counted from 0."""
     rank: Annotated[int | Literal["all"], whole(0, ", or all", {"all": "all"})] = 0
-    """The rank that it affects, or `all`."""
+    """The rank."""
     microbatch: Annotated[int, whole(0)] = 0
-    """The microbatch that it affects."""
+    """The microbatch."""
     repeat: Annotated[int, whole(1)] = 1
-    """How many batches in a row it affects."""
+    """How many batches in a row."""
     module: str | None = None
-    """The module that it affects, if it affects one. Null takes the first layer."""
+    """The module, if not the first layer."""
     magnitude: Annotated[float, number("a number above 0", gt=0, lt=math.inf)] = 100
-    """The factor by which a `spike` multiplies the loss, and a `divergence` a weight."""
+    """The factor of a `spike` or a `divergence`."""
     transient: Flag = False
-    """Spare a replay of the step, as a hardware glitch would."""
+    """Spare the replay, as a hardware glitch would."""
 
 
 class InjectorOptions(Section):
