@@ -8,7 +8,7 @@ from composer_lossguard.errors import LossError, LossGuardError, OptionError, Se
 if TYPE_CHECKING:
     from composer_lossguard.callbacks import FaultInjector, LossGuard, LossSanitizer, MoEBalancer, MoEMonitor
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "FaultInjector",

@@ -15,6 +15,7 @@ from composer_lossguard.cli.app import app
 from composer_lossguard.options.sections import Fault, GuardOptions, MonitorOptions
 from composer_lossguard.reporting.causes import Cause
 from tests.support.models import mixtral, token_batch
+from tests.support.tools import ROOT
 from tests.support.training import fault, train
 
 CAUSES = [
@@ -86,6 +87,7 @@ def test_a_key_that_the_user_writes_overrides_the_preset():
 
 def test_the_version():
     assert CliRunner().invoke(app, ["--version"]).stdout == f"lossguard {composer_lossguard.__version__}\n"
+    assert f"\n## {composer_lossguard.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_metrics_and_causes():
