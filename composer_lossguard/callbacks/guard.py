@@ -6,7 +6,7 @@ need a recent torch are imported only after the versions have been checked.
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +28,6 @@ from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.lost_work import LostWork
 from composer_lossguard.reporting.reporter import IncidentCounts, IncidentReporter, RunSummary
-from composer_lossguard.reporting.restart import Checkpointing, is_damaged_load, restart_settings
 from composer_lossguard.reporting.stored_state import StoredState
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.eval_feature import EvalFeature, EvalRun
@@ -313,6 +312,7 @@ class LossGuard(PluginCallback):
         return self._reporter
 
     def _open_reporter(self) -> IncidentReporter:
+        from composer_lossguard.libraries.saved_checkpoints import saved_checkpoints
         from composer_lossguard.libraries.stores import open_reporter
 
         options = self.options
@@ -326,8 +326,7 @@ class LossGuard(PluginCallback):
             alerts=self._open_alerts(),
             on_incident=self._on_incident,
         )
-        list_saved = reporter.list_checkpoints
-        reporter.list_checkpoints = lambda: list_saved() or dict(self._points.exports)
+        reporter.list_checkpoints = partial(saved_checkpoints, self._state, self._logger, self._points.exports)
         reporter.summarize = self._summarize
         reporter.verdict_tags = _tags_of
         reporter.plan_restart = self._plan_restart
@@ -357,7 +356,6 @@ class LossGuard(PluginCallback):
         summary.undone_steps = self._budgets.undone_steps
         summary.lost = self._work.lost
         summary.clock = clock(self._state)
-        summary.facts.skipped_steps = self._budgets.skipped_total
         summary.facts.good_steps = self._budgets.steps_taken
         summary.facts.tried = self._counts.recent_rollbacks
         checkpoint = self._points.last_good_checkpoint(must_be_stable=summary.is_diverged)
@@ -366,37 +364,18 @@ class LossGuard(PluginCallback):
         return summary
 
     def _plan_restart(self, end: Incident) -> dict[str, Any]:
-        """Return the YAML settings that get the run going again after this end."""
-        from composer_lossguard.libraries.savers import ComposerSaver, find_savers
+        from composer_lossguard.callbacks.restart_plan import RestartPlanner
 
-        arguments = self._load_arguments
-        facts = self._summary.facts
-        checkpointing = Checkpointing(
-            has_partial_load=bool(arguments.get("load_weights_only") or arguments.get("load_ignore_keys")),
-            own_checkpoint=facts.loaded if self._has_loaded_own_checkpoint else None,
+        planner = RestartPlanner(
+            self._state,
+            self._logger,
+            self._points,
+            self._summarize(),
+            self.reporter.causes_seen,
+            self._load_arguments,
+            self._has_loaded_own_checkpoint,
         )
-        savers = find_savers(self._state, self._logger)
-        if savers and isinstance(savers[0], ComposerSaver):
-            saver = savers[0]
-            folder = saver.uri(saver.folder)
-            checkpointing = replace(checkpointing, save_folder=folder, saves_weights_only=saver.saves_weights_only)
-        checkpoint = self._checkpoint_to_restart_from(end)
-        return restart_settings(end, self.reporter.causes_seen, facts, checkpointing, checkpoint)
-
-    def _checkpoint_to_restart_from(self, end: Incident) -> str | None:
-        """Return the last good checkpoint that Composer can load. One from before any instability is better."""
-        was_unstable = Cause.INSTABILITY in self.reporter.causes_seen
-        point = self._points.last_good_checkpoint(must_be_stable=self._summary.is_diverged or was_unstable)
-        if point is not None and point.can_be_loaded:
-            return point.path
-
-        # None is known to be good. Offer the newest that is not known to be bad, which is checked when it is loaded.
-        saved = self.reporter.list_checkpoints()
-        if is_damaged_load(end):
-            saved.pop(int(self._state.timestamp.batch), None)
-        if not saved or self._points.exports:
-            return None
-        return saved[max(saved)]
+        return planner.plan(end)
 
     def _note_bad_buffers(self) -> None:
         """Before a halt, look for non-finite buffers that no checkpoint holds. The halt's advice depends on them."""

@@ -1,6 +1,7 @@
-"""Lists the checkpoints that Composer's saver has written, from the record that it keeps through restarts."""
+"""Lists what a run has saved. Composer's saver keeps a record through restarts, and llm-foundry's keep none."""
 
 import os
+from collections.abc import Mapping
 
 from composer import Logger, State
 from composer.callbacks import CheckpointSaver
@@ -8,7 +9,12 @@ from composer.callbacks import CheckpointSaver
 from composer_lossguard.libraries.savers import ComposerSaver
 
 
-def saved_checkpoints(state: State, logger: Logger) -> dict[int, str]:
+def saved_checkpoints(state: State, logger: Logger, exports: Mapping[int, str] | None = None) -> dict[int, str]:
+    """Return Composer's checkpoints by batch, or else the `exports` that the guard has seen. Call it on rank 0."""
+    return loadable_checkpoints(state, logger) or dict(exports or {})
+
+
+def loadable_checkpoints(state: State, logger: Logger) -> dict[int, str]:
     """Return the checkpoints that still exist, by batch, as `load_path` takes them. Call it on rank 0."""
     checkpoints = {}
     for callback in state.callbacks:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from composer_lossguard.reporting.causes import LOWER_LR, TIPS_WITHOUT_TEXT, Cause, Tip
+from composer_lossguard.reporting.causes import TIPS_WITHOUT_TEXT, Cause, Tip
 from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.incidents import Detail
+from composer_lossguard.reporting.restart import as_phrase, is_damaged_load, to_lower_lr
 
 _NONFINITE_CAUSES = (Cause.NONFINITE_LOSS, Cause.NONFINITE_GRAD, Cause.NONFINITE_STATE, Cause.SCALE_COLLAPSE)
-_UNSTABLE_CAUSES = (Cause.DIVERGENCE, Cause.INSTABILITY)
 _SMALLEST_FLOAT16 = 6e-8
 _MAX_SENTENCES = 3
 
@@ -22,7 +22,7 @@ def advise(cause: Cause, facts: Facts, details: Sequence[Detail]) -> list[str]:
         return [explanation]
 
     advice = []
-    if cause in _UNSTABLE_CAUSES:
+    if cause.traits.is_unstable:
         advice += _advice_on_updates(facts, details)
     if cause in _NONFINITE_CAUSES or cause is Cause.DIVERGENCE:
         advice += _advice_on_numerics(cause, facts, details)
@@ -49,7 +49,7 @@ def _details_with(key: str, details: Sequence[Detail]) -> list[Detail]:
 
 def _certain_explanation(cause: Cause, facts: Facts, details: Sequence[Detail]) -> str | None:
     """Return the reason for the incident and its remedy, or None if the evidence leaves the reason open."""
-    if cause in _UNSTABLE_CAUSES and facts.is_lr_cleared:
+    if cause.traits.is_unstable and facts.is_lr_cleared:
         return (
             "A lower learning rate did not slow the damage, so look at the optimizer's state, the weight decay and "
             "the callbacks."
@@ -86,7 +86,7 @@ def _explain_nonfinite(facts: Facts, details: Sequence[Detail]) -> str | None:
             "the meta device, compute the buffer again after that, or set model.init_device: cpu."
         )
 
-    was_bad_from_the_start = bool(_details_with("is_before_first_step", details))
+    was_bad_from_the_start = is_damaged_load(details)
     if was_bad_from_the_start and facts.loaded:
         return f"The checkpoint {facts.loaded} holds that value, so start from an earlier one."
     if was_bad_from_the_start:
@@ -118,17 +118,14 @@ def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
         advice.append(_describe_alarm(alarms[0]))
 
     if facts.lowered_rate:
-        advice.append(
-            f"The guard has lowered the learning rate, so for a new run set optimizer.lr: {facts.lowered_rate:.2g}."
-        )
+        setting = f"optimizer.lr: {facts.lowered_rate:.2g}"
+        advice.append(f"The guard has lowered the learning rate, so for a new run set no more than {setting}.")
     elif alarm_blames_lr or has_lr_evidence:
         if not alarms:
             advice.append("Lower the learning rate: a stability metric was growing before the loss rose.")
         if facts.tried and facts.option("rollback.lr_factor") == 1:
             advice.append("To have a rollback lower the learning rate, set rollback.lr_factor: 0.25.")
-        how_to_lower = _format_tip(LOWER_LR, facts, details)
-        if how_to_lower is not None:
-            advice.append(how_to_lower)
+        advice.append(f"To lower the learning rate of a run that autoresumes, set {as_phrase(to_lower_lr(facts))}.")
     elif not alarms:
         advice.append(
             "Nothing points at the learning rate, so first look at what changed in the data, the model or the "
@@ -186,13 +183,9 @@ def _format_tip(tip: Tip, facts: Facts, details: Sequence[Detail]) -> str | None
     if not tip.setting:
         return tip.text
     option, suggested = tip.setting.split(": ")
-    current = facts.option(option)
-    if option == "lr_scale":
-        # The tip's value is a factor on the scale that the run already has.
-        suggested = f"{float(suggested) * (current or 1):g}"
-    if str(current) == suggested or _is_superseded(tip.setting, facts, details):
+    if str(facts.option(option)) == suggested or _is_superseded(tip.setting, facts, details):
         return None
-    return f"{tip.text} {option}: {suggested}."
+    return f"{tip.text} {tip.setting}."
 
 
 def _is_superseded(setting: str, facts: Facts, details: Sequence[Detail]) -> bool:

@@ -81,6 +81,8 @@ class Traits:
     """Whether no later step could succeed after such a fault."""
     is_nonfinite: bool = False
     """Whether it is a NaN or inf in a step. The option `action` applies to those, and they can be replayed."""
+    is_unstable: bool = False
+    """Whether it shows training that is running away, so that a lower learning rate may help."""
     is_health: bool = False
     """Whether a monitor in checks/health/ reports it. The options under `health` apply to those."""
     alerts: bool = False
@@ -90,7 +92,6 @@ class Traits:
 _FIND_MODULE = Tip("To find the module where it begins, set", "replay: diagnose")
 _DROP_ROWS = Tip("To lose only the bad rows, set", "rows.action: drop")
 _ROLL_BACK = Tip("To have the run roll back by itself, set", "preset: unattended")
-LOWER_LR = Tip("To lower the learning rate of a run that autoresumes, set", "lr_scale: 0.25")
 TIPS_WITHOUT_TEXT = [Tip("Look at the data of these rows, and at what prepares it."), _DROP_ROWS]
 # A health check gives each incident its own advice. This tip is for older records, which have none.
 _HEALTH_TRAITS = Traits([Tip("If it is intended, list it under health.ignore.")], is_health=True, alerts=True)
@@ -130,8 +131,8 @@ TRAITS: dict[Cause, Traits] = {
             Tip("To take such steps with a gradient of the usual size, set", "spikes.action: clip"),
         ]
     ),
-    Cause.DIVERGENCE: Traits([_ROLL_BACK], alerts=True),
-    Cause.INSTABILITY: Traits([_ROLL_BACK], alerts=True),
+    Cause.DIVERGENCE: Traits([_ROLL_BACK], is_unstable=True, alerts=True),
+    Cause.INSTABILITY: Traits([_ROLL_BACK], is_unstable=True, alerts=True),
     Cause.SCALE_COLLAPSE: Traits(
         [Tip("To rule out the narrow range of float16, set precision: amp_bf16 if the GPUs allow it.")],
         severity=5,

@@ -12,7 +12,6 @@ class Facts:
     """The guard's options, as nested dicts."""
     good_steps: int | None = None
     """The number of optimizer steps that were taken."""
-    skipped_steps: int = 0
     loaded: str | None = None
     """The checkpoint that the run began from."""
     precision: str | None = None

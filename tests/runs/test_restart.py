@@ -11,10 +11,11 @@ from omegaconf import OmegaConf
 
 from composer_lossguard.cli.demo.data import write_data
 from composer_lossguard.cli.demo.launch import train_command
+from composer_lossguard.reporting.advice import advise
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.restart import Checkpointing, restart_settings
+from composer_lossguard.reporting.restart import to_get_past
 from tests.cli.test_report import report, summary
 from tests.recovery.test_divergence import text_run, wide
 from tests.support.tools import ROOT, start_process, wait_for_process
@@ -147,9 +148,11 @@ def test_the_yamls_own_checkpoint_is_loaded_as_the_yaml_says():
 
 
 def test_the_new_rate_is_below_the_one_that_rollbacks_had_reached():
-    end = Incident(Cause.DIVERGENCE, "")
-    settings = restart_settings(end, [], Facts({"lr_scale": 0.5}, lr_cut=0.1), Checkpointing(), None)
+    facts = Facts({"lr_scale": 0.5}, lr_cut=0.1)
+    settings = to_get_past(Incident(Cause.DIVERGENCE, ""), [], facts, skipped_steps=0)
     assert settings["callbacks"]["loss_guard"] == {"lr_scale": 0.0125, "rollback": {"keep_cut": False}}
+    tips = " ".join(advise(Cause.DIVERGENCE, facts, [{"lr_evidence": True}]))
+    assert "set lr_scale: 0.0125, rollback: {keep_cut: false}." in tips
 
 
 def test_through_the_launcher():
