@@ -17,6 +17,9 @@ from composer_lossguard.libraries import foundry
 from composer_lossguard.libraries.algorithms import MoEBalancerAlgorithm
 from composer_lossguard.utils.patching import Patches, missing_attributes
 
+# Composer reaches Azure through libcloud, and its uploader keeps only that name.
+_SCHEMES_BY_BACKEND = {"libcloud": "azure"}
+
 
 def missing_names() -> list[str]:
     """Return the names that this module relies on and the installed Composer lacks."""
@@ -49,15 +52,18 @@ class Saver:
         patches.wrap(self._callback, "_save_checkpoint", wrapper)
 
     def next_path(self) -> str | None:
-        """Return the path or URI of what is saved now, or None if it will be deleted at once."""
+        """Return the path or URI of what is saved now, or None if it only goes to MLflow's registry."""
         callback = self._callback
+        if getattr(callback, "final_register_only", False) and callback._is_last_batch(self._state):
+            return None
         name = getattr(callback, "huggingface_folder_name_fstr", None) or callback.filename_format_str
         pattern = os.path.join(callback.save_dir_format_str, name)
         path = format_name_with_dist_and_time(pattern, self._state.run_name, self._state.timestamp)
         uploader = callback.remote_ud
         if uploader is None:
             return path
-        return uri_of(f"{uploader.remote_backend_name}://{uploader.remote_bucket_name}", path)
+        scheme = _SCHEMES_BY_BACKEND.get(uploader.remote_backend_name, uploader.remote_backend_name)
+        return uri_of(f"{scheme}://{uploader.remote_bucket_name}", path)
 
     def expired_by_next_save(self) -> list[str]:
         """Return the checkpoints that rotation would delete if one more were saved now."""
