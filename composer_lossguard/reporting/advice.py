@@ -77,18 +77,18 @@ def _explain_nonfinite(facts: Facts, details: Sequence[Detail]) -> str | None:
     """Return the mistake in the set-up that produces NaN or inf, if the facts show one."""
     if facts.bad_buffers and facts.good_steps:
         return (
-            f"The buffer {facts.bad_buffers[0]!r} is no longer finite. It is not persistent, so no skip restores it: "
+            f"The buffer {facts.bad_buffers[0]!r} is not finite. It is not persistent, so no skip restores it: "
             "register it with persistent=True."
         )
     if facts.bad_buffers:
         return (
-            f"The buffer {facts.bad_buffers[0]!r} is not finite, and no step has been good. If the model is built on "
-            "the meta device, compute the buffer again after that, or set model.init_device: cpu."
+            f"The buffer {facts.bad_buffers[0]!r} is not finite, and the guard has seen no good step. If the model "
+            "is built on the meta device, compute the buffer again after that, or set model.init_device: cpu."
         )
 
     was_bad_from_the_start = is_damaged_load(details)
     if was_bad_from_the_start and facts.loaded:
-        return f"The checkpoint {facts.loaded} holds that value, so start from an earlier one."
+        return f"The value was there as soon as {facts.loaded} had been loaded, so start from an earlier checkpoint."
     if was_bad_from_the_start:
         return (
             "Check how the tensor is initialised. If the model is built on the meta device, initialise every module "
@@ -98,7 +98,7 @@ def _explain_nonfinite(facts: Facts, details: Sequence[Detail]) -> str | None:
     eps_underflows = facts.has_float16_weights and facts.eps is not None and facts.eps < _SMALLEST_FLOAT16
     if eps_underflows and facts.good_steps:
         return (
-            f"The weights are float16, in which the optimizer's eps of {facts.eps:g} is 0: keep "
+            f"The model trains weights of float16, in which the optimizer's eps of {facts.eps:g} is 0: keep "
             "them in float32 with precision: amp_bf16, or set optimizer.eps: 1.0e-4."
         )
     return None
@@ -122,15 +122,12 @@ def _advice_on_updates(facts: Facts, details: Sequence[Detail]) -> list[str]:
         advice.append(f"The guard has lowered the learning rate, so for a new run set no more than {setting}.")
     elif alarm_blames_lr or has_lr_evidence:
         if not alarms:
-            advice.append("Lower the learning rate: a stability metric was growing before the loss rose.")
+            advice.append("Lower the learning rate: a stability metric was growing too.")
         if facts.tried and facts.option("rollback.lr_factor") == 1:
             advice.append("To have a rollback lower the learning rate, set rollback.lr_factor: 0.25.")
         advice.append(f"To lower the learning rate of a run that autoresumes, set {as_phrase(to_lower_lr(facts))}.")
     elif not alarms:
-        advice.append(
-            "Nothing points at the learning rate, so first look at what changed in the data, the model or the "
-            "optimizer."
-        )
+        advice.append("Nothing points at the learning rate, so first look at the data, the model and the optimizer.")
     return advice
 
 
@@ -163,7 +160,7 @@ def _advice_on_numerics(cause: Cause, facts: Facts, details: Sequence[Detail]) -
     elif origins:
         advice.append(check_numerics(f"the module {origins[0]['module']!r}", facts))
     if facts.good_steps == 0:
-        advice.append("No step has been good yet, so check the initial weights and the inputs.")
+        advice.append("The guard has seen no good step, so check the inputs and the weights that it began from.")
     # The general tip of scale_collapse says the same.
     if facts.precision == "amp_fp16" and cause is not Cause.SCALE_COLLAPSE:
         advice.append("float16 overflows above 65504, so set precision: amp_bf16 if the GPUs allow it.")

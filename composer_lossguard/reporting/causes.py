@@ -106,13 +106,14 @@ TRAITS: dict[Cause, Traits] = {
         is_nonfinite=True,
     ),
     Cause.TRANSIENT: Traits(
-        [Tip("Run hardware diagnostics on the host."), Tip("To keep such steps, set", "replay: retry")],
+        [
+            Tip("If the model gives the same result for the same input, run hardware diagnostics on the host."),
+            Tip("To keep such steps, set", "replay: retry"),
+        ],
         severity=1,
         is_nonfinite=True,
     ),
-    Cause.EMPTY_BATCH: Traits(
-        [Tip("Run `lossguard check` to find the examples that truncate to no label.")], severity=4
-    ),
+    Cause.EMPTY_BATCH: Traits([Tip("Run `lossguard check` to find the examples that have no label.")], severity=4),
     Cause.BAD_TOKEN: Traits(
         [
             Tip("Run `lossguard check`, and make sure that the data was made with this model's tokenizer."),
@@ -139,7 +140,7 @@ TRAITS: dict[Cause, Traits] = {
         is_fatal=True,
     ),
     Cause.NONFINITE_STATE: Traits(
-        [Tip("Look for an optimizer that divides by 0, and at whatever else writes to the weights."), _ROLL_BACK],
+        [Tip("Look at the optimizer, and at whatever else writes to that tensor."), _ROLL_BACK],
         severity=8,
         is_fatal=True,
     ),

@@ -106,15 +106,15 @@ class BadLabels(Monitor):
         if match_next_input and differ_from_own_input:
             yield Mistake(
                 "shifted twice",
-                "the loader has shifted the labels by one and the model shifts them again, so it learns to predict "
-                "the token after next",
+                "the labels are already shifted by one and the model shifts them again, so it learns to predict the "
+                "token after next",
                 "Give the model labels that line up with input_ids.",
             )
 
         if counts["on_padding"] > _MAX_PADDING_SHARE * labels:
             yield Mistake(
                 "padding",
-                f"{counts['on_padding'] / labels:.0%} of the labels are padding, which makes the loss look too low",
+                f"{counts['on_padding'] / labels:.0%} of the labels are padding",
                 f"Set the labels of padding to {self.run.options.tokens.ignore_index}.",
             )
 

@@ -100,7 +100,7 @@ class BrokenResume(Monitor):
                 self.cause,
                 f"after the load, the learning rate jumped from {saved_lr:.3g} to {lr:.3g}",
                 details=[{"part": "learning rate", "now": lr, "before": saved_lr}],
-                advice="A schedule is stretched to max_duration, so check that it and the scheduler are as they were.",
+                advice="Check that max_duration and the scheduler are as they were at the save.",
             )
 
     def _check_loss(self) -> Iterator[Incident]:
@@ -113,7 +113,7 @@ class BrokenResume(Monitor):
                 self.cause,
                 f"after the load, the loss is {loss:.4g}, and the run left off at {self._loss_at_save:.4g}",
                 details=[{"part": "loss", "now": loss, "before": self._loss_at_save}],
-                advice="Check load_ignore_keys, and that the model and the tokenizer are those of the saved run.",
+                advice="Check load_ignore_keys, and that the model, tokenizer and data are those of the saved run.",
             )
 
     def _count_parameters_with_state(self) -> int:

@@ -110,7 +110,7 @@ class DuplicateData(Monitor):
             self.cause,
             f"batches {listed(repeats)} were served before in this epoch, as batches {listed(originals)}",
             details=[{"batch": repeat, "same_as": original} for repeat, original in pairs],
-            advice="Give each loader worker its own part of the data, and check that a resume restores the loader.",
+            advice="Check that each loader worker has its own part of the data, and that a resume restores the loader.",
         )
 
     def _compare_ranks(self, batch: Any) -> Iterator[Incident]:

@@ -17,8 +17,8 @@ _ROUNDED_AWAY = "an update that its type rounds away"
 _NO_UPDATE = "no update"
 _ZERO_LR = "no update, because the learning rate is 0"
 _ADVICE = {
-    _NOT_IN_OPTIMIZER: "Build the optimizer after the last change to the model, such as resizing the embedding.",
-    _NO_GRADIENT: "Use non-reentrant activation checkpointing and look for a detach, or freeze these weights.",
+    _NOT_IN_OPTIMIZER: "Add these weights to the optimizer, or freeze them. Build it after any change to the model.",
+    _NO_GRADIENT: "Look for a detach and for reentrant activation checkpointing, or freeze these weights.",
     _ROUNDED_AWAY: "Keep the trained weights in float32, and use precision: amp_bf16.",
     _NO_UPDATE: "Check that the optimizer steps these weights, and that no callback writes them back.",
     _ZERO_LR: "Check optimizer.lr and the scheduler.",

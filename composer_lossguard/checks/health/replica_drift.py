@@ -95,7 +95,7 @@ class ReplicaDrift(Monitor):
             text += f", and {named_ranks(ranks)} differs from the majority"
             advice = f"If no code of yours treats that rank apart, run hardware diagnostics on {hostnames[ranks[0]]}."
         else:
-            advice = "Add every module before the model is wrapped, and change weights on all ranks alike."
+            advice = "Check that no module is added after the model is wrapped, and that ranks change weights alike."
         return Incident(self.cause, text, ranks, details, advice=advice)
 
 

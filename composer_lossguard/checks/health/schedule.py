@@ -59,7 +59,6 @@ def _schedule_has_run_out(step: TakenStep) -> Mistake:
     first_batch_at_zero = step.number + 1 - _STEPS_AT_ZERO
     return Mistake(
         "schedule has run out",
-        f"the learning rate has been 0 since batch {first_batch_at_zero}, so the remaining "
-        f"{step.steps_left:.0f} steps will train nothing",
-        "Set scheduler.t_max to the length of the run, or shorten max_duration.",
+        f"the learning rate has been 0 since batch {first_batch_at_zero}, and {step.steps_left:.0f} steps remain",
+        "If the schedule has ended, set scheduler.t_max to the length of the run, or shorten max_duration.",
     )

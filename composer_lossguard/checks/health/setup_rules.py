@@ -40,8 +40,8 @@ def erasing_decay(lr: float, weight_decay: float, steps: float) -> Mistake | Non
         advice = "Lower optimizer.weight_decay."
     return Mistake(
         "weight decay",
-        f"weight_decay is {weight_decay:g} in a decoupled optimizer, so each step takes {100 * weight_decay:g}% off "
-        "every weight, which the updates cannot make up for",
+        f"weight_decay is {weight_decay:g} in a decoupled optimizer, so a step at the full learning rate takes "
+        f"{100 * weight_decay:g}% off every weight",
         advice,
     )
 
@@ -56,5 +56,5 @@ def unlabelled_end_token(endings: int, labelled: int) -> Mistake | None:
     return Mistake(
         "end token",
         f"the end token closes {endings} texts and is never a label, so the model will not learn to stop",
-        "Give the tokenizer a padding token that is not its end token, or mask padding by position and not by id.",
+        "If the padding token is the end token, give the tokenizer another, or mask padding by position and not by id.",
     )

@@ -125,7 +125,7 @@ def _advice_on_origins(steps: list[Entry], run: RunFolder) -> Iterator[str]:
     if host and not is_one_node:
         yield (
             f"{host.share} non-finite steps with a known origin began on host {host.name}. "
-            "Take it out of the job, and run hardware diagnostics."
+            "Check its hardware and its share of the data."
         )
 
     is_one_rank = as_int(run.about.get("ranks")) == 1
