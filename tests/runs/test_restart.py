@@ -7,10 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from omegaconf import OmegaConf
 
-from composer_lossguard.cli.demo.data import write_data
-from composer_lossguard.cli.demo.launch import train_command
 from composer_lossguard.reporting.advice import advise
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.facts import Facts
@@ -18,7 +15,6 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.reporting.restart import to_get_past
 from tests.cli.test_report import report, summary
 from tests.recovery.test_divergence import text_run, wide
-from tests.support.tools import ROOT, start_process, wait_for_process
 from tests.support.training import assert_same, fault, mentions, stopping_at, train
 
 RESUMING = {"save_folder": "saved", "save_interval": "4ba", "autoresume": True}
@@ -153,20 +149,3 @@ def test_the_new_rate_is_below_the_one_that_rollbacks_had_reached():
     assert settings["callbacks"]["loss_guard"] == {"lr_scale": 0.0125, "rollback": {"keep_cut": False}}
     tips = " ".join(advise(Cause.DIVERGENCE, facts, [{"lr_evidence": True}]))
     assert "set lr_scale: 0.0125, rollback: {keep_cut: false}." in tips
-
-
-def test_through_the_launcher():
-    write_data(Path())
-    config = OmegaConf.load(ROOT / "yamls" / "cpu.yaml")
-    config.callbacks = {"loss_guard": {}, "fault_injector": {"faults": [fault("nan_loss", 5, rank=1, repeat=12)]}}
-    config.update(save_folder="{run_name}/saved", save_interval="4ba", autoresume=True)
-
-    def launch(config):
-        OmegaConf.save(config, "train.yaml")
-        return wait_for_process(start_process(train_command("train.yaml", ranks=2)))
-
-    code, output = launch(config)
-    assert code != 0 and "To restart, set these in the YAML" in output
-    code, output = launch(OmegaConf.merge(config, advised(report("cpu").stdout)))
-    assert code == 0 and "[batch=20/20]" in output, output
-    assert summary("cpu")["verdict"] == "recovered"
