@@ -12,15 +12,20 @@ from composer_lossguard.cli.app import app
 from tests.support.datasets import examples, finetuning_loader, text_loader, tokens_of, write_examples, write_shards
 from tests.support.models import llama, tokenizer
 
+OTHER_REQUIRED_KEYS = {
+    "optimizer": {},
+    "scheduler": {},
+    "max_seq_len": 16,
+    "max_duration": "1000ba",
+    "global_train_batch_size": 4,
+    "device_train_microbatch_size": 4,
+}
+
 
 def check(loader, *flags, model=None):
     tokenizer(72).save_pretrained("tokenizer")
     config = {"model": model or {"name": "mpt_causal_lm", "vocab_size": "${variables.size}"}, "variables": {"size": 64}}
-    config |= {
-        "tokenizer": {"name": "tokenizer"},
-        "train_loader": loader,
-        "save_folder": "${oc.env:ONLY_ON_THE_CLUSTER}",
-    }
+    config |= {"tokenizer": {"name": "tokenizer"}, "train_loader": loader, **OTHER_REQUIRED_KEYS}
     Path("train.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     return CliRunner().invoke(app, ["check", "train.yaml", *flags])
 
@@ -111,8 +116,7 @@ class TestTheRestOfTheYaml:
         end = tokenizer().eos_token_id
         if not Path("data").exists():
             write_shards("data", range(20), edit=lambda _, x: np.r_[x[:-1], end] if ends else x, **shards)
-        base = ["max_duration=1000ba", "global_train_batch_size=4"]
-        result = check(loader or text_loader(local="data"), "--json", *base, *overrides)
+        result = check(loader or text_loader(local="data"), "--json", *overrides)
         told = json.loads(result.stdout)
         assert result.exit_code == any(x["severity"] == "error" for x in told["config"]) or told["bad"]
         return {x["kind"]: x["problem"] for x in told["config"]}, told

@@ -12,10 +12,15 @@ import yaml
 from composer.algorithms import SWA
 from composer.callbacks import NaNMonitor
 from composer.optim import DecoupledAdamW
+from llmfoundry.command_utils import train_from_yaml
+from llmfoundry.utils.config_utils import TRAIN_CONFIG_KEYS, TrainConfig, make_dataclass_and_log_config
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, UnsupportedInterpolationType
 from typer.testing import CliRunner
 
 from composer_lossguard import LossSanitizer, MoEBalancer, SetupError
 from composer_lossguard.cli.app import app
+from tests.cli.test_check import OTHER_REQUIRED_KEYS
 from tests.support.datasets import build_loader, examples, finetuning_loader, text_loader, write_examples, write_shards
 from tests.support.models import mpt, token_batch, tokenizer
 from tests.support.training import train
@@ -39,8 +44,7 @@ def config(own_folder, monkeypatch):
         "model": {"name": "mpt_causal_lm", "vocab_size": 64},
         "tokenizer": {"name": "tokenizer"},
         "train_loader": text_loader(local="shards", max_seq_len="${variables.length}"),
-        "max_duration": "1000ba",
-        "global_train_batch_size": 4,
+        **OTHER_REQUIRED_KEYS,
     }
     Path("train.yaml").write_text(yaml.safe_dump(config))
     return config
@@ -72,7 +76,10 @@ def pretrained(config, name="hf_causal_lm"):
         (["callbacks.loss_gaurd={}"], "The nearest is 'loss_guard'"),
         (["optimizer.name=adamw_decoupled"], "no 'adamw_decoupled' for `optimizer`"),
         (["seed=soon"], "could not be converted"),
+        (["algorithms=[gradient_clipping]"], "llm-foundry will refuse it"),
+        (["scheduler=null"], "llm-foundry will refuse it"),
         (["save_folder=${variables.folder}"], "variables.folder"),
+        (["save_folder=${my_resolver:folder}"], "my_resolver"),
         (WEIGHT_0, "has no attribute 'detach'"),
         ([*WEIGHT_0, "model.ffn_config.ffn_type=mb_moe", "callbacks.moe_balancer={}"], "Add loss_guard"),
         ([*WEIGHT_0, "callbacks.loss_sanitizer.strict=true"], "strict"),
@@ -195,6 +202,7 @@ def test_the_run_too_warns_of_a_tenth_off_every_weight_at_any_rate():
 
 
 def test_the_parameters_of_an_mcli_file(config):
+    del config["optimizer"]
     parameters = (
         yaml.safe_dump({"parameters": config}) + "  optimizer: {name: decoupled_adamw, lr: 1e-4, weight_decay: 1e-2}\n"
     )
@@ -228,15 +236,48 @@ def test_a_preprocessing_function_in_the_current_folder(config):
         "eval_loader.dataset.remote",
     ],
 )
-def test_an_unset_variable_that_is_not_needed_hides_nothing(key):
+def test_a_variable_that_is_not_needed_hides_nothing(key):
     others = [
         "train_loader.dataset.remote=shards",
         "eval_loader={name: text, dataset: {local: shards, max_seq_len: 16}}",
     ]
     overrides = [*others, GUARD, "callbacks.nan_monitor={}", f"{key}={UNSET}"]
-    (finding,) = findings(*overrides)
-    assert "Remove nan_monitor" in finding
-    assert f"{key}, which cannot be resolved here" in json.loads(check(*overrides).stdout)["not_checked"]
+    variable, other = findings(*overrides)
+    assert variable.startswith(f"error: {key}") and "ONLY_ON_THE_CLUSTER" in variable
+    assert "Remove nan_monitor" in other
+
+
+def test_llm_foundry_reads_no_environment_variable_even_if_it_is_set(monkeypatch):
+    monkeypatch.setenv("FOLDER", "saved")
+    override = "save_folder=${oc.env:FOLDER,elsewhere}"
+    (finding,) = findings(override)
+    assert finding.startswith("error: save_folder") and "oc.env" in finding
+    assert findings(override, OWN_CODE)[0].startswith("warning: save_folder")
+    with pytest.raises(UnsupportedInterpolationType):
+        train_from_yaml("train.yaml", [override])
+
+
+def test_a_value_that_is_left_open_and_never_read_is_only_listed():
+    assert (
+        "variables.later, which cannot be resolved here"
+        in json.loads(check("variables.later=???").stdout)["not_checked"]
+    )
+    assert findings("variables.later=???") == []
+    assert findings("variables.later=???", "run_name=${variables.later}")[0].startswith("error: run_name")
+
+
+@pytest.mark.parametrize("key", [*OTHER_REQUIRED_KEYS, "tokenizer"])
+def test_a_key_that_llm_foundry_requires(config, key):
+    def build_config_class():
+        make_dataclass_and_log_config(OmegaConf.create(config), TrainConfig, TRAIN_CONFIG_KEYS, transforms="all")
+
+    build_config_class()
+    del config[key]
+    with pytest.raises((KeyError, MissingMandatoryValue), match=key):
+        build_config_class()
+    Path("train.yaml").write_text(yaml.safe_dump(config))
+    (finding,) = findings()
+    assert finding.startswith(f"error: {key}: llm-foundry refuses a YAML without it")
 
 
 @pytest.mark.parametrize(
@@ -255,8 +296,8 @@ def test_an_unset_variable_that_is_needed_is_named(key):
 
 
 def test_an_unset_weight_is_not_guessed():
-    overrides = [MEGABLOCKS, CHECKPOINTING, f"model.ffn_config.moe_loss_weight={UNSET}"]
-    assert findings(*overrides) == []
+    (finding,) = findings(MEGABLOCKS, CHECKPOINTING, f"model.ffn_config.moe_loss_weight={UNSET}")
+    assert "ONLY_ON_THE_CLUSTER" in finding
 
 
 def test_t5_has_no_limit_of_positions_and_gpt2_has(config):

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator
 
 from composer_lossguard.cli.check.findings import ConfigFinding
-from composer_lossguard.cli.check.training_yaml import Section
+from composer_lossguard.cli.check.training_yaml import Section, Unresolved
 from composer_lossguard.errors import InputError
 from composer_lossguard.libraries import foundry_config
 from composer_lossguard.options.sections import CALLBACK_OPTIONS
@@ -12,25 +12,29 @@ from composer_lossguard.options.sections import CALLBACK_OPTIONS
 # In the first kind of section, `name` picks the class. In the second, each key is a registered name.
 _NAMED_SECTIONS = ("model", "optimizer", "scheduler", "train_loader")
 _KEYED_SECTIONS = ("algorithms", "callbacks", "loggers")
+_PASS_IT = "Write its value into the YAML, or pass it as KEY=VALUE."
 
 
 def check_keys(config: Section) -> Iterator[ConfigFinding]:
-    """Check the top-level keys and their types, and that each `${...}` names a key."""
-    known = foundry_config.top_level_keys()
-    # The code in code_paths may register a transform that takes a key of its own out.
+    """Check that no top-level key is unknown, missing or of the wrong type, and that each `${...}` has a value."""
+    # The code in code_paths may register a resolver, or a transform that adds a key or takes one out.
     severity = "warning" if "code_paths" in config.names else "error"
+
+    known = foundry_config.top_level_keys()
     for key in config.names:
         if key not in known:
             advice = _advice_on(key, known) or "Remove it, or move it under `variables`."
             yield ConfigFinding("unknown_key", key, "llm-foundry refuses a key that it does not know", advice, severity)
-        elif key in config and not isinstance(config[key], dict | list):
-            refusal = foundry_config.type_refusal(key, config[key])
-            if refusal:
-                yield ConfigFinding("wrong_type", key, f"llm-foundry will refuse it: {refusal}")
+    for key in sorted(foundry_config.required_keys().difference(config.names)):
+        yield ConfigFinding("missing_key", key, "llm-foundry refuses a YAML without it", _PASS_IT, severity)
+    for key, refusal in foundry_config.type_refusals(config):
+        yield ConfigFinding("wrong_type", key, f"llm-foundry will refuse it: {refusal}")
 
     for key, problem in config.unresolved.items():
-        if problem.refers_to_missing_key:
+        if problem.kind is Unresolved.MISSING_KEY:
             yield ConfigFinding("reference", key, problem.text, "Add that key, or pass it as KEY=VALUE.")
+        elif problem.kind is Unresolved.UNKNOWN_RESOLVER:
+            yield ConfigFinding("reference", key, problem.text, _PASS_IT, severity)
 
 
 def check_names(config: Section) -> Iterator[ConfigFinding]:

@@ -12,7 +12,7 @@ from composer_lossguard.cli.check.launch import check_launch
 from composer_lossguard.cli.check.loaders import MAX_LISTED, check_evaluations, read_loader
 from composer_lossguard.cli.check.optimization import check_schedule, check_weight_decay
 from composer_lossguard.cli.check.settings import READABLE_LOADERS, Training
-from composer_lossguard.cli.check.training_yaml import read_training_yaml
+from composer_lossguard.cli.check.training_yaml import Unresolved, read_training_yaml
 from composer_lossguard.data.quarantine import QuarantineEntry, write_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import one_line
@@ -21,7 +21,7 @@ _NEVER_CHECKED = [
     "the model's weights and code",
     "memory, precision and parallelism",
     "whether the learning rate suits the model",
-    "missing keys, the options of other callbacks and loggers, and checkpoint paths",
+    "missing keys within a section, the options of other callbacks and loggers, and checkpoint paths",
 ]
 
 
@@ -80,7 +80,7 @@ def _list_not_checked(training: Training) -> Iterator[str]:
     if training.tokenizer_problem:
         yield f"the end token and padding: {training.tokenizer_problem}"
     for key, problem in training.config.unresolved.items():
-        if not problem.refers_to_missing_key:
+        if problem.kind is Unresolved.OTHER:
             yield f"{key}, which cannot be resolved here"
     for key in ("icl_tasks", "eval_gauntlet"):
         if key in training.config:

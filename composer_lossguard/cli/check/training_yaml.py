@@ -1,12 +1,18 @@
-"""Reads a training YAML, which may name variables that are set on the cluster alone."""
+"""Reads a training YAML as `llmfoundry train` does, and goes on past the values that cannot be resolved."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import InterpolationKeyError, OmegaConfBaseException
+from omegaconf.errors import (
+    InterpolationKeyError,
+    InterpolationToMissingValueError,
+    OmegaConfBaseException,
+    UnsupportedInterpolationType,
+)
 
 from composer_lossguard.cli.check.yaml_limits import MAX_MEGABYTES, require_within_limits
 from composer_lossguard.errors import InputError
@@ -14,16 +20,33 @@ from composer_lossguard.utils.files import read_whole
 from composer_lossguard.utils.text import decode, one_line
 
 
+class Unresolved(Enum):
+    """The ways in which a value may fail to resolve."""
+
+    MISSING_KEY = auto()
+    UNKNOWN_RESOLVER = auto()
+    OTHER = auto()
+    """llm-foundry may never read it, as with a `???` under `variables`."""
+
+
 class Problem(NamedTuple):
     """Why a value cannot be resolved."""
 
     text: str
-    refers_to_missing_key: bool
-    """Whether it refers to a key that the YAML lacks, and so fails on every machine."""
+    kind: Unresolved
+
+    @classmethod
+    def from_error(cls, error: OmegaConfBaseException) -> "Problem":
+        text = str(error).partition("\n")[0]
+        if isinstance(error, InterpolationKeyError | InterpolationToMissingValueError):
+            return cls(text, Unresolved.MISSING_KEY)
+        if isinstance(error, UnsupportedInterpolationType):
+            return cls(text, Unresolved.UNKNOWN_RESOLVER)
+        return cls(text, Unresolved.OTHER)
 
 
 class UnresolvedValue(InputError):
-    """A value is needed that cannot be resolved on this machine."""
+    """A value is needed that cannot be resolved."""
 
     def __init__(self, key: str, problem: Problem) -> None:
         super().__init__(f"{key} cannot be resolved here: {problem.text}")
@@ -44,8 +67,7 @@ class Section(dict[str, Any]):
             try:
                 self[str(name)] = self._resolve(node[name], key)
             except OmegaConfBaseException as error:
-                first_line = str(error).partition("\n")[0]
-                unresolved[key] = Problem(first_line, isinstance(error, InterpolationKeyError))
+                unresolved[key] = Problem.from_error(error)
 
     def _resolve(self, node: Any, key: str) -> Any:
         """Convert OmegaConf's containers to sections and lists, and return any other value as it is."""
@@ -87,6 +109,7 @@ class Section(dict[str, Any]):
 
 def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
     """Read what `llmfoundry train` gets, with these KEY=VALUE overrides. Raise InputError if it names no loader."""
+    OmegaConf.register_new_resolver("oc.env", _refuse_environment_variable, replace=True)
     text = decode(read_whole(path, MAX_MEGABYTES))
     try:
         require_within_limits(text)
@@ -100,6 +123,11 @@ def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
         if root.section("train_loader").names:
             return root
     raise InputError(f"{path} has no train_loader. Name the YAML that `llmfoundry train` gets")
+
+
+def _refuse_environment_variable(name: str, default: Any = None) -> NoReturn:
+    """Stand in for the resolver `oc.env`, which `llmfoundry train` removes."""
+    raise UnsupportedInterpolationType(f"`llmfoundry train` switches oc.env off, so it cannot read {name}")
 
 
 def _training_part(text: str) -> str:
