@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, to keep the start quick."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -62,6 +63,17 @@ def _plain_errors(exit_code: int = 1) -> Iterator[None]:
         raise typer.Exit(exit_code) from None
 
 
+@contextmanager
+def _loading_for_good() -> Iterator[None]:
+    """Keep the garbage collector off what is loaded here. It lives until the exit, and walking it takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @app.command()
 def demo(
     out: Annotated[Path, typer.Option(help="Folder for the data, the runs and the reports.")] = Path("lossguard-demo"),
@@ -83,7 +95,7 @@ def report(
     quarantine: QuarantineFile = None,
 ) -> None:
     """Say how a run went, and why."""
-    from composer_lossguard.cli.report import page, samples, summary, text
+    from composer_lossguard.cli.report import samples, summary, text
     from composer_lossguard.data.quarantine import write_quarantine
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
@@ -92,12 +104,16 @@ def report(
             from composer_lossguard.libraries.object_stores import download_folder
 
             download_folder(folder, Path(downloads))
-            run = summary.read_run(Path(downloads), label=folder)
-        else:
-            run = summary.read_run(Path(folder))
+        with _loading_for_good():
+            if is_remote:
+                run = summary.read_run(Path(downloads), label=folder)
+            else:
+                run = summary.read_run(Path(folder))
 
         if html is not None:
-            page.write_page(run, html)
+            from composer_lossguard.cli.report.page import write_page
+
+            write_page(run, html)
             _say_written(html)
         if quarantine is not None:
             entries = samples.to_quarantine(run.entries)
@@ -127,9 +143,14 @@ def check(
         # What the libraries print and warn of would bury the result.
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            from composer_lossguard.cli.check import run, text
+            from composer_lossguard.cli.check.training_yaml import read_training_yaml
 
-            result = run.check(train_yaml, overrides or [], limit, find or [])
+            # A YAML that cannot be read is refused before llm-foundry is imported, which takes most of the time.
+            config = read_training_yaml(train_yaml, overrides or [])
+            with _loading_for_good():
+                from composer_lossguard.cli.check import run, text
+
+            result = run.check(config, limit, find or [])
 
         if quarantine is not None:
             count = run.quarantine(result, quarantine)

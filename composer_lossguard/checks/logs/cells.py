@@ -27,8 +27,8 @@ def parse_value(cell: str) -> float | None:
 
 def optional_value(cell: object) -> float | None:
     """Return the number in a cell, or None if it holds anything else. Use it where text is no error."""
-    if cell is None:
-        return None
+    if cell is None or type(cell) is float:
+        return cell
     try:
         return parse_value(str(cell))
     except ValueError:

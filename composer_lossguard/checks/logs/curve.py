@@ -8,12 +8,13 @@ from statistics import median
 
 import numpy as np
 
+from composer_lossguard.checks.logs.columns import is_norm
 from composer_lossguard.errors import InputError
 
 # This marks a row that logs no gradient norm. NaN cannot, because a NaN norm is a fault.
 NO_NORM = -math.inf
 
-_STEP_LIMIT = 1 << 60
+STEP_LIMIT = 1 << 60
 _RECENT_ROWS = 8
 
 
@@ -64,7 +65,7 @@ class Curve:
         if step is None:
             step = len(self.steps)
             self._has_steps = False
-        if abs(step) >= _STEP_LIMIT:
+        if abs(step) >= STEP_LIMIT:
             raise InputError(f"has the step {step}, which is too large")
         if self.steps and step + self._epoch_offsets[-1] <= self.steps[-1]:
             self._note_earlier_step(step, loss, epoch)
@@ -74,6 +75,16 @@ class Curve:
         self.losses.append(loss)
         self.norms.append(NO_NORM if norm is None else norm)
         self.rates.append(math.nan if rate is None else rate)
+
+    def fill(self, steps: np.ndarray, losses: np.ndarray, norms: np.ndarray | None, rates: np.ndarray | None) -> None:
+        """Take all the rows at once, in place of `add`. The steps must rise from each row to the next."""
+        if norms is None:
+            norms = np.full(len(steps), NO_NORM)
+        if rates is None:
+            rates = np.full(len(steps), math.nan)
+        with np.errstate(over="ignore"):  # As in `add`, a norm that float32 cannot hold becomes inf.
+            for column, values in zip(self._columns, (steps, losses, norms, rates), strict=True):
+                column.frombytes(values.astype(column.typecode).tobytes())
 
     def _note_earlier_step(self, step: int, loss: float, epoch: float | None) -> None:
         """Handle a step that is not after the last one: begin a new epoch, or leave the repeat to `finish`."""
@@ -162,6 +173,16 @@ class Curve:
     def values(self) -> dict[int, float]:
         """The loss by step."""
         return dict(zip(self.steps, self.losses, strict=True))
+
+    @property
+    def is_of_norms(self) -> bool:
+        """Whether the user chose the gradient norm as the column to read, and not a loss."""
+        return is_norm(self.name)
+
+    @property
+    def peak_rate(self) -> float | None:
+        """The highest learning rate, or None if the log has none."""
+        return max(filter(math.isfinite, self.rates), default=None)
 
     def place(self, step: int) -> dict[str, int]:
         """Convert a step of the curve to the log's own `step`, with its `epoch` if the log's steps restart."""

@@ -1,21 +1,15 @@
 """`lossguard scan`: applies the guard's rules for spikes and divergence to a curve from a log."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from composer_lossguard.checks.logs.columns import is_norm
 from composer_lossguard.checks.logs.curve import NO_NORM, Curve
+from composer_lossguard.checks.logs.divergence import final_trend, why_diverged
 from composer_lossguard.checks.spike_rule import Spike, SpikeRule
-from composer_lossguard.checks.trend import Trend, has_fallen
-from composer_lossguard.options.sections import RollbackOptions, SpikeOptions
+from composer_lossguard.checks.trend import has_fallen
+from composer_lossguard.options.sections import SpikeOptions
 
-# A curve has diverged if it ends in this many losses that are not finite, or that are 0.
-_MIN_FAILED_ROWS = 3
-# A loss below this may be rounded to 0 in the log.
-_ROUNDS_TO_ZERO = 0.01
 _ROWS_SAMPLED = 1000
 
 
@@ -45,26 +39,14 @@ def scan(curve: Curve, options: SpikeOptions) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
-class _Divergence:
-    """A rise of the loss far above its best, from which it has not come back."""
-
-    since_step: int
-    best_loss: float | None
-
-
 class _Scanner:
     """Follows one curve row by row, as the guard follows a run."""
 
     def __init__(self, curve: Curve, options: SpikeOptions) -> None:
         self._curve = curve
-        self._is_norm_curve = is_norm(curve.name)
-        """Whether the user chose the gradient norm as the column to scan, and not a loss."""
-        self._value_rule = SpikeRule(options.window, options.threshold, logarithmic=self._is_norm_curve)
+        self._value_signal = "grad_norm" if curve.is_of_norms else "loss"
+        self._value_rule = SpikeRule(options.window, options.threshold, logarithmic=curve.is_of_norms)
         self._norm_rule = SpikeRule(options.window, options.threshold, logarithmic=True)
-        self._trend = Trend()
-        self._diverging_rise = RollbackOptions().divergence_ratio - 1
-        self._divergence: _Divergence | None = None
         self.warm_up = self._value_rule.warm_up
         self.flagged: list[dict[str, Any]] = []
 
@@ -72,7 +54,6 @@ class _Scanner:
         """Take the next row, and add it to `flagged` if it is bad."""
         if math.isfinite(value):
             flag = self._flag_finite_row(value, norm)
-            self._follow_trend(step, value)
         else:
             flag = {"kind": "nonfinite", "value": str(value)}
         if flag is None:
@@ -85,29 +66,20 @@ class _Scanner:
     def _flag_finite_row(self, value: float, norm: float) -> dict[str, Any] | None:
         """Feed both spike rules, and return the gravest thing that is wrong with the row, or None."""
         value_spike = self._value_rule.observe(value)
-        norm_spike = self._norm_rule.observe(norm)
-        if norm != NO_NORM and not math.isfinite(norm):
+        norm_spike = None
+        if math.isfinite(norm):
+            norm_spike = self._norm_rule.observe(norm)
+        elif norm != NO_NORM:
             return {"kind": "nonfinite", "signal": "grad_norm", "value": str(norm)}
-        if value_spike and self._is_norm_curve:
-            return _spike_flag(value_spike, "grad_norm")
         if value_spike:
-            return _spike_flag(value_spike, "loss")
+            return _spike_flag(value_spike, self._value_signal)
         if norm_spike:
             return _spike_flag(norm_spike, "grad_norm")
         return None
 
-    def _follow_trend(self, step: int, value: float) -> None:
-        """Note when the loss rises far above its best, and forget that once it has come half of the way back."""
-        self._trend.observe(value)
-        if self._divergence is not None:
-            if not self._trend.has_risen(self._diverging_rise / 2, sigmas=1):
-                self._divergence = None
-        elif not self._is_norm_curve and self._trend.has_risen(self._diverging_rise):
-            self._divergence = _Divergence(self._curve.place(step)["step"], self._trend.best)
-
     def judge(self) -> tuple[str, str]:
         """Return the verdict on the whole curve, and a sentence that explains it. Call it after the last row."""
-        reason = self._why_diverged()
+        reason = why_diverged(self._curve)
         if reason:
             return "diverged", reason
         if len(self._curve.steps) <= self.warm_up:
@@ -119,40 +91,17 @@ class _Scanner:
             return "spiky", "Some steps are flagged, and the loss has not diverged."
         return "healthy", "Nothing stands out."
 
-    def _why_diverged(self) -> str | None:
-        """Say how the curve has diverged, or return None if it has not."""
-        curve = self._curve
-        last_losses = curve.losses[-_MIN_FAILED_ROWS:]
-        if len(last_losses) == _MIN_FAILED_ROWS and not any(map(math.isfinite, last_losses)):
-            return "The loss ends non-finite."
-
-        row = _row_of_drop_to_zero(curve.losses)
-        if row is not None:
-            step = curve.place(curve.steps[row])["step"]
-            return f"The loss drops to exactly 0 at step {step}, as the Hugging Face Trainer logs NaN."
-
-        if self._divergence is None:
-            return None
-        reason = (
-            f"The loss ends near {self._trend.level:.4g}, after a best of {self._divergence.best_loss:.4g}, "
-            f"and has been far above it since step {self._divergence.since_step}."
-        )
-        peak_rate = _peak_rate(curve)
-        if peak_rate:
-            reason += f" The learning rate peaks at {peak_rate:.3g}."
-        return reason
-
     def _why_flat(self) -> str | None:
         """Say where the loss has stayed if it should have fallen and has not. Otherwise return None."""
-        if self._is_norm_curve:
-            return None
         curve = self._curve
+        if curve.is_of_norms:
+            return None
         cause = _why_nothing_trains(curve)
         # A stretch from late in a run may rightly be level.
         logging_interval = curve.steps[1] - curve.steps[0]
         is_from_start = curve.steps[0] <= 2 * logging_interval
         is_suspect = cause is not None or (is_from_start and not self.flagged)
-        if not is_suspect or has_fallen(curve.losses, self._trend.noise):
+        if not is_suspect or has_fallen(curve.losses, final_trend(curve.losses).noise):
             return None
 
         level = median(filter(math.isfinite, curve.losses[-_ROWS_SAMPLED:]))
@@ -172,27 +121,11 @@ def _spike_flag(spike: Spike, signal: str) -> dict[str, Any]:
     return {"kind": kind, "signal": signal, "value": spike.value, "expected": spike.expected, "score": score}
 
 
-def _row_of_drop_to_zero(losses: Sequence[float]) -> int | None:
-    """Return the row from which the loss is 0 to the end, or None. A loss that falls until it rounds to 0 has none."""
-    row = len(losses)
-    while row > 0 and losses[row - 1] == 0:
-        row -= 1
-    zero_count = len(losses) - row
-    is_sudden = row > 0 and abs(losses[row - 1]) > _ROUNDS_TO_ZERO
-    if zero_count >= _MIN_FAILED_ROWS and is_sudden:
-        return row
-    return None
-
-
 def _why_nothing_trains(curve: Curve) -> str | None:
     """Say so if the log shows a learning rate or a gradient of 0. Otherwise return None."""
-    if _peak_rate(curve) == 0:
+    if curve.peak_rate == 0:
         return "The learning rate is 0 throughout."
     norms = [norm for norm in curve.norms[:_ROWS_SAMPLED] if norm != NO_NORM]
     if norms and not any(norms):
         return "The gradient is 0."
     return None
-
-
-def _peak_rate(curve: Curve) -> float | None:
-    return max(filter(math.isfinite, curve.rates), default=None)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+import numpy as np
+
 from composer_lossguard.checks.logs.cells import is_cut_number, is_number, optional_value, parse_step, parse_value
 from composer_lossguard.checks.logs.columns import Wanted, find_column, find_companions
 from composer_lossguard.checks.logs.curve import Curve
@@ -14,6 +16,8 @@ from composer_lossguard.errors import InputError
 _METRIC_COLUMN_NAMES = ("key", "metric", "metric name", "tag", "split")
 _RUN_COLUMN_NAMES = ("run", "run name", "run id", "run uuid")
 _GUARD_HISTORY_COLUMNS = ["batch", "loss", "grad_norm"]
+# A float holds every whole number up to this one.
+_LARGEST_EXACT_STEP = 2**53
 
 _NumberedRow = tuple[int, list[str]]
 """A row's number in the file, from 1, and its cells."""
@@ -59,6 +63,31 @@ class _Table:
     def _is_torn_history_row(self, row: list[str]) -> bool:
         """Return whether a crash has cut the row short, perhaps within its loss, or has run it into another."""
         return len(row) < len(_GUARD_HISTORY_COLUMNS) or any(row[len(self.columns) :]) or not is_number(row[1])
+
+    def read_at_once(self, curve: Curve, value_column: int, norm_column: int | None, rate_column: int | None) -> bool:
+        """Fill the curve and return True, if these columns hold only plain numbers and the steps rise.
+
+        This is many times quicker than `read_into`, and gives the same curve.
+        """
+        if self._step_column is None:
+            return False
+        wanted = (self._step_column, value_column, norm_column, rate_column)
+        # Of any other column one byte is kept, so that numpy still checks the width of each row.
+        fields = [(str(index), "f8" if index in wanted else "S1") for index in range(len(self.columns))]
+        lines = islice(self._source.lines(), self._header.row_index + 1, None)
+        try:
+            rows = np.loadtxt(lines, fields, comments=None, delimiter=self._header.delimiter, ndmin=1)
+        except ValueError:
+            return False
+
+        steps = rows[str(self._step_column)]
+        are_whole = (steps == steps.round()) & (abs(steps) < _LARGEST_EXACT_STEP)
+        has_comment = rows["0"].dtype == "S1" and b"#" in rows["0"]
+        if self._source.is_torn or has_comment or not are_whole.all() or not (np.diff(steps) > 0).all():
+            return False
+        norms, rates = [None if index is None else rows[str(index)] for index in (norm_column, rate_column)]
+        curve.fill(steps, rows[str(value_column)], norms, rates)
+        return True
 
     def read_into(
         self,
@@ -146,9 +175,12 @@ def read(source: Source, wanted: Wanted) -> Curve:
 def _read_column_per_metric(table: _Table, wanted: Wanted) -> Curve:
     """Read a table such as `step,loss,grad_norm`."""
     loss = wanted.choose_loss(table.names)
-    companion_columns = [table.index_of(name) for name in find_companions(loss, table.names)]
+    norm_column, rate_column, epoch_column = map(table.index_of, find_companions(loss, table.names))
     curve = Curve(loss, is_one_run=table.is_guard_history)
-    table.read_into(curve, table.rows(), table.columns.index(loss), companion_columns)
+    value_column = table.columns.index(loss)
+    if table.read_at_once(curve, value_column, norm_column, rate_column):
+        return curve
+    table.read_into(curve, table.rows(), value_column, (norm_column, rate_column, epoch_column))
     curve.unreadable += table.torn_rows
     return curve
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -161,16 +162,19 @@ class RunFolder:
     @cached_property
     def history(self) -> Curve | None:
         """The curve in history.csv, or None if there is none that can be read."""
-        curve = Curve("loss", is_one_run=True)
+        parts = []
         for path in self._files(HISTORY_NAME):
-            try:
-                part = read_curve(path, Wanted(loss="loss", step="batch"))
-            except InputError:
-                continue  # A report without curves is better than none.
-            for step, loss, norm, rate in part.rows():
-                curve.add(step, loss, norm, rate)
-        if not curve.steps:
+            with suppress(InputError):  # A report without curves is better than none.
+                parts.append(read_curve(path, Wanted(loss="loss", step="batch")))
+        if not parts:
             return None
+        if len(parts) == 1:
+            return parts[0]
+
+        curve = Curve("loss", is_one_run=True)
+        for part in parts:
+            for row in part.rows():
+                curve.add(*row)
         curve.finish()
         return curve
 

@@ -4,11 +4,10 @@ import math
 import time
 from pathlib import Path
 
-from composer_lossguard.checks.logs.scan import scan
+from composer_lossguard.checks.logs.divergence import why_diverged
 from composer_lossguard.checks.outcome.entries import Entry, as_int, likeliest_cause
 from composer_lossguard.checks.outcome.folder import RunFolder
 from composer_lossguard.checks.trend import ends_above_its_start
-from composer_lossguard.options.sections import SpikeOptions
 from composer_lossguard.utils.text import listed
 
 _INTERVENTIONS = ("skip", "rollback", "drop", "retry", "clip", "replace", "halt")
@@ -118,4 +117,4 @@ def _has_diverged(run: RunFolder) -> bool:
         return bool(run.about.get("is_diverged"))
     if run.history is None or not math.isfinite(run.history.losses[-1]):
         return False
-    return scan(run.history, SpikeOptions())["verdict"] == "diverged"
+    return why_diverged(run.history) is not None

@@ -12,7 +12,7 @@ from composer_lossguard.cli.check.launch import check_launch
 from composer_lossguard.cli.check.loaders import MAX_LISTED, check_evaluations, read_loader
 from composer_lossguard.cli.check.optimization import check_schedule, check_weight_decay
 from composer_lossguard.cli.check.settings import READABLE_LOADERS, Training
-from composer_lossguard.cli.check.training_yaml import Unresolved, read_training_yaml
+from composer_lossguard.cli.check.training_yaml import Section, Unresolved
 from composer_lossguard.data.quarantine import QuarantineEntry, write_quarantine
 from composer_lossguard.errors import InputError
 from composer_lossguard.utils.text import one_line
@@ -25,13 +25,12 @@ _NEVER_CHECKED = [
 ]
 
 
-def check(path: Path, overrides: Sequence[str], limit: int | None, fingerprints: Sequence[str]) -> Result:
-    """Check the YAML at `path`, with these KEY=VALUE overrides. Raise InputError if its training data cannot be read.
+def check(config: Section, limit: int | None, fingerprints: Sequence[str]) -> Result:
+    """Check a training YAML and its data. Raise InputError if its training data cannot be read.
 
     At most `limit` samples of each dataset are read. Training samples that have one of the `fingerprints` are listed.
     """
     os.environ.update(TOKENIZERS_PARALLELISM="false", TRANSFORMERS_NO_ADVISORY_WARNINGS="1")
-    config = read_training_yaml(path, overrides)
     training = Training(config)
     result, dataset_size = _read_training_data(training, limit, fingerprints)
 

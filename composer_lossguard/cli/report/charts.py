@@ -61,7 +61,7 @@ def episode_chart(history: Curve | None, episode: Episode, events: list[Event]) 
     steps = history.steps[start:end]
     if not steps:
         return None
-    points = zip(steps, history.losses[start:end], strict=True)
+    points = (steps, history.losses[start:end])
     return make_chart("The loss around it", {"": points}, (steps[0], steps[-1]), events)
 
 
@@ -90,8 +90,7 @@ def _curve_charts(curve: Curve, span: tuple[int, int], events: list[Event]) -> l
     columns = {"Loss": curve.losses, "Gradient norm": curve.norms, "Learning rate": curve.rates}
     charts = []
     for title, values in columns.items():
-        points = zip(curve.steps, values, strict=True)
-        charts.append(make_chart(title, {"": points}, span, events))
+        charts.append(make_chart(title, {"": (curve.steps, values)}, span, events))
     return charts
 
 
@@ -107,4 +106,4 @@ def _evaluation_chart(run: Run, span: tuple[int, int], events: list[Event]) -> C
 def _measured_series(run: Run, name: str) -> dict[str, Points]:
     """Return the points of one measurement, for each layer or metric that it was taken of."""
     parts = run.measurements.get(name, {})
-    return {part: values.items() for part, values in parts.items()}
+    return {part: (list(values), list(values.values())) for part, values in parts.items()}

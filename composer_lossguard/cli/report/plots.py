@@ -1,11 +1,13 @@
 """The geometry of a line chart. Positions are percentages, so that the page can draw it at any width."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-Points = Iterable[tuple[int, float]]
-"""Pairs of a batch and a value."""
+import numpy as np
+
+Points = tuple[Sequence[int], Sequence[float]]
+"""The batches of a series, and its value at each."""
 
 _Extremes = dict[int, tuple[float, float]]
 """The lowest and the highest value in each column of a chart."""
@@ -50,8 +52,10 @@ class _BatchAxis:
         self.first = first
         self.last = max(last, first + 1)
 
-    def column(self, batch: int) -> int:
-        return round((batch - self.first) / (self.last - self.first) * _COLUMNS)
+    def columns(self, batches: np.ndarray) -> np.ndarray:
+        """Return the column of each of these batches, which must lie on the axis."""
+        shares = (batches - float(self.first)) / float(self.last - self.first)
+        return np.rint(shares.clip(0, 1) * _COLUMNS).astype(int)
 
     def position(self, batch: float) -> float:
         """Return the batch's distance from the left edge, in percent. A batch outside the axis is put at its end."""
@@ -132,14 +136,17 @@ def make_chart(
 
 def _extremes_by_column(points: Points, axis: _BatchAxis) -> _Extremes:
     """Reduce a series to the extremes of each column, so that a run of any length loses no spike."""
-    extremes: _Extremes = {}
-    for batch, value in points:
-        is_drawable = abs(value) < _LARGEST_VALUE  # This is false for NaN too.
-        if is_drawable and axis.first <= batch <= axis.last:
-            column = axis.column(batch)
-            low, high = extremes.get(column, (value, value))
-            extremes[column] = (min(low, value), max(high, value))
-    return dict(sorted(extremes.items()))
+    batches, values = (np.array(numbers, float) for numbers in points)
+    is_drawable = abs(values) < _LARGEST_VALUE  # This is false for NaN too.
+    is_drawn = is_drawable & (batches >= axis.first) & (batches <= axis.last)
+    columns = axis.columns(batches[is_drawn])
+    values = values[is_drawn]
+
+    lows = np.full(_COLUMNS + 1, math.inf)
+    highs = np.full(_COLUMNS + 1, -math.inf)
+    np.minimum.at(lows, columns, values)
+    np.maximum.at(highs, columns, values)
+    return {column: (float(lows[column]), float(highs[column])) for column in np.unique(columns).tolist()}
 
 
 def _lowest(extremes: _Extremes) -> float:
