@@ -140,7 +140,7 @@ TRAITS: dict[Cause, Traits] = {
         is_fatal=True,
     ),
     Cause.NONFINITE_STATE: Traits(
-        [Tip("Look at the optimizer, and at whatever else writes to that tensor."), _ROLL_BACK],
+        [Tip("Look at the optimizer, and at whatever else writes to the weights or the buffers."), _ROLL_BACK],
         severity=8,
         is_fatal=True,
     ),
