@@ -343,6 +343,26 @@ def test_rows_that_are_left_out_are_counted_in_any_format():
     assert result["steps"] == 100 and "200 rows repeat a step" in result["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("header", "row", "gap"),
+    [
+        ("step,loss", "{step},{loss}", ""),
+        ("key,value,step", "loss,{loss},{step}", ""),
+        ("", '{{"step": {step}, "loss": {loss}}}', "null"),
+        ("0 val 11.0", "{step} train {loss}", "-"),
+        ("1700000000000 3.0 -1", "1700000000000 {loss} {step}", ""),
+        ("", "[metric][batch={step}]: loss/train/total: {loss},", "None"),
+    ],
+    ids=["csv", "long csv", "json lines", "step, split and value", "mlflow's file", "file log"],
+)
+def test_rows_without_a_loss_are_counted_in_any_format(header, row, gap):
+    curve = [*CURVE[:100], *((step, gap) for step, _ in CURVE[100:])]
+    assert (
+        "100 lines that hold no step and loss"
+        in json.loads(scan(table(header, row, curve), "--json").stdout)["notes"][0]
+    )
+
+
 def test_a_record_past_the_limit_of_nesting_is_refused():
     line = '{"step": 1, "loss": 2, "more": ' + '{"a": ' * 300 + "1" + "}" * 301
     result = scan(f"{line}\n{line}\n")

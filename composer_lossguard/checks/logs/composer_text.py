@@ -53,10 +53,12 @@ def read(source: Source, wanted: Wanted) -> Curve:
             loss = _value_of(curve.name, metrics)
             norm = _value_of(companions.norm, metrics)
             rate = _value_of(companions.rate, metrics)
-            if loss is not None:
-                curve.add(step, loss, norm, rate)
         except ValueError:  # Another process may have written into the line.
+            loss = None
+        if loss is None:
             curve.unreadable += 1
+        else:
+            curve.add(step, loss, norm, rate)
     return curve
 
 
@@ -72,8 +74,7 @@ def _file_log_steps(source: Source) -> Iterator[_LoggedStep]:
             yield step, metrics
             step = int(metric["batch"])
             metrics = {}
-        if not _may_be_cut_short(metric, source):
-            metrics[metric["name"]] = metric["value"].rstrip(",")
+        metrics[metric["name"]] = _whole_value(metric, source)
     yield step, metrics
 
 
@@ -89,10 +90,11 @@ def _console_steps(source: Source) -> Iterator[_LoggedStep]:
                 yield step, metrics
                 step = _step_in_header(header)
                 metrics = {}
-        elif metric["batch"] is None and not _may_be_cut_short(metric, source):
-            metrics[metric["name"]] = metric["value"].rstrip(",")
-            if metric["name"] == "time/batch" and metric["value"].isdecimal():
-                step = int(metric["value"])
+        elif metric["batch"] is None:
+            value = _whole_value(metric, source)
+            metrics[metric["name"]] = value
+            if metric["name"] == "time/batch" and value.isdecimal():
+                step = int(value)
     yield step, metrics
 
 
@@ -109,10 +111,13 @@ def _step_in_header(header: re.Match[str]) -> int | None:
     return int(header["count"]) - 1  # The header counts finished batches.
 
 
-def _may_be_cut_short(metric: re.Match[str], source: Source) -> bool:
-    """Return whether the metric's value is the last thing in the file, and is not a whole float."""
-    ends_the_file = source.is_torn and metric.string.endswith(metric["value"])
-    return ends_the_file and _WHOLE_FLOAT.fullmatch(metric["value"]) is None
+def _whole_value(metric: re.Match[str], source: Source) -> str:
+    """Return the text of the metric's value, or "" if it is the last thing in the file and is not a whole float."""
+    value = metric["value"]
+    ends_the_file = source.is_torn and metric.string.endswith(value)
+    if ends_the_file and _WHOLE_FLOAT.fullmatch(value) is None:
+        return ""
+    return value.rstrip(",")
 
 
 def _value_of(name: str | None, metrics: dict[str, str]) -> float | None:

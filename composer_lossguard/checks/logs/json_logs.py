@@ -49,7 +49,7 @@ def read(source: Source, wanted: Wanted) -> Curve:
             curve.unreadable += 1
             continue
         fields = _fields_of(record)
-        if fields.get(curve.name) is None:
+        if curve.name not in fields:
             continue
         step_key = _step_key(wanted, tuple(fields))
         step_cell = _field(fields, step_key)
@@ -60,6 +60,7 @@ def read(source: Source, wanted: Wanted) -> Curve:
         try:
             loss = parse_value(str(fields[curve.name]))
             if loss is None:
+                curve.unreadable += 1  # JSON has no NaN, so many programs write null for it.
                 continue
             step = None
             if step_key is not None:

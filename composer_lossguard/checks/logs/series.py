@@ -13,8 +13,8 @@ from composer_lossguard.checks.logs.curve import Curve
 from composer_lossguard.checks.logs.source import Source
 from composer_lossguard.errors import InputError
 
-Points = Iterable[tuple[int, float]]
-"""Pairs of a step and a value."""
+Points = Iterable[tuple[int, float] | None]
+"""Pairs of a step and a value, with None for each line of the series that holds no such pair."""
 
 _MLFLOW_LINE = re.compile(r"(?P<time>\d{12,14}) (?P<value>\S+) (?P<step>-?\d+)\b")
 _STEP_NAME_VALUE = re.compile(
@@ -28,8 +28,11 @@ def join_series(loss: str, names: list[str], points_of: Callable[[str], Points])
     `points_of` reads the series of one name.
     """
     curve = Curve(loss)
-    for step, value in points_of(loss):
-        curve.add(step, value)
+    for point in points_of(loss):
+        if point is None:
+            curve.unreadable += 1
+        else:
+            curve.add(*point)
     curve.finish()
 
     companions = find_companions(loss, names)
@@ -42,7 +45,7 @@ def join_series(loss: str, names: list[str], points_of: Callable[[str], Points])
 
 def _fill_column(column: array, steps: array, points: Points) -> None:
     """Write each point into the row that has its step. A point at a step that has no loss is left out."""
-    for step, value in points:
+    for step, value in filter(None, points):
         row = bisect_left(steps, step)
         if row < len(steps) and steps[row] == step:
             column[row] = value
@@ -66,9 +69,10 @@ def read_mlflow_run(metrics: Path, wanted: Wanted) -> Curve:
 
 def _mlflow_points(source: Source) -> Points:
     """Yield the points in the file of one MLflow metric."""
-    for line in source.lines():
+    for line in filter(str.strip, source.lines()):
         match = _MLFLOW_LINE.match(line)
         if match is None:
+            yield None
             continue
         try:
             yield int(match["step"]), float(match["value"])
@@ -92,7 +96,9 @@ def read_step_name_value(source: Source, wanted: Wanted) -> Curve:
             if match is None or match["name"] != name:
                 continue
             value = optional_value(match["value"])
-            if value is not None:
+            if value is None:
+                yield None
+            else:
                 yield int(match["step"]), value
 
     names = sorted({match["name"] for match in _STEP_NAME_VALUE.finditer(source.head)})

@@ -1,7 +1,7 @@
 """Reads CSV and TSV: one column per metric as from W&B and TensorBoard, or one row per metric as from MLflow."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, repeat
 
 import numpy as np
 
@@ -123,6 +123,7 @@ class _Table:
             try:
                 value = parse_value(cell)
                 if value is None:
+                    curve.unreadable += 1  # pandas writes NaN as an empty cell.
                     continue
                 companions = [_number_in(row, column) for column in companion_columns]
                 curve.add(step, value, *companions)
@@ -207,7 +208,7 @@ def _read_row_per_metric(table: _Table, wanted: Wanted, metric_column: int, valu
         own_rows = ((number, row) for number, row in table.rows() if series_of(row) == series_by_label[label])
         series = Curve(label)
         table.read_into(series, own_rows, value_column)
-        return zip(series.steps, series.losses, strict=True)
+        return chain(zip(series.steps, series.losses, strict=True), repeat(None, series.unreadable))
 
     labels = list(series_by_label)
     return join_series(wanted.choose_loss(labels), labels, points_of)
