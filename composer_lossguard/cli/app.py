@@ -100,12 +100,11 @@ def report(
 
     with _plain_errors(), tempfile.TemporaryDirectory() as downloads:
         is_remote = "://" in folder or folder.startswith("dbfs:")
-        if is_remote:
-            from composer_lossguard.libraries.object_stores import download_folder
-
-            download_folder(folder, Path(downloads))
         with _loading_for_good():
             if is_remote:
+                from composer_lossguard.libraries.object_stores import download_folder
+
+                download_folder(folder, Path(downloads))
                 run = summary.read_run(Path(downloads), label=folder)
             else:
                 run = summary.read_run(Path(folder))

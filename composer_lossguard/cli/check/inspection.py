@@ -78,7 +78,11 @@ class Inspector:
 
     def _count(self, rows: list[Row], all_tokens: np.ndarray, totals: Totals) -> None:
         """Add these rows' tokens, end tokens and lengths to `totals`."""
+        totals.add(Totals(tokens=len(all_tokens), longest_row=max(len(row.tokens) for row in rows)))
         end_token = self._loader.end_token
+        if end_token is None:
+            return  # numpy would compare each token with None as a Python object, which is slow.
+
         end_tokens = int(np.count_nonzero(all_tokens == end_token))
         if self._loader.is_finetuning:
             end_labels = sum(int(np.count_nonzero(row.labels == end_token)) for row in rows)
@@ -87,10 +91,7 @@ class Inspector:
             end_labels = 0  # The text loader ignores every label that equals the padding token.
         else:
             end_labels = end_tokens
-        longest_row = max(len(row.tokens) for row in rows)
-        totals.add(
-            Totals(tokens=len(all_tokens), longest_row=longest_row, end_tokens=end_tokens, end_labels=end_labels)
-        )
+        totals.add(Totals(end_tokens=end_tokens, end_labels=end_labels))
 
     def _find_problem(self, row: Row) -> SampleFinding | None:
         """Return the first thing that is wrong with a row, or None if it is sound."""

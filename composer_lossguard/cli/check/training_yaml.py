@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
@@ -125,7 +125,7 @@ def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
     raise InputError(f"{path} has no train_loader. Name the YAML that `llmfoundry train` gets")
 
 
-def _refuse_environment_variable(name: str, default: Any = None) -> NoReturn:
+def _refuse_environment_variable(name: str, default: Any = None) -> Any:
     """Stand in for the resolver `oc.env`, which `llmfoundry train` removes."""
     raise UnsupportedInterpolationType(f"`llmfoundry train` switches oc.env off, so it cannot read {name}")
 

@@ -102,7 +102,7 @@ class Run(RunFolder):
         when = datetime.fromtimestamp(heard_at, timezone.utc)
         return f"{when:%Y-%m-%d %H:%M} UTC, {ago} ago, at batch {self.about.get('batch')}"
 
-    @property
+    @cached_property
     def key_facts(self) -> dict[str, str]:
         """The lines at the top of the report, by their headings. A line with nothing to say is left out."""
         status = self.about.get("status")
@@ -152,7 +152,7 @@ class Run(RunFolder):
             return path
         return f"{path}, whose weights are under an open warning: {listed(warnings)}"
 
-    @property
+    @cached_property
     def returning_samples(self) -> list[dict[str, Any]]:
         """The samples that caused a fault in more than one batch, with the most frequent first."""
         samples: list[dict[str, Any]] = []
