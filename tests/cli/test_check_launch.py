@@ -23,7 +23,7 @@ from composer_lossguard.cli.app import app
 from tests.cli.test_check import OTHER_REQUIRED_KEYS
 from tests.support.datasets import build_loader, examples, finetuning_loader, text_loader, write_examples, write_shards
 from tests.support.models import mpt, token_batch, tokenizer
-from tests.support.training import train
+from tests.support.training import mentions, train
 
 MEGABLOCKS = "model.ffn_config={ffn_type: mb_dmoe, moe_num_experts: 4, moe_top_k: 2}"
 WEIGHT_0 = [MEGABLOCKS, "model.ffn_config.moe_loss_weight=0.0"]
@@ -283,7 +283,6 @@ def test_a_key_that_llm_foundry_requires(config, key):
 @pytest.mark.parametrize(
     "key",
     [
-        "variables.length",
         "model.vocab_size",
         "train_loader.dataset.local",
         "train_loader.dataset.token_encoding_type",
@@ -293,6 +292,11 @@ def test_a_key_that_llm_foundry_requires(config, key):
 def test_an_unset_variable_that_is_needed_is_named(key):
     result = check(f"{key}={UNSET}")
     assert result.exit_code == 2 and "ONLY_ON_THE_CLUSTER" in result.stderr
+
+
+def test_a_needed_value_that_refers_to_a_variable_is_named():
+    result = check(f"variables.length={UNSET}")
+    assert result.exit_code == 2 and mentions(result.stderr, "max_seq_len", "${variables.length}", "oc.env")
 
 
 def test_an_unset_weight_is_not_guessed():

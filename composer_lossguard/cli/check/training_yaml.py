@@ -36,12 +36,13 @@ class Problem(NamedTuple):
     kind: Unresolved
 
     @classmethod
-    def from_error(cls, error: OmegaConfBaseException) -> "Problem":
+    def from_error(cls, error: OmegaConfBaseException, written: object) -> "Problem":
+        """Describe the error that a value has raised. `written` is that value as the YAML has it."""
         text = str(error).partition("\n")[0]
         if isinstance(error, InterpolationKeyError | InterpolationToMissingValueError):
             return cls(text, Unresolved.MISSING_KEY)
         if isinstance(error, UnsupportedInterpolationType):
-            return cls(text, Unresolved.UNKNOWN_RESOLVER)
+            return cls(f"`llmfoundry train` cannot read {one_line(written, 200)}: {text}", Unresolved.UNKNOWN_RESOLVER)
         return cls(text, Unresolved.OTHER)
 
 
@@ -62,12 +63,12 @@ class Section(dict[str, Any]):
         """All of the mapping's keys, including those whose values cannot be resolved."""
         self.unresolved = unresolved
         """The problem with each such value in the whole YAML, by its dotted key. All sections share it."""
-        for name in node:
+        for name, written in node.items_ex(resolve=False):
             key = prefix + str(name)
             try:
                 self[str(name)] = self._resolve(node[name], key)
             except OmegaConfBaseException as error:
-                unresolved[key] = Problem.from_error(error)
+                unresolved[key] = Problem.from_error(error, written)
 
     def _resolve(self, node: Any, key: str) -> Any:
         """Convert OmegaConf's containers to sections and lists, and return any other value as it is."""
@@ -109,7 +110,7 @@ class Section(dict[str, Any]):
 
 def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
     """Read what `llmfoundry train` gets, with these KEY=VALUE overrides. Raise InputError if it names no loader."""
-    OmegaConf.register_new_resolver("oc.env", _refuse_environment_variable, replace=True)
+    OmegaConf.clear_resolver("oc.env")  # So does `llmfoundry train`.
     text = decode(read_whole(path, MAX_MEGABYTES))
     try:
         require_within_limits(text)
@@ -123,11 +124,6 @@ def read_training_yaml(path: Path, overrides: Sequence[str]) -> Section:
         if root.section("train_loader").names:
             return root
     raise InputError(f"{path} has no train_loader. Name the YAML that `llmfoundry train` gets")
-
-
-def _refuse_environment_variable(name: str, default: Any = None) -> Any:
-    """Stand in for the resolver `oc.env`, which `llmfoundry train` removes."""
-    raise UnsupportedInterpolationType(f"`llmfoundry train` switches oc.env off, so it cannot read {name}")
 
 
 def _training_part(text: str) -> str:
