@@ -80,6 +80,7 @@ def test_a_server_that_does_not_answer_holds_up_no_step(hook):
 @pytest.mark.parametrize("scheme", ["http", "json"], ids=["webhook", "apprise"])
 def test_the_url_is_in_no_log_record_or_error(hook, monkeypatch, caplog, scheme):
     hook.status = 500
+    monkeypatch.setattr("composer_lossguard.reporting.alerts._RETRY_SECONDS", 0.01)
     monkeypatch.setenv("HOOK", f"{scheme}://127.0.0.1:{hook.server_port}/{SECRET}")
     with caplog.at_level(logging.DEBUG):
         run = train(guard=ALERTING, faults=[fault("nan_weight", 1)])
