@@ -20,7 +20,7 @@ LOG_FORMATS = {
     "CSV": ("step,loss\n", "{step},{loss}\n"),
     "CSV with decimal commas": ("step;loss\n", "{step};{with_comma}\n"),
     "JSON Lines": ("", '{{"step": {step}, "loss": {loss}, "lr": 0.001}}\n'),
-    "console log": ("", "[batch={step}/9]:\n\t Train time/batch: {step}\n\t Train loss/train/total: {loss}\n"),
+    "a console log": ("", "[batch={step}/9]:\n\t Train time/batch: {step}\n\t Train loss/train/total: {loss}\n"),
 }
 LAYERS = 32
 STABILITY_INTERVAL = 50
@@ -52,7 +52,7 @@ def time_scan(folder: Path, steps: int) -> Iterator[Timing]:
     for name, (header, row) in LOG_FORMATS.items():
         rows = [row.format(step=step, loss=loss, with_comma=loss.replace(".", ",")) for step, loss in enumerate(losses)]
         (folder / "log").write_text(header + "".join(rows))
-        yield "scan", f"Steps in a {name}", cpu_seconds(folder, "scan", "log")
+        yield "scan", f"Steps, as {name}", cpu_seconds(folder, "scan", "log")
 
 
 def time_report(folder: Path, size: int) -> Iterator[Timing]:
