@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.torch import clean_name, input_hooks
 from composer_lossguard.libraries.transformers import shifts_labels
+from composer_lossguard.libraries.weight_shapes import whole_shapes
 from composer_lossguard.options.refusals import unknown_token_problem
 from composer_lossguard.options.sections import TokenOptions
 
@@ -79,7 +79,7 @@ class _Tables:
     """Finds a model's embedding tables, and measures them and its output layer, even under FSDP."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._unsharded_shapes = fsdp.whole_shapes(model)
+        self._unsharded_shapes = whole_shapes(model)
         self._embeddings: dict[str, nn.Embedding] = {}
         for name, module in model.named_modules():
             if isinstance(module, nn.Embedding):

@@ -1,7 +1,7 @@
 """Uses the private names of torch's dispatcher, to watch the operators of a pass or to hide them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,8 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
 
     Selective checkpointing would otherwise save their results, and hand them to the recomputation.
     """
+    if not torch._C._len_torch_dispatch_stack():
+        return nullcontext()
     return _disable_current_modes()
 
 

@@ -13,7 +13,6 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.utils.patching import missing_attributes
-from composer_lossguard.utils.tensors import local_part
 
 
 def missing_names() -> list[str]:
@@ -135,18 +134,6 @@ def weight_storage(model: nn.Module) -> Iterator[tuple[Hashable, Tensor, bool]]:
             yield parameter, parameter, parameter.requires_grad
 
 
-def whole_shapes(model: nn.Module) -> dict[tuple[nn.Module, str], Sequence[int]]:
-    """Return the unsharded shape of each parameter that FSDP1 has flattened, by its module and attribute name."""
-    shapes: dict[tuple[nn.Module, str], Sequence[int]] = {}
-    for _, handle in _handles(model):
-        flat = handle.flat_param
-        for info, shape, spec in zip(flat._param_infos, flat._shapes, flat._param_extensions, strict=True):
-            shapes[info.module, info.param_name] = getattr(spec, "shape", shape)
-        for shared in flat._shared_param_infos:
-            shapes[shared.module, shared.param_name] = shapes[shared.prim_module, shared.prim_param_name]
-    return shapes
-
-
 def shard_places(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """Return the coordinates of this rank's shard of each sharded weight. Ranks with the same ones hold replicas."""
     places = {}
@@ -199,12 +186,16 @@ class Piece:
     shards: int
     """Into how many distinct shards the weight is split."""
 
-    def add_(self, update: Tensor) -> None:
-        """Add this rank's part of `update`, which has the shape of the whole weight, to its values in place."""
+    @classmethod
+    def of_buffer(cls, name: str, buffer: Tensor) -> "Piece":
+        """Return the piece of a tensor that every rank holds whole."""
+        shape = tuple(buffer.shape)
+        return cls(name, buffer, shape, (0,) * len(shape), shape, range(buffer.numel()), offset=0, shards=1)
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        """Return the part of a tensor with the whole weight's shape that matches this rank's values, flattened."""
         box = tuple(slice(start, start + size) for start, size in zip(self.corner, self.box, strict=True))
-        local_update = update[box].flatten()[self.local_range.start : self.local_range.stop]
-        values = local_part(self.parameter).view(-1)[self.offset : self.offset + len(local_update)]
-        values.add_(local_update.to(values.device))
+        return whole[box].flatten()[self.local_range.start : self.local_range.stop]
 
     def local_positions(self, positions: Tensor) -> Tensor:
         """Convert flat positions in the whole weight to positions in `parameter`, and drop those of other ranks."""

@@ -22,6 +22,7 @@ def missing_names() -> list[str]:
     return missing_attributes(
         (torch, "_foreach_norm"),
         (torch, "_foreach_copy_"),
+        (torch, "_foreach_add_"),
         (torch._C, "_current_graph_task_id"),
         (torch.nn.utils, "get_total_norm"),
     )
@@ -36,6 +37,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copy each source into its target, with no host sync."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources), non_blocking=True)
+
+
+def add_all(targets: Sequence[Tensor], changes: Sequence[Tensor]) -> None:
+    """Add each change to its target in place, with a few kernels."""
+    torch._foreach_add_(list(targets), list(changes))
 
 
 def is_compiled(model: nn.Module) -> bool:

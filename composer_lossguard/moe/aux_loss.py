@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.libraries.transformers import is_model_output
-from composer_lossguard.moe.families import FAMILIES
-from composer_lossguard.moe.routers import Router
+from composer_lossguard.moe.blocks import Block, are_all_frozen
 from composer_lossguard.utils.patching import Patches
 
 AUX_LOSS = "aux_loss"
-_WEIGHT_NAMES = sorted({family.aux_weight for family in FAMILIES.values() if family.aux_weight})
+# What a causal LM calls the weight: most of them, JetMoE and DBRX.
+_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 
 
 class _ExactZero(float):
@@ -61,17 +61,17 @@ class AuxLoss:
     def __init__(
         self,
         weight: AuxWeight,
-        routers: list[Router],
+        blocks: list[Block],
         keeps_zero_terms: bool,
         has_balancer: bool,
         patches: Patches,
         announce: Callable[[str, str], None],
     ) -> None:
         self._weight = weight
-        self._routers = routers
+        self._blocks = blocks
         self._keeps_zero_terms = keeps_zero_terms
         self._announce = announce
-        self._needs_balancing = not has_balancer and not all(router.is_frozen for router in routers)
+        self._needs_balancing = not has_balancer and not are_all_frozen(blocks)
         if weight.value == 0:
             # The model adds weight * aux_loss to its own loss, and with a plain 0 an infinite aux loss makes that NaN.
             patches.set(weight.head, weight.name, _ExactZero())
@@ -92,7 +92,7 @@ class AuxLoss:
         problem = f"{self._weight.name} is {self._weight.value}, but the model computes no aux loss"
         advice = "To balance the experts, add moe_balancer: {} to the callbacks"
         config = getattr(self._weight.head, "config", None)
-        has_dense_layers = len(self._routers) < getattr(config, "num_hidden_layers", 0)
+        has_dense_layers = len(self._blocks) < getattr(config, "num_hidden_layers", 0)
         if getattr(config, "output_router_logits", False):  # JetMoE's forward pass does not read it from the config
             advice += ", or also pass output_router_logits=True to the model's forward pass"
         elif not has_dense_layers:  # That option crashes a Qwen3-MoE that has dense layers.

@@ -10,8 +10,8 @@ from torch import nn
 from composer_lossguard.libraries import foundry, transformers
 from composer_lossguard.libraries.composer import checkpointed_modules
 from composer_lossguard.moe.aux_loss import find_aux_weight
-from composer_lossguard.moe.routers import find_routers
-from composer_lossguard.moe.zloss import zloss_weight
+from composer_lossguard.moe.blocks import find_blocks
+from composer_lossguard.moe.terms import zloss_weight
 from composer_lossguard.options.sections import LossOptions
 
 
@@ -49,5 +49,5 @@ def _term_that_needs_a_graph(model: nn.Module, options: LossOptions) -> str | No
 
 def _checkpoints_a_router(model: nn.Module) -> bool:
     """Return whether a router lies in a checkpointed module. If none is known, any such module may hold one."""
-    gates = {router.gate for router in find_routers(model)}
+    gates = {gate.owner for block in find_blocks(model) for gate in block.gates}
     return any(not gates or not gates.isdisjoint(module.modules()) for module in checkpointed_modules(model))

@@ -23,10 +23,10 @@ _LEAST_EFFECT = 0.75
 _SPEED_LIMIT = 4
 
 
-def shifts_and_directions(statistics: RoutingStatistics, rate: float) -> tuple[Tensor, Tensor]:
+def shifts_and_directions(statistics: RoutingStatistics, rate: float, has_bias: bool) -> tuple[Tensor, Tensor]:
     """Return the shift of each expert's score, and the change of its row that shifts it by 1."""
     shifts = rate * quantiles.shift_to_balance(statistics.histograms)[..., None]
-    if statistics.routers[0].selection_bias is None:  # Such a bias is not in units of logits.
+    if not has_bias:  # A selection bias is not in units of logits.
         shifts -= _optimizer_shifts(statistics)
     directions = _turn_to_own_tokens(statistics, bias_directions(statistics), is_pushed_down=shifts < 0)
 

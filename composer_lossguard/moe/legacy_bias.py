@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from composer_lossguard.errors import SetupError
-from composer_lossguard.moe.routers import Router
+from composer_lossguard.moe.blocks import Gate
 from composer_lossguard.utils.patching import Patches, UncopiedHook
 
 
@@ -18,8 +18,8 @@ class LegacyBias:
     the logits, so that the first step is routed as the checkpoint's were.
     """
 
-    def __init__(self, routers: list[Router], device: torch.device) -> None:
-        self._routers = {router.name: router for router in routers}
+    def __init__(self, gates: list[Gate], device: torch.device) -> None:
+        self._gates = {gate.router_name: gate for gate in gates}
         self._device = device
         self._biases: dict[str, Tensor] = {}
         self._hooks = Patches()
@@ -28,9 +28,9 @@ class LegacyBias:
     def is_pending(self) -> bool:
         return bool(self._biases)
 
-    def pop(self, router: Router) -> Tensor | float:
+    def pop(self, gate: Gate) -> Tensor | float:
         """Return the router's bias, or 0 if it has none, and stop adding it to the logits."""
-        return self._biases.pop(router.name, 0.0)
+        return self._biases.pop(gate.router_name, 0.0)
 
     def close(self) -> None:
         self._hooks.close()
@@ -48,10 +48,10 @@ class LegacyBias:
         self._hooks.close()
         self._biases = {}
         for name, values in state["layers"].items():
-            router = self._routers.get(name)
-            if router is None or router.experts != len(values):
+            gate = self._gates.get(name)
+            if gate is None or gate.experts != len(values):
                 raise SetupError("the checkpoint's moe_balancer state is for other routers than this model has")
             # The strength is the share of the bias that was still applied, as it faded at the end of a run.
             self._biases[name] = state["strength"] * torch.tensor(values, device=self._device)
             hook = UncopiedHook(partial(self._add_to_logits, name))
-            self._hooks.hook(router.gate.register_forward_hook(hook, prepend=True))
+            self._hooks.hook(gate.owner.register_forward_hook(hook, prepend=True))

@@ -7,16 +7,16 @@ from functools import partial
 
 import torch
 from composer import Callback, Logger, State
-from torch import Tensor
+from torch import Tensor, nn
 
 from composer_lossguard.libraries.algorithms import MoEMonitorAlgorithm, has_balancer
 from composer_lossguard.libraries.composer import composer_model, on_failure
-from composer_lossguard.libraries.dispatch import outside_dispatch_modes
 from composer_lossguard.libraries.ranks import ranks_of
 from composer_lossguard.libraries.stores import open_reporter
 from composer_lossguard.libraries.torch import is_compiled
-from composer_lossguard.moe.padding import mask_for, real_tokens
-from composer_lossguard.moe.routers import Router, Routing, find_routers
+from composer_lossguard.moe.blocks import Gate, find_blocks
+from composer_lossguard.moe.padding import is_counted
+from composer_lossguard.moe.routers import RouterWatch, Routing
 from composer_lossguard.options.refusals import Setup, require_allowed
 from composer_lossguard.options.sections import MonitorOptions
 from composer_lossguard.reporting.causes import Cause
@@ -85,9 +85,9 @@ class Streaks(Stored):
     """For each layer, how many measurements in a row were concentrated."""
 
 
-def _advice(state: State, router: Router) -> str:
+def _advice(state: State, gate: Gate) -> str:
     """Return what to do about a collapsed router, or "" to use the general advice, which is the balancer."""
-    if router.is_frozen:
+    if gate.is_frozen:
         return "Its gate is frozen, so nothing can balance it: if that matters, train the gate with moe_balancer."
     if has_balancer(state):
         return "moe_balancer has not kept up with this router: to hold its logits down, set loss.router_zloss."
@@ -106,10 +106,12 @@ class RouterMonitor(Callback):
         self._containment = Containment("moe_monitor", self._ranks, Notices(self._ranks.rank))
         self._shared_reporter = shared
         self._own_reporter: IncidentReporter | None = None
-        self._routers: list[Router] = []
-        self._counts: list[Tensor] = []
-        """For each router, the tokens that each expert has got in this step. Empty if the step is not measured."""
-        self._real_tokens: Tensor | None = None
+        self._gates: list[Gate] = []
+        self._watch: RouterWatch | None = None
+        self._has_watched = False
+        self._has_told_problem = False
+        self._counts: dict[Gate, Tensor] = {}
+        """The tokens that each expert of each gate has got in this step, and then all tokens. Empty if not measured."""
         self._hooks = Patches()
 
         self.streaks = Streaks()
@@ -120,33 +122,48 @@ class RouterMonitor(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._reporter = self._reporter_for_fit(state, logger)
-        self._routers = self._containment.build(partial(find_routers, composer_model(state))) or []
-        if not self._routers and self._containment.is_on:
-            self._reporter.note("moe_monitor found no router that it knows in this model, so it has nothing to log")
-        require_allowed(Setup(["moe_monitor"], has_routers=bool(self._routers), is_compiled=is_compiled(state.model)))
+        self._watch = self._containment.build(partial(self._build_watch, composer_model(state)))
+        self._has_watched = False
+        require_allowed(Setup(["moe_monitor"], has_routers=bool(self._gates), is_compiled=is_compiled(state.model)))
+
+    def _build_watch(self, model: nn.Module) -> RouterWatch:
+        blocks = find_blocks(model)
+        self._gates = [gate for block in blocks for gate in block.gates]
+        return RouterWatch(model, blocks, self._count, self._containment.call)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         """Start the counts from zero if this step is measured. So a step that is run again is counted once."""
-        self._counts = []
+        self._counts = {}
         is_measured = (int(state.timestamp.batch) + 1) % self._options.interval == 0
         if is_measured and self._containment.is_on:
-            for router in self._routers:
-                self._counts.append(torch.zeros(router.experts, dtype=torch.int64, device=self._ranks.device))
+            for gate in self._gates:
+                self._counts[gate] = torch.zeros(gate.experts + 1, dtype=torch.int64, device=self._ranks.device)
 
     def before_forward(self, state: State, logger: Logger) -> None:
-        """Hook the routers, if this step is measured."""
+        """Hook the routers, if this step is measured. The first pass is watched in any case, to confirm them."""
         self._hooks.close()
-        if self._counts:
-            self._containment.call(self._hook_routers, state)
+        if self._watch is not None and (self._counts or not self._has_watched):
+            self._containment.call(self._start_watch, self._watch, state)
 
-    def _hook_routers(self, state: State) -> None:
-        self._real_tokens = real_tokens(state.batch, composer_model(state))
-        for router, counts in zip(self._routers, self._counts, strict=True):
-            router.watch(self._hooks, partial(self._count, counts, router.top_k), self._containment.call)
+    def _start_watch(self, watch: RouterWatch, state: State) -> None:
+        watch.install(self._hooks)
+        watch.start(state.batch)
+        self._hooks.callback(watch.stop)
 
     def after_forward(self, state: State, logger: Logger) -> None:
         """Remove the hooks, so that a pass which activation checkpointing recomputes is not counted."""
+        if self._watch is None or not self._watch.is_on:
+            return
         self._hooks.close()
+        self._has_watched = True
+        if not self._has_told_problem:
+            self._containment.call(self._tell_problem, self._watch)
+
+    def _tell_problem(self, watch: RouterWatch) -> None:
+        problem = watch.problem()
+        if problem is not None:
+            self._has_told_problem = True
+            self._reporter.note(f"moe_monitor {problem}")
 
     def batch_end(self, state: State, logger: Logger) -> None:
         """Log the loads of a measured step, and report the routers that have collapsed."""
@@ -192,31 +209,32 @@ class RouterMonitor(Callback):
         self._own_reporter.begin_fit()
         return self._own_reporter
 
-    def _count(self, counts: Tensor, top_k: int, routing: Routing) -> None:
-        """Add one forward pass of a router to its counts. Padding is left out."""
-        with outside_dispatch_modes(), torch.no_grad():
-            choices = routing.choices
-            if choices is None:
-                choices = routing.logits.topk(top_k).indices
-            # A choice among NaNs says nothing about the router.
-            is_counted = mask_for(routing.logits, self._real_tokens) & routing.logits.isfinite().all(-1)
-            counts.index_add_(0, choices.flatten(), is_counted.long().repeat_interleave(top_k))
+    @torch.no_grad()
+    def _count(self, routing: Routing) -> None:
+        """Add one call of a router to its counts, if this step is measured."""
+        counts = self._counts.get(routing.gate)
+        if counts is None:
+            return
+        ones = is_counted(routing.scores, routing.is_real).long()
+        counts.index_add_(0, routing.choices.flatten(), ones[:, None].expand(routing.choices.shape).flatten())
+        counts[-1] += ones.sum()
 
     def _reduce_loads(self) -> dict[str, Load]:
         """All-reduce this step's counts and clear them. Return the load of each router that got any token."""
-        has_failed = self._counts[0].new_full((1,), self._containment.own_error is not None)
-        all_counts = self._ranks.sum_in_place(torch.cat([has_failed, *self._counts])).cpu()
-        self._counts = []
+        has_failed = torch.full((1,), int(self._containment.own_error is not None), device=self._ranks.device)
+        all_counts = self._ranks.sum_in_place(torch.cat([has_failed, *self._counts.values()])).cpu()
+        self._counts = {}
         failures, totals = all_counts.tensor_split([1])
         if failures.item():
             self._containment.agree()
             return {}
 
-        sizes = [router.experts for router in self._routers]
+        sizes = [gate.experts + 1 for gate in self._gates]
         loads = {}
-        for router, counts in zip(self._routers, totals.split(sizes), strict=True):
-            if counts.any():
-                loads[router.name] = Load(counts.tolist(), router.top_k)
+        for gate, total in zip(self._gates, totals.split(sizes), strict=True):
+            *counts, tokens = total.tolist()
+            if tokens:
+                loads[gate.router_name] = Load(counts, top_k=round(sum(counts) / tokens))
         return loads
 
     def _log(self, loads: dict[str, Load]) -> None:
@@ -256,6 +274,6 @@ class RouterMonitor(Callback):
         for name, load in collapsed.items():
             figures = {figure: getattr(load, figure) for figure in _FIGURES}
             details.append({"layer": name, **figures})
-        first_router = next(router for router in self._routers if router.name == first_name)
-        advice = _advice(state, first_router)
+        first_gate = next(gate for gate in self._gates if gate.router_name == first_name)
+        advice = _advice(state, first_gate)
         return Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice)

@@ -29,7 +29,7 @@ def count_margins(scores: Tensor, choices: Tensor, is_counted: Tensor) -> Tensor
     margins = torch.where(is_chosen, scores - runner_up, lowest_chosen - scores)
 
     # Each margin's distance from the middle of the histogram, in bins.
-    distances = (margins / _UNIT).asinh_().div_(_BIN_WIDTH).nan_to_num_()
+    distances = margins.div_(_UNIT).asinh_().div_(_BIN_WIDTH).nan_to_num_()
     # A router that chooses among groups of experts first can give a margin below 0.
     distances = distances.clamp_(0, _BINS_A_SIDE - 1).floor_()
     bins = torch.where(is_chosen, _BINS_A_SIDE + distances, _BINS_A_SIDE - 1 - distances).long()

@@ -1,19 +1,26 @@
-"""Finds the routers of an MoE model, and reads what goes through them."""
+"""Watches the blocks of an MoE model in its forward passes, confirms their routers, and reports each routing."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from composer_lossguard.libraries.torch import clean_name
-from composer_lossguard.moe.families import FAMILIES, MIXTRAL_COPY, Family
+from composer_lossguard.libraries.call_watch import ResultWatch
+from composer_lossguard.libraries.dispatch import outside_dispatch_modes
+from composer_lossguard.moe.blocks import Block, Gate
+from composer_lossguard.moe.padding import Padding
+from composer_lossguard.moe.routing_trace import Choice, RoutingTrace
+from composer_lossguard.options.refusals import ROUTER_RULE
 from composer_lossguard.utils.patching import Patches, UncopiedHook
+from composer_lossguard.utils.text import counted
+
+COMPILE_NOTICE = (
+    "watches each MoE layer outside torch.compile, which breaks the graph there. A block that is also under "
+    "activation checkpointing then runs uncompiled"
+)
 
 HookCaller = Callable[..., None]
 """Gets a hook and its arguments, and calls it."""
@@ -24,135 +31,231 @@ def _call(hook: Callable[..., None], *args: Any) -> None:
 
 
 @dataclass(frozen=True)
+class Router:
+    """What a forward pass has shown of a gate. It holds only names, so that the ranks can exchange it."""
+
+    gate_name: str
+    has_expert_rows: bool
+    top_k: int
+    bias_name: str | None
+    """The selection bias: a saved tensor that is added to the scores just before the choice."""
+
+
+@dataclass(frozen=True, slots=True)
 class Routing:
     """One call of a router. Each tensor has one row for each token."""
 
+    gate: Gate
     inputs: Tensor
     logits: Tensor
-    choices: Tensor | None = None
-    """The chosen experts, if the router returns them. Otherwise they are the top-k of the logits."""
+    scores: Tensor
+    """What ranks the experts, in the units of a shift: those of the selection bias if there is one, or else logits."""
+    choices: Tensor
+    is_real: Tensor | None = None
+    """Which tokens are not padding, if that is known."""
 
 
-@dataclass(frozen=True, eq=False)
-class Router:
-    """One layer's router."""
+@dataclass
+class Sightings:
+    """What the forward passes have shown so far."""
 
-    name: str
-    family: Family
-    module: nn.Module
-    gate: Any
-    experts: int
-    top_k: int
-    normalizes_weights: bool
+    routers: dict[str, Router] = field(default_factory=dict)
+    """By the names of their gates."""
+    called: set[str] = field(default_factory=set)
+    """The names of the blocks that have run."""
+    scoring: set[str] = field(default_factory=set)
+    """The names of the blocks that have multiplied tokens with a gate."""
 
-    @property
-    def gate_name(self) -> str:
-        return f"{self.name}.{self.family.gate}".rstrip(".")
+    def update(self, other: "Sightings") -> None:
+        self.routers.update(other.routers)
+        self.called |= other.called
+        self.scoring |= other.scoring
 
-    @property
-    def selection_bias(self) -> Tensor | None:
-        if self.family.selection_bias is None:
-            return None
-        return getattr(self.module, self.family.selection_bias)
+    def confirms(self, block: Block) -> bool:
+        return any(gate.name in self.routers for gate in block.gates)
 
-    @property
-    def is_frozen(self) -> bool:
-        """Whether the gate has parameters, none of which is trained. FSDP1's flat parameters hide a gate's own."""
-        parameters = list(self.gate.parameters())
-        return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
 
-    def watch(self, patches: Patches, receive: Callable[[Routing], None], call: HookCaller = _call) -> None:
-        """Pass every call of the router to `receive`, until `patches` closes. Each hook is run through `call`."""
-        if self.gate is self.module:
-            # A graph that is recorded here, and not in the recomputation, would break activation checkpointing.
-            self._watch_router_that_is_its_own_gate(patches, receive, call, needs_graph=False)
-        elif self.family.choices_at is None:
-            self._watch_gate(patches, receive, call)
-        else:
-            self._watch_gate_and_choices(patches, receive, call)
+class RouterWatch:
+    """Passes each call of a router to `receive`, between `start` and `stop`. Its own work is run through `call`."""
 
-    def watch_logits(self, patches: Patches, receive: Callable[[Routing], None]) -> None:
-        """Do the same as `watch`, for a caller that trains on the logits and does not need the choices."""
-        if self.gate is self.module:
-            self._watch_router_that_is_its_own_gate(patches, receive, _call, needs_graph=True)
-        else:
-            self._watch_gate(patches, receive, _call)
-
-    def _watch_gate(self, patches: Patches, receive: Callable[[Routing], None], call: HookCaller) -> None:
-        def after_gate(gate: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> None:
-            receive(Routing(args[0].flatten(0, -2), logits.flatten(0, -2)))
-
-        patches.hook(self.gate.register_forward_hook(UncopiedHook(partial(call, after_gate))))
-
-    def _watch_gate_and_choices(self, patches: Patches, receive: Callable[[Routing], None], call: HookCaller) -> None:
-        # The gate's hook leaves its call here, and the router's hook then adds the choices.
-        unfinished: list[Routing] = []
-
-        def after_router(router: nn.Module, args: tuple[Tensor, ...], output: Any) -> None:
-            # This also runs after an error, and when a recomputation stops early, so that no activation is kept.
-            if not unfinished:
-                return
-            routing = unfinished.pop()
-            if output is not None:
-                receive(replace(routing, choices=output[self.family.choices_at]))
-
-        self._watch_gate(patches, unfinished.append, call)
-        patches.hook(self.module.register_forward_hook(UncopiedHook(partial(call, after_router)), always_call=True))
-
-    def _watch_router_that_is_its_own_gate(
-        self, patches: Patches, receive: Callable[[Routing], None], call: HookCaller, needs_graph: bool
+    def __init__(
+        self, model: nn.Module, blocks: list[Block], receive: Callable[[Routing], None], call: HookCaller = _call
     ) -> None:
-        def after_router(router: Any, args: tuple[Tensor, ...], output: Any) -> None:
-            # Such a router does not return its logits, so they are computed again.
-            with torch.set_grad_enabled(needs_graph and torch.is_grad_enabled()):
-                inputs = args[0].flatten(0, -2)
-                logits = functional.linear(inputs, router.weight.to(inputs.dtype))
-            receive(Routing(inputs, logits, output[self.family.choices_at]))
+        self._blocks = blocks
+        self._receive = receive
+        self.call = call
+        self._padding = Padding(model, blocks)
+        self._block_watches = [_BlockWatch(block, self) for block in blocks]
+        self.sightings = Sightings()
+        self.is_on = False
 
-        # It goes first, because FSDP2's own hook frees the weight.
-        patches.hook(self.module.register_forward_hook(UncopiedHook(partial(call, after_router)), prepend=True))
+    def install(self, patches: Patches) -> None:
+        """Hook the model until `patches` closes."""
+        self._padding.install(patches)
+        for watch in self._block_watches:
+            watch.install(patches)
+
+    def start(self, microbatch: Any) -> None:
+        self._padding.begin(microbatch)
+        for watch in self._block_watches:
+            watch.begin_microbatch()
+        self.is_on = True
+
+    def stop(self) -> None:
+        """Stop at the end of the forward pass, so that evaluations and recomputed passes are left out."""
+        self.is_on = False
+
+    @property
+    def has_run_every_block(self) -> bool:
+        return len(self.sightings.called) == len(self._blocks)
+
+    def problem(self) -> str | None:
+        """Return what is not understood of the model after a forward pass, as a clause that follows a subject."""
+        confirmed = [block for block in self._blocks if self.sightings.confirms(block)]
+        if not confirmed:
+            return f"found no router that it understands in this model. {ROUTER_RULE}"
+
+        unknown = []
+        for block in self._blocks:
+            # A weight beside a router may have its shape by chance.
+            if block.name in self.sightings.scoring and not any(map(block.overlaps, confirmed)):
+                unknown.append(block.name)
+        if not unknown:
+            return None
+        layers = counted(len(unknown), "layer")
+        return f"does not understand the routing of {layers}, such as {unknown[0]!r}. {ROUTER_RULE}"
+
+    def report(self, choice: Choice) -> None:
+        scores = choice.scores
+        product = scores.product
+        gate = product.gate
+        addition = scores.addition
+        bias = None if addition is None else addition.bias
+        if gate.name not in self.sightings.routers:
+            bias_name = None if bias is None else bias.name
+            self.sightings.routers[gate.name] = Router(gate.name, product.has_expert_rows, choice.top_k, bias_name)
+
+        with outside_dispatch_modes():
+            logits = _as_rows(scores.logits, gate.experts)
+            ranked = logits
+            if addition is not None:
+                ranked = _as_rows(addition.after, gate.experts)
+                if bias is None:
+                    ranked = _in_units_of(logits, ranked, _as_rows(addition.before, gate.experts))
+            inputs = _as_rows(product.inputs, gate.width)
+            choices = _as_rows(choice.indices, choice.top_k)
+            self._receive(Routing(gate, inputs, logits, ranked, choices, self._padding.mask_for(len(logits))))
 
 
-def find_routers(model: nn.Module) -> list[Router]:
-    """Return the routers that are understood, in the model's order."""
-    routers = []
-    for path, module in model.named_modules():
-        family = _family_of(module)
-        if family is None:
-            continue
-        # A later release of a library may keep a class's name, and move its attributes.
-        with suppress(AttributeError):
-            routers.append(_read_router(clean_name(path), module, family))
-    return routers
+@torch.no_grad()
+def _in_units_of(logits: Tensor, biased: Tensor, unbiased: Tensor) -> Tensor:
+    """Return the biased scores divided by the slope of each token's scores against its logits."""
+    slopes = unbiased.float().std(-1, keepdim=True) / logits.float().std(-1, keepdim=True)
+    return biased / slopes.where(slopes > 0, 1)
 
 
-def _read_router(name: str, module: nn.Module, family: Family) -> Router:
-    """Return the router that this module is. Raise AttributeError if it is not laid out as its family says."""
-    return Router(
-        name=name,
-        family=family,
-        module=module,
-        gate=module.get_submodule(family.gate),
-        experts=_setting(module, family.experts),
-        top_k=_setting(module, family.top_k),
-        normalizes_weights=bool(_setting(module, family.normalizes_weights)),
-    )
+def _as_rows(values: Tensor, columns: int) -> Tensor:
+    if values.ndim == 2 and values.shape[1] == columns:
+        return values
+    return values.reshape(-1, columns)
 
 
-def _family_of(module: nn.Module) -> Family | None:
-    classes = type(module).__mro__
-    for cls in classes:
-        for family in FAMILIES.values():
-            if cls.__name__ == family.router and cls.__module__.startswith(family.package):
-                return family
-    is_named_like_mixtral = any(cls.__name__.endswith(MIXTRAL_COPY.router) for cls in classes)
-    if is_named_like_mixtral and all(hasattr(module, name) for name in ("gate", "num_experts", "top_k")):
-        return MIXTRAL_COPY
-    return None
+class _BlockWatch:
+    """Traces the calls of one block."""
+
+    _watch: ResultWatch
+
+    def __init__(self, block: Block, owner: RouterWatch) -> None:
+        self._block = block
+        self._owner = owner
+        self._trace: RoutingTrace | None = None
+        self._is_inside = False
+        self.is_needed = True
+        """False once the block has shown that it does not route."""
+        self._stops_at_experts = False
+        """Whether an earlier call chose nothing after its first expert. The experts' many calls are then not traced."""
+        self._choices_at_first_expert: list[Choice] | None = None
+
+    def install(self, patches: Patches) -> None:
+        for module in self._block.scopes:
+            patches.set(module, "forward", _WatchedForward(module.forward, self))
+        hook = UncopiedHook(self._before_expert)
+        for module in self._block.others:
+            patches.hook(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def begin_microbatch(self) -> None:
+        """Drop the block if it does not route. That waits till now, so that a recomputation runs as its pass did."""
+        sightings = self._owner.sightings
+        self.is_needed = self._block.name not in sightings.called or sightings.confirms(self._block)
+
+    # Compiled code would hide its calls.
+    @torch.compiler.disable
+    def run(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_inside or not self._owner.is_on:
+            return forward(*args, **kwargs)
+
+        self._is_inside = True
+        self._choices_at_first_expert = None
+        self._trace = RoutingTrace(self._block)
+        self._watch = ResultWatch(partial(self._owner.call, self._trace.see))
+        try:
+            output = forward(*args, **kwargs)
+            if self._trace is not None:
+                self._watch.stop()
+                self._owner.call(self._finish, output)
+            return output
+        finally:
+            self._watch.stop()
+            self._is_inside = False
+            self._trace = None
+            self._choices_at_first_expert = None
+
+    def _before_expert(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._trace is not None:
+            self._owner.call(self._meet_expert, self._trace, (*args, *kwargs.values()))
+
+    def _meet_expert(self, trace: RoutingTrace, arguments: tuple[Any, ...]) -> None:
+        trace.note_handed_on(arguments)
+        choices = _choices_of(trace)
+        if not choices or self._choices_at_first_expert is not None:
+            return
+        self._choices_at_first_expert = choices
+        if self._stops_at_experts and self._watch.can_stop:
+            self._watch.stop()
+            self._finish(())
+
+    def _finish(self, output: Any) -> None:
+        trace = self._trace
+        assert trace is not None
+        self._trace = None
+        trace.note_handed_on(output)
+        choices = _choices_of(trace)
+        self._stops_at_experts = choices == self._choices_at_first_expert
+
+        sightings = self._owner.sightings
+        sightings.called.add(self._block.name)
+        if trace.products:
+            sightings.scoring.add(self._block.name)
+        for choice in choices:
+            self._owner.report(choice)
 
 
-def _setting(router: nn.Module, entry: str | int) -> Any:
-    """Return the value of a `Family` field, which holds either the value or the path of a router's attribute."""
-    if isinstance(entry, str):
-        return attrgetter(entry)(router)
-    return entry
+def _choices_of(trace: RoutingTrace) -> list[Choice]:
+    choices = (product.choice() for product in trace.products)
+    return [choice for choice in choices if choice is not None]
+
+
+class _WatchedForward:
+    """Stands in for one module's `forward`. A copy or a pickle of the model gets the plain method."""
+
+    def __init__(self, forward: Callable[..., Any], watch: _BlockWatch) -> None:
+        self.__wrapped__ = forward
+        self._watch = watch
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._watch.is_needed:
+            return self._watch.run(self.__wrapped__, args, kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.__wrapped__,)

@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from composer_lossguard.errors import SetupError
 from composer_lossguard.options.sections import GuardOptions, LossOptions
 
+ROUTER_RULE = (
+    "A router must multiply each token with a gate's weight, and take the experts with the highest scores. "
+    "docs/moe.md has the details"
+)
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -70,14 +75,11 @@ def _moe_refusals(setup: Setup) -> Iterator[str]:
     if setup.callbacks.count("moe_balancer") > 1:
         yield "list moe_balancer once"
     if "moe_balancer" in setup.callbacks and setup.has_spare_experts is False:
-        yield (
-            "moe_balancer found no router that chooses among experts in this model. docs/moe.md lists the "
-            "families that it knows"
-        )
+        yield f"moe_balancer found no router that chooses among experts in this model. {ROUTER_RULE}"
     if "moe_monitor" in setup.callbacks and setup.has_routers and setup.is_compiled:
         yield "moe_monitor cannot see routers inside torch.compile. Remove one of the two"
     if setup.loss is not None and setup.loss.router_zloss != 0 and setup.has_routers is False:
-        yield "loss.router_zloss is set, but the model has no MoE router that lossguard knows"
+        yield f"loss.router_zloss is set, but the model has no MoE router. {ROUTER_RULE}"
     if "mbmoe_tok_per_expert" in setup.callbacks and setup.is_megablocks_loss_off:
         yield (
             "mbmoe_tok_per_expert cannot work at moe_loss_weight: 0, where MegaBlocks keeps no routing counts. "

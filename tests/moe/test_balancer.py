@@ -4,7 +4,6 @@ import copy
 import json
 from functools import cache, partial
 from statistics import fmean
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -19,12 +18,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from composer_lossguard import MoEBalancer, MoEMonitor, OptionError, SetupError
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.moe import quantiles, statistics
+from composer_lossguard.moe.blocks import find_blocks
 from composer_lossguard.moe.fine_tune import are_trained
 from composer_lossguard.moe.gate_update import shifts_and_directions
-from composer_lossguard.moe.routers import Routing, find_routers
+from composer_lossguard.moe.routers import Routing
+from composer_lossguard.moe.trained_gates import values_of
 from tests.support.costs import count_costs
 from tests.support.models import edit_batches, mixtral, qwen_moe, token_batch
-from tests.support.moe import EXPERTS, WIDTH, busiest_load, moe_builder, torch_dmoe, with_skewed_routing
+from tests.support.moe import EXPERTS, WIDTH, busiest_load, gates, moe_builder, torch_dmoe, with_skewed_routing
 from tests.support.optimizers import Idle
 from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT
@@ -40,7 +41,7 @@ SHIFT = "lossguard/moe/max_bias"
 
 def whole_gates(model):
     with FullyShardedDataParallel.summon_full_params(model):
-        weights = [router.gate.weight for router in find_routers(model)]
+        weights = [gate.tensor for block in find_blocks(model) for gate in block.gates]
         return torch.stack([x.full_tensor() if isinstance(x, DTensor) else x for x in weights]).detach()
 
 
@@ -54,8 +55,8 @@ def mean_inputs(make, batch):
     torch.manual_seed(7)
     model = make()
     means = []
-    for router in find_routers(model):
-        router.gate.register_forward_pre_hook(lambda _, inputs: means.append(inputs[0].flatten(0, -2).mean(0)))
+    for gate in gates(model):
+        gate.register_forward_pre_hook(lambda _, inputs: means.append(inputs[0].flatten(0, -2).mean(0)))
     with torch.no_grad():
         model(batch)
     return torch.stack(means)
@@ -63,8 +64,8 @@ def mean_inputs(make, batch):
 
 def deepseek_with_offset(offset):
     model = moe_builder("deepseek_v3")()
-    for router in find_routers(model):
-        router.selection_bias.copy_(offset + torch.tensor([0.0625, 0.0625, 0, 0]))
+    for gate in gates(model):
+        gate.e_score_correction_bias.copy_(offset + torch.tensor([0.0625, 0.0625, 0, 0]))
     return model
 
 
@@ -187,7 +188,7 @@ def test_a_compiled_model_is_balanced_and_is_not_compiled_again():
     def model():
         net = with_skewed_routing(moe_builder("llama4_text"))()
         for layer in net.model.model.layers:
-            layer.feed_forward.compile(backend=backend)
+            layer.compile(backend=backend)
         return net
 
     counts = []
@@ -276,12 +277,12 @@ def test_each_layer_adds_only_a_few_operators_to_a_microbatch():
     def operators(layers, callbacks):
         profiler = torch.profiler.profile()
         window = [
-            At("before_forward", lambda _: profiler.start()),
+            At("before_forward", lambda _: profiler.start(), [1]),
             *callbacks,
-            At("before_loss", lambda _: profiler.stop()),
+            At("before_loss", lambda _: profiler.stop(), [1]),
         ]
         model = partial(moe_builder("llama4_text"), num_hidden_layers=layers)
-        train(1, model=model, data=token_batch, callbacks=window)
+        train(2, model=model, data=token_batch, callbacks=window)
         return sum(event.cpu_parent is None for event in profiler.events())
 
     added = [operators(layers, [MoEBalancer()]) - operators(layers, []) for layers in (2, 6)]
@@ -318,12 +319,28 @@ class TestTheSpeedLimit:
 
     def test_it_follows_the_schedule_and_the_group_of_each_gate(self):
         def two_groups(parameters):
-            gates = [weight for weight in parameters if weight.shape == (EXPERTS, WIDTH)]
-            return Idle([{"params": gates[:1], "lr": 1e-3}, {"params": gates[1:], "lr": 2e-3}])
+            first, second = (weight for weight in parameters if weight.shape == (EXPERTS, WIDTH))
+            return Idle([{"params": [first], "lr": 1e-3}, {"params": [second], "lr": 2e-3}])
 
         run = balanced(1, optimizer=two_groups, schedulers=lambda state: 0.5)
         largest_changes = (run.extra - initial_gates()).square().mean(-1).sqrt().amax(-1)
         assert largest_changes.tolist() == pytest.approx([2e-3, 4e-3], rel=1e-3)
+
+
+def loads_while_levelling(inputs, gate, steps, lr):
+    """Shift a top-1 gate in place, on the same tokens in each step, and return its loads."""
+    sums = statistics.RoutingStatistics(1, *gate.shape, "cpu")
+    loads = []
+    for _ in range(steps):
+        sums.reset()
+        logits = inputs @ gate.T
+        sums.add(0, Routing(None, inputs, logits, logits, logits.topk(1).indices))
+        sums.count_pending()
+        sums.add_learning_rates([lr], is_taken=True)
+        shifts, directions = shifts_and_directions(sums, rate=0.7, has_bias=False)
+        gate += (shifts * directions)[0]
+        loads.append(float(sums.max_load()))
+    return loads
 
 
 def test_an_expert_whose_tokens_point_away_from_the_mean_is_relieved():
@@ -333,17 +350,7 @@ def test_an_expert_whose_tokens_point_away_from_the_mean_is_relieved():
     inputs[:, 0] = torch.where(torch.arange(4096) % 5 == 0, -2, 2)
     gate = torch.randn(16, WIDTH, generator=generator) / 4
     gate[0, 0] = -2
-    sums = statistics.RoutingStatistics([SimpleNamespace(experts=16, top_k=1, selection_bias=None)], WIDTH, "cpu")
-
-    loads = []
-    for _ in range(60):
-        sums.reset()
-        sums.add(0, Routing(inputs, inputs @ gate.T))
-        sums.count_pending()
-        sums.add_learning_rates([0.01], is_taken=True)
-        shifts, directions = shifts_and_directions(sums, rate=0.7)
-        gate += (shifts * directions)[0]
-        loads.append(float(sums.max_load()))
+    loads = loads_while_levelling(inputs, gate, steps=60, lr=0.01)
     assert loads[0] > 3 and loads[-1] < 1.3
     assert gate.abs().max() < 2
 
@@ -357,7 +364,7 @@ def test_a_shift_that_the_optimizer_gives_all_tokens_is_taken_back_at_once(layou
             if "router" in piece.name:
                 change = torch.zeros(EXPERTS, WIDTH)
                 change[0, 0] = 0.5
-                piece.add_(change)
+                values_of(piece).add_(piece.part_of(change))
 
     def gates_after_a_step(is_favoured):
         def drive(trainer):

@@ -1,4 +1,4 @@
-"""Every row of the table of families works, and the table lacks no family of the installed transformers."""
+"""The balancer, the monitor and the loss terms work for each MoE family that llm-foundry can train."""
 
 import re
 from functools import partial
@@ -8,22 +8,19 @@ import pytest
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from composer_lossguard import MoEBalancer, MoEMonitor
-from composer_lossguard.moe.families import FAMILIES
-from composer_lossguard.moe.routers import find_routers
 from tests.support.models import token_batch
-from tests.support.moe import CONFIGS, EXPERTS, TOP_K, busiest_load, gates, hf_moe, moe_builder, with_skewed_routing
+from tests.support.moe import CONFIGS, busiest_load, gates, hf_moe, moe_builder, with_skewed_routing
 from tests.support.optimizers import Idle
-from tests.support.tools import ROOT
 from tests.support.training import assert_same, train
 
-WITH_AUX_LOSS = [name for name, family in FAMILIES.items() if family.aux_weight]
+FAMILIES = [*CONFIGS, "torch_dmoe", "megablocks"]
+WITH_AUX_LOSS = [name for name in CONFIGS if name not in ("aria_text", "deepseek_v3", "llama4_text")]
 run_whole = partial(train, data=partial(token_batch, rows=8), device_train_microbatch_size=8)
 
 
-def test_the_table_has_every_moe_causal_lm_of_transformers():
+def test_these_are_all_the_moe_causal_lms_of_transformers():
     defines_experts = re.compile(r"^class \w*(Experts|MoE|MoeBlock|MoELayer)\w*\(nn.Module\)", re.MULTILINE)
     model_types = {name: model_type for model_type, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
     found = set()
@@ -31,14 +28,7 @@ def test_the_table_has_every_moe_causal_lm_of_transformers():
         source = path.read_text()
         if defines_experts.search(source):
             found |= {model_types[name] for name in re.findall(r"^class (\w+)", source, re.M) if name in model_types}
-    assert found == FAMILIES.keys() - {"torch_dmoe", "megablocks"} == CONFIGS.keys()
-
-
-def test_the_manual_shows_the_table():
-    page = (ROOT / "docs" / "moe.md").read_text()
-    for name, family in FAMILIES.items():
-        (row,) = re.findall(rf"^\| `{name}` \|.*", page, re.M)
-        assert all(str(cell) in row for cell in (family.router, family.gate, family.top_k, family.aux_weight or ""))
+    assert found == CONFIGS.keys()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -73,13 +63,9 @@ def test_the_logged_load_is_the_true_one(family):
     data = partial(token_batch, rows=2 if family == "megablocks" else 8)
     run = run_whole(1, model=make, data=data, guard={}, callbacks=monitor)
     torch.manual_seed(7)
-    # In training, PhiMoE draws among experts whose logits are within 2% of each other.
+    # In training, PhiMoE draws among experts whose logits are within 2% of each other, and the oracle does not.
     tolerance = 0.05 if family == "phimoe" else 1e-6
     assert run.metrics["lossguard/moe/max_load"] == [pytest.approx(busiest_load(make(), data(0)), abs=tolerance)]
-
-
-def test_phimoe_chooses_two_experts_whatever_its_config_says():
-    assert {router.top_k for router in find_routers(hf_moe("phimoe", num_experts_per_tok=4))} == {2}
 
 
 def test_deepseek_is_balanced_in_its_own_bias_when_it_chooses_among_groups():
@@ -96,14 +82,6 @@ def test_deepseek_is_balanced_in_its_own_bias_when_it_chooses_among_groups():
     assert {name.rpartition(".")[2] for name in run.state if run.state[name] != stock.state[name]} == {
         "e_score_correction_bias"
     }
-
-
-def test_a_copy_of_mixtrals_block_under_another_name_is_found():
-    config = transformers.MixtralConfig(**CONFIGS["mixtral"])
-    block = MixtralSparseMoeBlock(config)
-    block.__class__ = type("RemoteSparseMoeBlock", (torch.nn.Module,), {})
-    (router,) = find_routers(block)
-    assert (router.gate, router.experts, router.top_k) == (block.gate, EXPERTS, TOP_K)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,7 +12,6 @@ from torch.nn import functional
 from composer_lossguard import LossSanitizer, MoEBalancer, MoEMonitor, SetupError
 from composer_lossguard.cli.report.summary import read_run
 from composer_lossguard.moe.monitor import Load
-from composer_lossguard.moe.routers import find_routers
 from tests.support.costs import count_costs
 from tests.support.models import Net, edit_batches, mixtral, qwen_moe, token_batch
 from tests.support.moe import gates, hf_moe, megablocks, torch_dmoe
@@ -113,7 +112,8 @@ class TestMonitor:
 
         for watched, stock in on_ranks(2, lambda: (run([MoEMonitor(interval=3)]), run([]))):
             assert [a["collectives"] - b["collectives"] for a, b in zip(watched, stock, strict=True)] == [0, 0, 1, 0]
-            assert [a["hooks"] - b["hooks"] for a, b in zip(watched, stock, strict=True)] == [0, 0, 2, 0]
+            has_hooks = [a["hooks"] > b["hooks"] for a, b in zip(watched, stock, strict=True)]
+            assert has_hooks == [True, False, True, False]  # The first pass confirms the routers.
 
     @pytest.mark.parametrize("guard", [None, {}])
     def test_a_collapsed_router_is_recorded_once_with_its_layer(self, guard):
@@ -164,8 +164,8 @@ class TestRouterZLoss:
 
         torch.manual_seed(7)
         net, batch, logits = model(), small_batch(0), []
-        for router in find_routers(net):
-            router.gate.register_forward_hook(lambda module, inputs, output: logits.append(output))
+        for gate in gates(net):
+            gate.register_forward_hook(lambda module, inputs, output: logits.append(output))
         loss = net.loss(net(batch), batch)
         zloss = weight * sum((x.exp().sum(-1).log() ** 2).mean() for x in logits) / len(logits)
         total = (loss["total"] if isinstance(loss, dict) else loss) + zloss

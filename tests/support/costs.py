@@ -24,7 +24,8 @@ def count_costs(trainer):
             return function(*args, **(kwargs or {}))
 
     def count_hooks(state):
-        current["hooks"] = sum(len(module._forward_hooks) for module in state.model.modules())
+        modules = state.model.modules()
+        current["hooks"] = sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in modules)
 
     def open_step(state):
         current.clear()

@@ -1,6 +1,7 @@
 """A small model of every MoE family, and a count of what its experts get that does not use the package."""
 
 import copy
+from collections import Counter
 from functools import partial
 
 import torch
@@ -160,3 +161,42 @@ def busiest_load(model, batch, experts=EXPERTS):
     for hook in hooks:
         hook.remove()
     return max(loads)
+
+
+def count_expert_tokens(model):
+    """Hook the experts, and return a dict that gets, for each layer, the number of tokens that each expert receives.
+
+    It looks only at what the experts are called with, and so knows nothing of scores, biases or groups.
+    """
+    counts = {}
+
+    def add(layer, expert, tokens):
+        counts.setdefault(layer, Counter())[expert] += int(tokens)
+
+    def before_one_expert(layer, expert, module, args):
+        add(layer, expert, args[0].flatten(0, -2).shape[0])
+
+    def before_all_experts(layer, module, args, kwargs):
+        hidden, *rest = *args, *kwargs.values()
+        indices = [x for x in rest if isinstance(x, torch.Tensor) and x.ndim > 1 and not x.is_floating_point()]
+        if indices:
+            sizes = indices[0].flatten().bincount()
+        elif rest:  # The tokens are sorted by expert, and come with the sizes of the groups.
+            sizes = rest[0]
+        else:  # Llama 4 hands each expert all tokens, and zeroes those that did not choose it.
+            sizes = hidden.view(module.num_experts, -1, hidden.shape[-1]).any(-1).sum(-1)
+        for expert, size in enumerate(sizes):
+            add(layer, expert, size)
+
+    for name, module in model.named_modules():
+        if name.endswith((".experts", ".workers")) and isinstance(module, nn.ModuleList):
+            for index, expert in enumerate(module):
+                expert.register_forward_pre_hook(partial(before_one_expert, name, index))
+        elif name.endswith((".experts", ".input_linear")) and not isinstance(module, nn.Linear):
+            module.register_forward_pre_hook(partial(before_all_experts, name), with_kwargs=True)
+    return counts
+
+
+def busiest_shares(counts):
+    """Return each layer's largest share of its tokens, in sorted order."""
+    return sorted(max(tokens.values()) / tokens.total() for tokens in counts.values())

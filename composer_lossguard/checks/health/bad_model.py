@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from composer_lossguard.checks.health.base import Monitor, MonitoredRun, TakenStep
 from composer_lossguard.checks.health.setup_rules import Mistake
 from composer_lossguard.libraries.model_heads import untied_heads
-from composer_lossguard.libraries.torch import clean_name
-from composer_lossguard.moe.routers import find_routers
+from composer_lossguard.libraries.torch import clean_name, parameters_of
+from composer_lossguard.moe.blocks import Gate, find_counted_blocks
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.utils.tensors import local_values
@@ -34,7 +34,7 @@ class BadModel(Monitor):
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
         self._model = run.train_state.model
-        self._routers = find_routers(self._model)
+        self._top_1_blocks = [block for block in find_counted_blocks(self._model) if block.states_top_1]
         self._steps_in_eval_mode = 0
         self._detached_values: dict[str, list[float]] | None = None
         """The values of each loss term that has had no gradient in any step so far."""
@@ -130,14 +130,12 @@ class BadModel(Monitor):
                 )
 
     def _check_routers(self, grad_norm: float) -> Iterator[Mistake]:
-        """Yield a mistake for each top-1 router that normalises its weights and gets no gradient.
+        """Yield a mistake for each top-1 router that gets no gradient.
 
-        Its one expert weight is always 1, so only a loss term of the router's own can train it.
+        If it normalises its one expert weight, that is always 1, and only a loss term of its own can train it.
         """
-        gates = {}
-        for router in self._routers:
-            if router.top_k == 1 and router.normalizes_weights and not self.run.ignores(router.gate_name):
-                gates[router.gate_name] = router.gate
+        all_gates = [gate for block in self._top_1_blocks for gate in block.gates]
+        gates = {gate.short_name: gate for gate in all_gates if not self.run.ignores(gate.short_name)}
         if not gates:
             return
 
@@ -147,16 +145,16 @@ class BadModel(Monitor):
             if norms and max(norms) <= _NEGLIGIBLE_GRADIENT * grad_norm:
                 yield Mistake(
                     "untrainable router",
-                    f"the router {name!r} gets no gradient: it picks one expert, whose weight is normalised to 1",
-                    "Choose two or more experts, or turn the normalisation of expert weights off.",
+                    f"the router {name!r} picks one expert, and gets no gradient",
+                    "If it normalises the expert weights, turn that off, or choose two or more experts.",
                 )
 
 
-def _local_gradient_norms(modules: dict[str, nn.Module]) -> dict[str, float]:
-    """Return the norm of this rank's share of each module's weight gradient, for the modules that have one."""
+def _local_gradient_norms(gates: dict[str, Gate]) -> dict[str, float]:
+    """Return the norm of this rank's share of each gate's gradient, for the gates that have one."""
     norms = {}
-    for name, module in modules.items():
-        weight = getattr(module, "weight", None)
+    for name, gate in gates.items():
+        weight = parameters_of(gate.owner).get(gate.attribute)
         gradient = getattr(weight, "grad", None)
         if gradient is not None:
             norms[name] = float(torch.linalg.vector_norm(local_values(gradient).float()))

@@ -13,7 +13,7 @@ from composer_lossguard.libraries import foundry, megablocks
 from composer_lossguard.libraries.transformers import is_model_output
 from composer_lossguard.loss.terms import Loss
 from composer_lossguard.moe.aux_loss import AUX_LOSS, aux_loss_of, find_aux_weight
-from composer_lossguard.moe.routers import find_routers
+from composer_lossguard.moe.blocks import are_all_frozen, find_counted_blocks
 from composer_lossguard.moe.zloss import ZLOSS
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
@@ -47,7 +47,7 @@ class BalancingTerm(Monitor):
     def __init__(self, run: MonitoredRun, memory: Any) -> None:
         super().__init__(run, memory)
         model = run.train_state.model
-        self._has_trained_gates = not all(router.is_frozen for router in find_routers(model))
+        self._has_trained_gates = not are_all_frozen(find_counted_blocks(model))
         aux_weight = find_aux_weight(model)
         megablocks_arguments = foundry.megablocks_arguments(model)
         if megablocks_arguments is not None:

@@ -10,7 +10,6 @@ from composer_lossguard.cli.check.training_yaml import Section
 from composer_lossguard.data.quarantine import read_quarantine_for
 from composer_lossguard.errors import InputError, OptionError
 from composer_lossguard.libraries import foundry_data
-from composer_lossguard.moe.families import FAMILIES
 from composer_lossguard.options.refusals import Setup, refusals
 from composer_lossguard.options.sections import CALLBACK_OPTIONS, GuardOptions, LossOptions
 from composer_lossguard.options.values import parse_options
@@ -87,7 +86,7 @@ def _uses_megablocks(training: Training) -> bool:
 
 
 def _has_routers(training: Training) -> bool | None:
-    """Return whether the model is an MoE that lossguard knows, or None if only its code could tell."""
+    """Return whether the model is an MoE, or None if only its code could tell."""
     if training.model.get("name") == "mpt_causal_lm":
         ffn_type = training.model.value("ffn_config.ffn_type")
         if ffn_type in _MOE_FFN_TYPES:
@@ -97,10 +96,11 @@ def _has_routers(training: Training) -> bool | None:
         return None
 
     model_type = training.model_setting("model_type")
-    if model_type in FAMILIES:
+    arguments = foundry_data.config_arguments(model_type)
+    if any("expert" in argument or argument == "ffn_config" for argument in arguments):  # DBRX counts them there.
         return True
-    is_in_transformers = bool(foundry_data.config_arguments(model_type))
-    if is_in_transformers and not training.model_setting("auto_map"):  # `auto_map` points at code of its own.
+    is_composite = "text_config" in arguments
+    if arguments and not is_composite and not training.model_setting("auto_map"):  # That points at code of its own.
         return False
     return None
 
