@@ -32,7 +32,17 @@ def shifts_and_directions(statistics: RoutingStatistics, rate: float, has_bias: 
 
     largest_change = _SPEED_LIMIT * statistics.learning_rates()[:, None, None]
     largest_shifts = _ratio(largest_change, directions.square().mean(-1, keepdim=True).sqrt())
-    return shifts.clamp(-largest_shifts, largest_shifts), directions
+    return _limited(shifts, largest_shifts), directions
+
+
+def _limited(shifts: Tensor, largest_shifts: Tensor) -> Tensor:
+    """Return the shifts within their limits. A layer's pushes down keep their proportions.
+
+    If each were cut off at its limit, all overloaded experts would sink alike, and the busiest would lose no token.
+    """
+    pushes_down = shifts.clamp(max=0)
+    excess = _ratio(-pushes_down, largest_shifts).amax(1, keepdim=True).clamp(min=1)
+    return torch.where(shifts < 0, pushes_down / excess, shifts).clamp(-largest_shifts, largest_shifts)
 
 
 def bias_directions(statistics: RoutingStatistics) -> Tensor:

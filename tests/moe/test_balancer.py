@@ -326,6 +326,16 @@ class TestTheSpeedLimit:
         largest_changes = (run.extra - initial_gates()).square().mean(-1).sqrt().amax(-1)
         assert largest_changes.tolist() == pytest.approx([2e-3, 4e-3], rel=1e-3)
 
+    def test_the_busiest_expert_is_relieved_where_the_limit_holds_all_overloaded_ones_back(self):
+        generator = torch.Generator().manual_seed(0)
+        inputs = 1 + torch.randn(4096, WIDTH, generator=generator)
+        gate = torch.randn(16, WIDTH, generator=generator) / 16
+        gate -= gate.mean(1, keepdim=True)
+        gate[:3] += torch.tensor([0.2, 0.19, 0.19])[:, None]
+        gate[0] += 0.01
+        loads = loads_while_levelling(inputs, gate, steps=10, lr=0.002)
+        assert loads[-1] < 0.8 * loads[0]
+
 
 def loads_while_levelling(inputs, gate, steps, lr):
     """Shift a top-1 gate in place, on the same tokens in each step, and return its loads."""
