@@ -1,9 +1,10 @@
-"""How runs that are drawn at random end, with `preset: unattended` and without a guard, and what each rule buys.
+"""How runs that are drawn at random end, with `preset: unattended` and without a guard.
 
-python -m benchmarks.random_runs TEXT_FILE
+python -m benchmarks.random_runs TEXT_FILE [--rules] [--plot FILE]
 """
 
 import argparse
+import gc
 import logging
 import math
 import multiprocessing
@@ -22,6 +23,7 @@ import torch
 import transformers
 from composer import Callback, Logger, State, Trainer
 from composer.algorithms import GradientClipping
+from llmfoundry.optim import DecoupledLionW
 
 from benchmarks.rules import RULES
 from benchmarks.text_model import Batch, Text, Wrapped, llama, mixed_text
@@ -35,17 +37,24 @@ _DAMAGED_SHARE = 0.05
 _HARMED_SHARE = 0.01
 
 
+def _sizes(vocabulary: int) -> dict[str, Any]:
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": _WIDTH,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": _LENGTH,
+        "use_cache": False,
+    }
+
+
 def _mixtral(vocabulary: int) -> Wrapped:
     config = transformers.MixtralConfig(
-        vocab_size=vocabulary,
-        hidden_size=_WIDTH,
+        **_sizes(vocabulary),
         intermediate_size=_WIDTH,
-        num_hidden_layers=2,
-        num_attention_heads=4,
         num_key_value_heads=4,
         num_local_experts=4,
         output_router_logits=True,
-        use_cache=False,
     )
     return Wrapped(transformers.MixtralForCausalLM(config))
 
@@ -57,16 +66,31 @@ def _gpt2(vocabulary: int) -> Wrapped:
     return Wrapped(transformers.GPT2LMHeadModel(config))
 
 
+def _neox(vocabulary: int) -> Wrapped:
+    config = transformers.GPTNeoXConfig(**_sizes(vocabulary), intermediate_size=2 * _WIDTH, hidden_dropout=0.1)
+    return Wrapped(transformers.GPTNeoXForCausalLM(config))
+
+
+def _post_norm_opt(vocabulary: int) -> Wrapped:
+    config = transformers.OPTConfig(
+        **_sizes(vocabulary), ffn_dim=2 * _WIDTH, word_embed_proj_dim=_WIDTH, do_layer_norm_before=False, dropout=0
+    )
+    return Wrapped(transformers.OPTForCausalLM(config))
+
+
 MODELS: dict[str, Callable[[int], Wrapped]] = {
     "llama": lambda vocabulary: llama(vocabulary, _WIDTH, layers=2),
     "qwen3": lambda vocabulary: llama(vocabulary, _WIDTH, layers=2, has_qk_norm=True),
     "gpt2": _gpt2,
     "mixtral": _mixtral,
+    "neox": _neox,
+    "post-norm opt": _post_norm_opt,
 }
 # Each has a good learning rate for these models.
 OPTIMIZERS: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
     "adamw": (torch.optim.AdamW, {"lr": 0.005, "betas": (0.9, 0.95), "weight_decay": 0.1, "fused": True}),
     "adam": (torch.optim.Adam, {"lr": 0.004, "fused": True}),
+    "lion": (DecoupledLionW, {"lr": 0.0008}),
     "sgd": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9}),
 }
 # Each maps the share of the run that is done to a factor on the learning rate.
@@ -74,6 +98,8 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda done: 0.55 + 0.45 * math.cos(math.pi * done),
     "linear": lambda done: 1 - 0.95 * done,
     "constant": lambda done: 1.0,
+    "stable, then decay": lambda done: min(1, 5 * (1 - done)),
+    "two cycles": lambda done: 0.52 + 0.48 * math.cos(math.pi * (2 * done % 1)),
 }
 FAULTS = ("none", "high rate", "rate jumps", "rate creeps", "bad weights", "bad weights, thrice", "NaN weight", "noise")
 # Healthy runs and too high a rate are the common cases.
@@ -124,7 +150,7 @@ def draw_recipe(seed: int) -> Recipe:
         clips=generator.random() < 0.7,
         fault=generator.choices(FAULTS, _FAULT_ODDS)[0],
         fault_step=int(steps * generator.uniform(0.25, 0.85)),
-        rate_factor=generator.choice([3, 10, 20, 40, 100]),
+        rate_factor=generator.choice([3, 5, 8, 15, 30, 60, 100]),
     )
 
 
@@ -232,7 +258,7 @@ class Outcome:
         return self.without_rule.get(rule or "", self.guarded) / self.unguarded - 1
 
 
-def measure(path: Path, seed: int) -> Outcome:
+def measure(path: Path, seed: int, tries_rules: bool) -> Outcome:
     """Train all variants of one recipe. A guard that only warns changes no bit, so its run is not repeated."""
     recipe = draw_recipe(seed)
     guarded = train(path, recipe, is_guarded=True)
@@ -245,7 +271,7 @@ def measure(path: Path, seed: int) -> Outcome:
 
     without_rule = {}
     for name, rule in RULES.items():
-        if rule.may_have_acted(guarded.incidents):
+        if tries_rules and rule.may_have_acted(guarded.incidents):
             without_rule[name] = train(path, recipe, is_guarded=True, without_rule=name).loss
     outcome = Outcome(recipe, without_fault, unguarded, guarded.loss, without_rule)
     print(outcome, flush=True)
@@ -263,7 +289,7 @@ def describe(outcomes: Sequence[Outcome], rule: str | None = None) -> str:
     return f"{undone} | {harmed_count} | {max(harms):+.1%}"
 
 
-def print_tables(outcomes: Sequence[Outcome]) -> None:
+def print_faults(outcomes: Sequence[Outcome]) -> None:
     print("\n| Fault | Runs | Damaged | Damage undone (least) | Harmed | Worst against no guard |")
     print("| --- " * 6 + "|")
     for fault in (*FAULTS, "all"):
@@ -272,6 +298,8 @@ def print_tables(outcomes: Sequence[Outcome]) -> None:
             damaged_count = sum(outcome.is_damaged for outcome in chosen)
             print(f"| {fault} | {len(chosen)} | {damaged_count} | {describe(chosen)} |")
 
+
+def print_rules(outcomes: Sequence[Outcome]) -> None:
     print("\n| Without | Runs changed | Their loss (worst) | Damage undone (least) | Harmed | Worst against no guard |")
     print("| --- " * 6 + "|")
     for rule in RULES:
@@ -309,6 +337,8 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--rules", action="store_true", help="also train each run without each rule that acted in it")
+    parser.add_argument("--jobs", type=int, help="how many runs to train at once. By default, one for each core")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -317,10 +347,13 @@ def main() -> None:
     torch.set_flush_denormal(True)  # A ruined run is full of denormal numbers, which are slow.
 
     read_text(args.text)  # Once, before the fork.
-    jobs = [(args.text, seed) for seed in range(args.first_seed, args.first_seed + args.runs)]
-    with multiprocessing.get_context("fork").Pool() as pool:
+    gc.freeze()  # Composer collects garbage in every fit, and would walk all that has been imported.
+    jobs = [(args.text, seed, args.rules) for seed in range(args.first_seed, args.first_seed + args.runs)]
+    with multiprocessing.get_context("fork").Pool(args.jobs) as pool:
         outcomes = pool.starmap(measure, jobs, chunksize=1)
-    print_tables(outcomes)
+    print_faults(outcomes)
+    if args.rules:
+        print_rules(outcomes)
     if args.plot:
         plot(outcomes, args.plot)
 
