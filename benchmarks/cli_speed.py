@@ -41,10 +41,10 @@ def cpu_seconds(folder: Path, *arguments: str) -> float:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def noisy_losses(steps: int) -> list[str]:
-    """Return a falling loss curve, as a log holds it."""
+def noisy_losses(steps: int, final_loss: float = 3) -> list[str]:
+    """Return a loss curve that goes from 4 to `final_loss`, as a log holds it."""
     noise = np.random.default_rng(0).normal(0, 0.05, steps)
-    return [f"{loss:.4f}" for loss in np.linspace(4, 3, steps) + noise]
+    return [f"{loss:.4f}" for loss in np.linspace(4, final_loss, steps) + noise]
 
 
 def time_scan(folder: Path, steps: int) -> Iterator[Timing]:
@@ -63,19 +63,21 @@ def time_report(folder: Path, size: int) -> Iterator[Timing]:
     # The guard has not looked for a divergence in this run, so the report judges the curve itself.
     write_run(folder, steps=size, incidents=1, divergence="ignore")
     yield "report", "Steps of a run under `minimal`", cpu_seconds(folder, "report", ".")
+    write_run(folder, steps=size, incidents=1, divergence="ignore", final_loss=9)
+    yield "report", "Steps of a diverged run under `minimal`", cpu_seconds(folder, "report", ".")
 
     write_run(folder, steps=size, incidents=size // 5, divergence="warn")
     yield "report --html", "Steps, with a fifth skipped", cpu_seconds(folder, "report", ".", "--html", "page.html")
 
 
-def write_run(folder: Path, steps: int, incidents: int, divergence: str) -> None:
+def write_run(folder: Path, steps: int, incidents: int, divergence: str, final_loss: float = 3) -> None:
     """Write the guard's files for a finished run. `divergence` is the option of that name."""
     about = {"status": "finished", "facts": {"options": {"divergence": {"action": divergence}}}}
     (folder / "run.json").write_text(json.dumps(about))
 
     with (folder / "history.csv").open("w") as history:
         print("batch,loss,grad_norm,lr", file=history)
-        for batch, loss in enumerate(noisy_losses(steps)):
+        for batch, loss in enumerate(noisy_losses(steps, final_loss)):
             print(f"{batch},{loss},{loss},0.001", file=history)
 
     with (folder / "measurements.csv").open("w") as measurements:
