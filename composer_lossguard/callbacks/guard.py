@@ -17,7 +17,7 @@ from composer_lossguard.callbacks.base import PluginCallback
 from composer_lossguard.errors import OptionError, SetupError
 from composer_lossguard.libraries import megablocks
 from composer_lossguard.libraries.algorithms import LossGuardAlgorithm, run_last
-from composer_lossguard.libraries.composer import BatchFeed, load_arguments, on_failure, running_trainer
+from composer_lossguard.libraries.composer import BatchFeed, EventHandlers, load_arguments, on_failure, running_trainer
 from composer_lossguard.libraries.ranks import ranks_of
 from composer_lossguard.libraries.versions import require_guard_versions
 from composer_lossguard.options.sections import GuardOptions
@@ -111,43 +111,27 @@ class LossGuard(PluginCallback):
         self._algorithm.inject(state)
         on_failure(state, self._fit_failed)
 
+        handlers = {
+            Event.INIT: self._repair_checkpointing,
+            Event.BEFORE_LOAD: self._before_load,
+            Event.AFTER_LOAD: self._after_load,
+            Event.FIT_START: self._begin_fit,
+            Event.AFTER_DATALOADER: lambda: self._running_step.check_batch(),
+            Event.BEFORE_FORWARD: lambda: self._running_step.passes.before_forward(),
+            Event.BEFORE_LOSS: lambda: self._running_step.passes.before_loss(),
+            Event.BEFORE_BACKWARD: lambda: self._running_step.passes.before_backward(),
+            Event.BATCH_END: lambda: self._running_step.end_batch(),
+            Event.FIT_END: self._end_fit,
+            Event.EVAL_START: self._begin_evaluation,
+            Event.EVAL_BATCH_START: self._check_eval_batch,
+            Event.EVAL_BEFORE_FORWARD: self._before_eval_forward,
+            Event.EVAL_AFTER_FORWARD: self._after_eval_forward,
+            Event.EVAL_END: self._end_evaluation,
+        }
+        self._handlers = EventHandlers(handlers)
+
     def _handle(self, event: Event, state: State, logger: Logger) -> None:
-        match event:
-            case Event.BEFORE_FORWARD:
-                self._running_step.passes.before_forward()
-            case Event.BEFORE_LOSS:
-                self._running_step.passes.before_loss()
-            case Event.BEFORE_BACKWARD:
-                self._running_step.passes.before_backward()
-            case Event.AFTER_DATALOADER:
-                self._running_step.check_batch()
-            case Event.BATCH_END:
-                self._running_step.end_batch()
-            case Event.INIT:
-                self._repair_checkpointing()
-            case Event.BEFORE_LOAD:
-                self._configured_rates = base_rates(state)
-                self._load_arguments = load_arguments(state)
-            case Event.AFTER_LOAD:
-                self._after_load()
-            case Event.FIT_START:
-                self._begin_fit()
-            case Event.FIT_END:
-                self._end_fit()
-            case Event.EVAL_START:
-                self._begin_evaluation()
-            case Event.EVAL_BATCH_START:
-                for feature in self._eval_features:
-                    feature.check_batch()
-            case Event.EVAL_BEFORE_FORWARD:
-                for feature in self._eval_features:
-                    feature.before_forward()
-            case Event.EVAL_AFTER_FORWARD:
-                megablocks.clear_router_logits()
-                for feature in self._eval_features:
-                    feature.after_forward()
-            case Event.EVAL_END:
-                self._end_evaluation()
+        self._handlers.run(event)
 
     def close(self, state: State, logger: Logger) -> None:
         if not self._is_set_up:
@@ -167,6 +151,10 @@ class LossGuard(PluginCallback):
         change = avoid_reentrant_checkpointing(self._state, self.options.loss)
         if change is not None:
             self._notices.say_agreed("reentrant", change)
+
+    def _before_load(self) -> None:
+        self._configured_rates = base_rates(self._state)
+        self._load_arguments = load_arguments(self._state)
 
     def _after_load(self) -> None:
         """Reset the stored state for a new run, and warn of settings that the load has overridden."""
@@ -288,6 +276,19 @@ class LossGuard(PluginCallback):
         label = str(self._state.dataloader_label)
         run = EvalRun(self._state, self._ranks, self.options, self.reporter, self._notices, label, self._eval_patches)
         self._eval_features = build_eval_checks(run)
+
+    def _check_eval_batch(self) -> None:
+        for feature in self._eval_features:
+            feature.check_batch()
+
+    def _before_eval_forward(self) -> None:
+        for feature in self._eval_features:
+            feature.before_forward()
+
+    def _after_eval_forward(self) -> None:
+        megablocks.clear_router_logits()
+        for feature in self._eval_features:
+            feature.after_forward()
 
     def _end_evaluation(self) -> None:
         """Write the evaluator's metrics to measurements.csv, and report what the features have found."""

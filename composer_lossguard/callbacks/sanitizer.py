@@ -11,7 +11,7 @@ from composer_lossguard.callbacks.base import PluginCallback
 from composer_lossguard.errors import LossError
 from composer_lossguard.libraries import ddp, megablocks
 from composer_lossguard.libraries.algorithms import LossSanitizerAlgorithm, run_last
-from composer_lossguard.libraries.composer import on_failure, running_trainer, wrap_attempt
+from composer_lossguard.libraries.composer import EventHandlers, on_failure, running_trainer, wrap_attempt
 from composer_lossguard.libraries.versions import require_sanitizer_versions
 from composer_lossguard.loss.repair import MicrobatchRepair
 from composer_lossguard.options.sections import LossOptions
@@ -53,24 +53,20 @@ class LossSanitizer(PluginCallback):
         self._algorithm.inject(state)
         on_failure(state, lambda error: self._patches.close())
 
+        handlers = {
+            Event.AFTER_LOAD: lambda: run_last(self, state),
+            Event.FIT_START: lambda: self._begin_fit(state),
+            Event.BEFORE_FORWARD: lambda: self._repair.before_forward(),
+            Event.BEFORE_LOSS: lambda: self._repair.before_loss(),
+            Event.BEFORE_BACKWARD: self._before_backward,
+            Event.BATCH_END: megablocks.clear_routing_counts,
+            Event.EVAL_AFTER_FORWARD: megablocks.clear_router_logits,
+            Event.FIT_END: self._patches.close,
+        }
+        self._handlers = EventHandlers(handlers)
+
     def _handle(self, event: Event, state: State, logger: Logger) -> None:
-        match event:
-            case Event.BEFORE_FORWARD:
-                self._repair.before_forward()
-            case Event.BEFORE_LOSS:
-                self._repair.before_loss()
-            case Event.BEFORE_BACKWARD:
-                self._before_backward()
-            case Event.BATCH_END:
-                megablocks.clear_routing_counts()
-            case Event.EVAL_AFTER_FORWARD:
-                megablocks.clear_router_logits()
-            case Event.AFTER_LOAD:
-                run_last(self, state)
-            case Event.FIT_START:
-                self._begin_fit(state)
-            case Event.FIT_END:
-                self._patches.close()
+        self._handlers.run(event)
 
     def close(self, state: State, logger: Logger) -> None:
         if self._is_set_up:

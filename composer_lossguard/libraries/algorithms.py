@@ -5,28 +5,31 @@ from typing import Any
 
 from composer import Algorithm, Callback, Event, Logger, State
 
+from composer_lossguard.libraries.composer import EventHandlers
 from composer_lossguard.reporting.stored_state import Stateful
 
 
 class InjectedAlgorithm(Algorithm):
     """Passes events on before any other algorithm or callback gets them, and carries checkpointed state.
 
-    Algorithms run before callbacks, and in reverse for AFTER_* events. State in a callback would break
+    Composer asks all algorithms whether they match before it runs any, or a callback. State in a callback would break
     loading a sharded checkpoint that was saved without it; state in an algorithm does not.
     """
 
     def __init__(self, handlers: Mapping[Event, Callable[[], None]], stored: Stateful | None = None) -> None:
-        self._handlers = handlers
+        self._handlers = EventHandlers(handlers)
         self._stored = stored
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
     def match(self, event: Event, state: State) -> bool:
-        return event in self._handlers
+        """Handle the event, and decline it. Composer's tracing of an algorithm that runs takes longer than that."""
+        self._handlers.run(event)
+        return False
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        self._handlers[event]()
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"repr": repr(self)}

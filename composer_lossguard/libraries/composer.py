@@ -6,7 +6,7 @@ and reach the loss dict in the same way with and without fp16.
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
@@ -94,6 +94,18 @@ def wrap_attempt(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]
 def wrap_microbatch(patches: Patches, trainer: Trainer, wrapper: Callable[..., Any]) -> None:
     """Wrap the forward and backward pass of one microbatch."""
     patches.wrap(trainer, "_train_microbatch", wrapper)
+
+
+class EventHandlers:
+    """Calls a handler for some events. It goes by identity, because Composer compares and hashes events in Python."""
+
+    def __init__(self, handlers: Mapping[Event, Callable[[], None]]) -> None:
+        self._handlers = {id(event): handler for event, handler in handlers.items()}
+
+    def run(self, event: Event) -> None:
+        handler = self._handlers.get(id(event))
+        if handler is not None:
+            handler()
 
 
 def suppress_event(patches: Patches, trainer: Trainer, suppressed: Event) -> None:
