@@ -88,11 +88,12 @@ class AttentionWatch:
 
     def _on_torch_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Measure the call if it computes attention, and return its arguments as they are."""
-        self._containment.call(self._measure_call, function, args, kwargs)
+        name = getattr(function, "__name__", "")
+        if name == "softmax" or "att" in name:  # Attention, or attn.
+            self._containment.call(self._measure_call, function, name, args, kwargs)
         return args
 
-    def _measure_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        name = getattr(function, "__name__", "")
+    def _measure_call(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function is functional.scaled_dot_product_attention:
             query = args[0] if len(args) > 0 else kwargs["query"]
             key = args[1] if len(args) > 1 else kwargs["key"]

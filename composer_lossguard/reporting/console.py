@@ -81,8 +81,8 @@ class Notices:
         if kind not in self._printed_kinds:
             self.pending.setdefault(kind, text)
 
-    def has_said(self, kind: str) -> bool:
-        return kind in self._printed_kinds
+    def has_said_any(self, kinds: frozenset[str]) -> bool:
+        return not kinds.isdisjoint(self._printed_kinds)
 
     def say_here(self, kind: str, text: str) -> None:
         """Print a notice on this rank. Use it where no collective will gather the pending ones."""

@@ -72,18 +72,26 @@ class _ContainedCheck(Feature):
         self._containment = containment
         callers: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_LOCAL_HOOKS, containment.call),
-            "begin_fit": partial(containment.call_together, _listed, default=()),
-            "describe_state": self._call_describe_state,
             **dict.fromkeys(_STEP_HOOKS, self._call_step_hook),
-            "local_counts": partial(containment.call, default=check.counts_after_failure),
+            "begin_fit": self._call_begin_fit,
+            "local_counts": self._call_local_counts,
             "before_update": self._call_before_update,
+            "describe_state": self._call_describe_state,
         }
         for name, call in callers.items():
-            if getattr(type(check), name) is not getattr(Feature, name):
+            is_overridden = getattr(type(check), name) is not getattr(Feature, name)
+            if is_overridden:
                 setattr(self, name, partial(call, getattr(check, name)))
 
+    def _call_begin_fit(self, hook: Callable[[], Any]) -> Any:
+        return self._containment.call_together(_listed, hook, default=())
+
+    def _call_local_counts(self, hook: Callable[[Step], Any], step: Step) -> Any:
+        return self._containment.call(hook, step, default=self._check.counts_after_failure)
+
     def _call_step_hook(self, hook: Callable[[Step], Any], step: Step) -> Any:
-        return self._caller(step, step.verdict)(_listed, hook, step, default=())
+        is_due = self._check.is_due
+        return self._containment.call_step_hook(is_due, (step, step.verdict), _listed, hook, step, default=())
 
     def _call_describe_state(self, hook: Callable[..., None], point: RestorePoint, is_checkpoint: bool) -> None:
         """Let the check describe a copy of the point, which counts only if it has done so on every rank."""
@@ -95,14 +103,10 @@ class _ContainedCheck(Feature):
     def _call_before_update(
         self, hook: Callable[..., Decision], step: Step, verdict: Verdict, decision: Decision
     ) -> Decision:
-        return self._caller(step, verdict)(hook, step, verdict, decision, default=decision)
-
-    def _caller(self, step: Step, verdict: Verdict) -> Callable[..., Any]:
-        """Return the way to call a hook. A rank whose check has failed must still join the others if it is due."""
-        containment = self._containment
-        if containment.is_on and containment.call_even_if_failed(self._check.is_due, step, verdict):
-            return containment.call_together
-        return containment.call
+        is_due = self._check.is_due
+        return self._containment.call_step_hook(
+            is_due, (step, verdict), hook, step, verdict, decision, default=decision
+        )
 
 
 class ContainedEvalCheck(EvalFeature):

@@ -35,7 +35,7 @@ class Containment:
         self._ranks = ranks
         self._notices = notices
         self._shows_text = shows_text
-        self._needs = needs
+        self._names: frozenset[str] = frozenset([name]).union(*(need._names for need in needs))
         self._consequence = consequence
         self._lockstep = Lockstep(ranks, shows_text)
         self.own_error: str | None = None
@@ -44,28 +44,42 @@ class Containment:
     @property
     def is_on(self) -> bool:
         """Whether no error has become known to all ranks. It is the same on every rank."""
-        if self._notices.has_said(self._name):
-            return False
-        return not self._needs or all(need.is_on for need in self._needs)
+        return not self._notices.has_said_any(self._names)
 
     def call(self, work: Callable[..., T], *args: Any, default: Any = None) -> T:
         """Return `work(*args)`, which must make no collective, or `default` if the check has failed."""
-        if self.own_error is not None or not self.is_on:
+        if self.own_error is not None or self._notices.has_said_any(self._names):
             return default
-        return self.call_even_if_failed(work, *args, default=default)
-
-    def call_even_if_failed(self, work: Callable[..., T], *args: Any, default: Any = None) -> T:
-        """Do the same as `call`, even if the check has failed on this rank."""
         try:
             return work(*args)
-        except (SetupError, RestoreError):
-            raise  # These are meant to end the run.
         except Exception as error:
-            if self._ranks.will_retry_after(error):
-                raise
-            self.own_error = describe_error(error, self._shows_text)
-            self._notices.add(self._name, self._warning(self.own_error))
+            self._fail(error)
             return default
+
+    def call_step_hook(
+        self, is_due: Callable[..., bool], due_args: tuple[Any, ...], work: Callable[..., T], *args: Any, default: Any
+    ) -> T:
+        """Do as `call_together` if `is_due(*due_args)`, and else as `call`.
+
+        A rank on which the check has failed still asks whether it is due, since it must then join the others.
+        """
+        if self._notices.has_said_any(self._names):
+            return default
+        try:
+            if not is_due(*due_args):
+                return work(*args) if self.own_error is None else default
+        except Exception as error:
+            self._fail(error)
+            return default
+        return self.call_together(work, *args, default=default)
+
+    def _fail(self, error: Exception) -> None:
+        """Switch the check off on this rank, or raise the error again if it is not the check's to keep."""
+        is_meant_to_end_the_run = isinstance(error, SetupError | RestoreError)
+        if is_meant_to_end_the_run or self._ranks.will_retry_after(error):
+            raise error
+        self.own_error = describe_error(error, self._shows_text)
+        self._notices.add(self._name, self._warning(self.own_error))
 
     def call_together(self, work: Callable[..., T], *args: Any, default: Any = None) -> T:
         """Return `work(*args)`, which may make collectives and probes, or `default` on every rank if it failed on any.
