@@ -64,7 +64,7 @@ class Buckets:
         """Note the gradients of the earlier microbatches, if this backward pass is one that DDP synchronises."""
         if self._model.require_backward_grad_sync:
             self._gradients = [weight.grad for weight in self._weights]
-            self._versions = [_version_of(gradient) for gradient in self._gradients]
+            self._versions = _versions_of(self._gradients)
 
     def lacking_weights(self) -> list[Tensor]:
         """Return the weights whose gradients DDP is still waiting for. Call it after the backward pass."""
@@ -73,8 +73,9 @@ class Buckets:
         if not gradients or self._are_closed():
             return []
         lacking = []
-        for weight, gradient, version in zip(self._weights, gradients, self._versions, strict=True):
-            is_untouched = weight.grad is gradient and _version_of(gradient) == version
+        versions = zip(self._versions, _versions_of(gradients), strict=True)
+        for weight, gradient, (version_before, version) in zip(self._weights, gradients, versions, strict=True):
+            is_untouched = weight.grad is gradient and version == version_before
             if is_untouched and weight.requires_grad:
                 lacking.append(weight)
         return lacking
@@ -107,8 +108,6 @@ def buckets_of(model: nn.Module) -> Buckets | None:
     return None
 
 
-def _version_of(gradient: Tensor | None) -> int | None:
-    """Return how often the gradient has been written to."""
-    if gradient is None:
-        return None
-    return gradient._version
+def _versions_of(gradients: list[Tensor | None]) -> list[int | None]:
+    """Return how often each gradient has been written to."""
+    return [None if gradient is None else gradient._version for gradient in gradients]

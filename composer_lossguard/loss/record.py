@@ -1,5 +1,6 @@
 """Remembers each microbatch's loss, to name the bad term after a bad verdict."""
 
+import torch
 from torch import Tensor
 
 from composer_lossguard.loss.terms import TOTAL, Loss
@@ -16,11 +17,11 @@ class LossRecord:
 
     def add(self, loss: Loss) -> None:
         """Record the loss of the next microbatch."""
-        first, *others = [term.detach().reshape(()).float() for term in loss.trained.values()]
-        if others:
-            total = sum(others, first)
-        else:
-            total = first.clone()  # Composer goes on to scale its own tensor in place.
+        first, *others = loss.trained.values()
+        # It is a copy, because Composer goes on to scale its own tensor in place.
+        total = _as_scalar(first).to(torch.float32, copy=True)
+        for term in others:
+            total += _as_scalar(term)
         self.totals.append(total)
         self._terms.append([(name, term.detach()) for name, term in loss.terms.items() if name != TOTAL])
 
@@ -40,3 +41,9 @@ class LossRecord:
             for term, value in bad_terms:
                 details.append({"microbatch": index, "term": term, "value": value})
         return details
+
+
+def _as_scalar(term: Tensor) -> Tensor:
+    if term.ndim == 0:
+        return term.detach()
+    return term.detach().reshape(())

@@ -93,6 +93,8 @@ class TermRepair:
 
     def read(self, raw: Any) -> Loss:
         """Turn what the model's `loss()` returned into a Loss whose terms are all floating-point tensors."""
+        if self._needs_no_repair(raw):
+            return Loss({TOTAL: raw}, "single")
         loss = self._unpack(raw)
         total_is_none = TOTAL in loss.terms and loss.terms[TOTAL] is None
         if total_is_none and len(loss.terms) > 1:
@@ -129,6 +131,10 @@ class TermRepair:
             terms[TOTAL] = terms[TOTAL].clone()
         return loss
 
+    def _needs_no_repair(self, term: Any) -> bool:
+        is_float_tensor = type(term) is Tensor and term.is_floating_point()
+        return is_float_tensor and term.numel() == 1 and term.device == self._context.device
+
     def _unpack(self, raw: Any) -> Loss:
         """Find the terms in what the model's `loss()` returned, and name them."""
         is_whole_output = is_model_output(raw) or (hasattr(raw, "loss") and not isinstance(raw, Mapping | tuple))
@@ -150,6 +156,8 @@ class TermRepair:
 
     def _as_tensor(self, name: str, term: Any) -> Tensor:
         """Return one term as a floating-point tensor on the run's device."""
+        if self._needs_no_repair(term):
+            return term
         device = self._context.device
         subject = f"loss term {name!r}"
         if term is None:

@@ -20,7 +20,6 @@ from composer_lossguard.reporting.console import Console
 from composer_lossguard.reporting.facts import Facts
 from composer_lossguard.reporting.folder import Folder
 from composer_lossguard.reporting.incidents import Incident
-from composer_lossguard.reporting.restart import as_yaml
 from composer_lossguard.reporting.run_log import HISTORY_NAME, LOG_NAME, MEASUREMENTS_NAME, RunLog
 from composer_lossguard.reporting.store import Store
 from composer_lossguard.reporting.stored_state import Stored
@@ -298,6 +297,8 @@ class IncidentReporter:
         return message
 
     def _describe_halt(self, incident: Incident) -> list[str]:
+        from composer_lossguard.reporting.restart import as_yaml
+
         without_advice = replace(incident, advice="")
         lines = [f"lossguard stopped the run with {incident.cause}: {without_advice.message}"]
 

@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -88,8 +89,8 @@ class Judge:
             "messages": len(attempt.loss_errors) + len(run.notices.pending),
             "lr": run.train_state.highest_lr,
             # Composer would hang in reducing the loss terms if the ranks had different ones.
-            **_fingerprint(_LOSS_KEYS, attempt.logged_losses),
-            **_fingerprint(_UNUSED, self._missing.unused_positions()),
+            **_fingerprint(_LOSS_KEYS, tuple(attempt.logged_losses)),
+            **_fingerprint(_UNUSED, tuple(self._missing.unused_positions())),
         }
         for feature in run.features:
             counts.update(feature.local_counts(step))
@@ -173,7 +174,8 @@ class Judge:
         return verdict.with_fault(messages.of_gradients(reports))
 
 
-def _fingerprint(name: str, keys: Iterable[str]) -> dict[str, float]:
+@lru_cache(maxsize=8)
+def _fingerprint(name: str, keys: tuple[str, ...]) -> Mapping[str, float]:
     """Return numbers whose sums over the ranks show whether all ranks have the same keys.
 
     Numbers are all equal if their variance is 0. Halves of 16 bits keep the sums of squares exact in float64 for

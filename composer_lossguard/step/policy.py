@@ -9,6 +9,8 @@ from composer_lossguard.reporting.incidents import Incident
 from composer_lossguard.step.budgets import Budgets
 from composer_lossguard.step.verdict import Decision, Verdict
 
+_TAKE = Decision(Action.TAKE)
+
 
 class StepPolicy:
     """Turns a verdict into a decision. Only `commit` changes the counters, since a step may be decided many times."""
@@ -25,6 +27,8 @@ class StepPolicy:
 
     def decide(self, verdict: Verdict) -> Decision:
         """Return what to do about the verdict's worst fault."""
+        if not verdict.faults:
+            return _TAKE
         fault = self._worst_fault(verdict)
         if fault is None:
             return Decision(Action.TAKE, is_overflow=verdict.is_overflow)
@@ -70,8 +74,6 @@ class StepPolicy:
         return incident
 
     def _worst_fault(self, verdict: Verdict) -> Incident | None:
-        if not verdict.faults:
-            return None
         faults = dict(verdict.faults)
         if verdict.is_overflow:
             del faults[Cause.NONFINITE_GRAD]

@@ -14,6 +14,9 @@ from composer_lossguard.utils.batches import row_count
 from composer_lossguard.utils.patching import Patches
 from composer_lossguard.utils.randomness import RandomState
 
+_NO_VERDICT = Verdict()
+_NO_DECISION = Decision()
+
 
 @dataclass(frozen=True)
 class Microbatch:
@@ -103,8 +106,8 @@ class Step:
     """Composer's forward and backward passes over a list of microbatches."""
     attempt: Attempt = field(init=False)
     """The attempt whose gradients the update uses."""
-    verdict: Verdict = field(default_factory=Verdict)
-    decision: Decision = field(default_factory=Decision)
+    verdict: Verdict = _NO_VERDICT
+    decision: Decision = _NO_DECISION
 
     incident: Incident | None = None
     """The decision's incident, as it will be reported."""

@@ -122,12 +122,14 @@ def _row_checksums(batch: Any) -> list[int]:
 
 def _is_readable(tensor: Tensor) -> bool:
     """Return whether the tensor holds ordinary numbers, which can be read without a host sync."""
-    holds_numbers = is_integer(tensor) or tensor.is_floating_point() or tensor.is_complex()
-    return holds_numbers and is_plain(tensor) and tensor.is_cpu
+    is_float = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.is_cpu and (is_plain(tensor) if is_float else is_integer(tensor))
 
 
 def _values_to_compare(column: Tensor) -> np.ndarray:
     """Return a matrix with each row's values. Images are large and differ all over, so a sample of those will do."""
+    if column.ndim == 2 and is_integer(column):
+        return np.ascontiguousarray(column.numpy())
     values = column.detach().reshape(len(column), -1).real
     if values.is_floating_point() or column.ndim > 2:
         stride = sampling_stride(values.shape[1], _SAMPLED_VALUES_PER_ROW)

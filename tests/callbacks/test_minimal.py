@@ -43,6 +43,7 @@ def test_a_feature_is_imported_only_if_it_is_on(monkeypatch):
     minimal, with_tokens, defaults = [set(names) for names in json.loads(output.splitlines()[-1])]
     assert minimal & FEATURE_FOLDERS == set()
     assert minimal.isdisjoint({"step.check", "step.probe", "step.replayer", "step.trace"})
+    assert defaults.isdisjoint({"callbacks.restart_plan", "reporting.restart", "reporting.advice"})
     assert with_tokens & FEATURE_FOLDERS == {"data"}
     assert defaults.isdisjoint({"recovery.recovery", "recovery.learning_rate", "data.row_check", "step.skip_backward"})
 
