@@ -69,7 +69,7 @@ class Alarm:
     @property
     def remedy(self) -> str:
         if self.metric is Metric.WEIGHT_SIZE and self.value < self.first:
-            return "Lower optimizer.weight_decay, which is erasing the weights."
+            return "The weights are shrinking, so check optimizer.weight_decay."
         return _WORDING[self.metric].remedy
 
     def __str__(self) -> str:

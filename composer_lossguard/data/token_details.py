@@ -70,7 +70,7 @@ def _holds_tokens(column: Column, vocabulary: Vocabulary) -> bool:
 def likely_cause(key: str, value: int, limit: int, is_int16: bool, tokenizer: Any) -> str | None:
     """Return the usual explanation of this bad token id, or None if its value suggests none."""
     if value == -100 and key != "labels":
-        return "-100 marks an ignored label, so labels were copied into the inputs or masked in place"
+        return "-100 marks an ignored label; check that labels are not copied into the inputs or masked in place"
     if value == -1 and key == "labels":
         return "the loss ignores -100, not -1; if this model does ignore -1, set tokens.ignore_index"
     if value == -1:
@@ -96,7 +96,7 @@ def likely_cause(key: str, value: int, limit: int, is_int16: bool, tokenizer: An
     if value == limit:
         return "it is one past the last row: a token was added without resizing the embedding, or ids start at 1"
     if size is not None and value >= size:
-        return "the tokenizer has no such id either, so the data was probably made with another tokenizer"
+        return "the tokenizer has no such id either; check whether the data was made with another tokenizer"
     return None
 
 

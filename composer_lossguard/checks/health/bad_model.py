@@ -98,8 +98,8 @@ class BadModel(Monitor):
             if not self.run.ignores(name) and _is_unfilled_table(attribute, local_values(buffer)):
                 yield Mistake(
                     "position table",
-                    f"the position table {name!r} was never filled, so the model cannot tell where a token is",
-                    "Compute it again after the model leaves the meta device, or set model.init_device: cpu.",
+                    f"the position table {name!r} holds no valid positions",
+                    "If the model is built on the meta device, compute it again after that, or set model.init_device: cpu.",
                 )
 
     def _check_eval_mode(self) -> Iterator[Mistake]:
@@ -109,7 +109,7 @@ class BadModel(Monitor):
                 "eval mode",
                 "the model is being trained in eval mode, which switches off dropout, batch statistics and "
                 "activation checkpointing",
-                "Call model.train() in the callback that calls model.eval().",
+                "Find what calls model.eval(), and call model.train() after it.",
             )
 
     def _check_detached_terms(self) -> Iterator[Mistake]:
