@@ -1,8 +1,9 @@
 """Uses the private names of torch's dispatcher, to watch the operators of a pass or to hide them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,6 +27,12 @@ def outside_dispatch_modes() -> AbstractContextManager[Any]:
     if not torch._C._len_torch_dispatch_stack():
         return nullcontext()
     return _disable_current_modes()
+
+
+def has_finite_sum(tensor: Tensor) -> bool:
+    """Return whether the sum of a plain tensor is finite, as its values then are. No dispatch mode sees the sum."""
+    with torch._C._DisableTorchDispatch():
+        return math.isfinite(tensor.detach().sum().item())
 
 
 def flash_attention_inputs(operator: str, args: Sequence[Any]) -> tuple[Tensor, Tensor, float] | None:
@@ -71,14 +78,19 @@ def _is_list_of_sizes(argument: Any) -> bool:
     return isinstance(argument, list) and len(argument) > 0 and isinstance(argument[0], int)
 
 
-def _written_tensors(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Tensor]:
-    """Yield the tensors that an operator will write to, according to its schema."""
+@cache
+def _is_collective(operator: Any) -> bool:
+    return operator.namespace in _COLLECTIVE_NAMESPACES and operator._opname not in _NOT_COLLECTIVE
+
+
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """Return the position and the name of each argument that an operator writes to, according to its schema."""
+    written = []
     for index, parameter in enumerate(operator._schema.arguments):
-        if parameter.alias_info is None or not parameter.alias_info.is_write:
-            continue
-        argument = args[index] if index < len(args) else kwargs.get(parameter.name)
-        for _, tensor in tensors_in(argument):
-            yield tensor
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            written.append((index, parameter.name))
+    return written
 
 
 class OperatorHooks(TorchDispatchMode):
@@ -101,13 +113,13 @@ class OperatorHooks(TorchDispatchMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+        if types and any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # DTensor and other wrappers then dispatch again, with their plain tensors.
         kwargs = kwargs or {}
-        if func.namespace in _COLLECTIVE_NAMESPACES and func._opname not in _NOT_COLLECTIVE:
+        if _is_collective(func):
             self._before_collective(_describe_collective(func._opname, args))
-        if func._schema.is_mutable:
-            for tensor in _written_tensors(func, args, kwargs):
+        for index, name in _written_arguments(func):
+            for _, tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name)):
                 self._before_write(tensor)
         return func(*args, **kwargs)
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from composer_lossguard.libraries.dispatch import has_finite_sum
 from composer_lossguard.libraries.torch import clean_name
 from composer_lossguard.reporting.incidents import MAX_DETAILS
 from composer_lossguard.utils.graph import nodes
 from composer_lossguard.utils.patching import Patches, UncopiedHook
-from composer_lossguard.utils.tensors import local_values, nonfinite, tensors_in
+from composer_lossguard.utils.tensors import is_plain, local_values, nonfinite, tensors_in
 
 LOSS = "loss"
 # The key, in an autograd node's metadata, that says that the node has a hook.
@@ -21,6 +22,23 @@ _MARK = "lossguard"
 _COLLECTIVE = re.compile(
     "all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor|redistribute", re.IGNORECASE
 )
+_SUMMED_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
+# These nodes only rearrange a gradient. They are about half of a transformer's, and cannot spoil it.
+_REARRANGING = {
+    f"{name}Backward0"
+    for name in (
+        "View",
+        "UnsafeView",
+        "ReshapeAlias",
+        "T",
+        "Transpose",
+        "Permute",
+        "Clone",
+        "Slice",
+        "Unsqueeze",
+        "Cat",
+    )
+}
 
 Origin = dict[str, Any]
 """Where a non-finite value first appeared, in the form of an incident's detail."""
@@ -55,12 +73,17 @@ class Tracer:
         self._spoilt_by_other_rank: set[int] = set()
 
         # These describe the microbatch that is running.
+        self._is_on = False
         self._microbatch = -1
         self._input_shape: tuple[int, ...] = ()
         self._module_stack: list[_RunningModule] = []
         self._modules_finished = 0
         self._node_hooks = Patches()
         self._mark = object()
+
+    def switch_on(self, patches: Patches) -> None:
+        """Heed the modules' hooks until `patches` is closed."""
+        patches.set(self, "_is_on", True)
 
     def install(self, patches: Patches) -> None:
         """Hook every module, until `patches` is closed."""
@@ -118,16 +141,25 @@ class Tracer:
 
     def _before_module(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Label the nodes behind a module's inputs with its caller, and note whether those inputs are finite."""
+        if not self._is_on:
+            return
         inputs = [tensor for _, tensor in tensors_in((args, kwargs))]
         caller = self._module_stack[-1].name if self._module_stack else self._root_name
         self._hook_new_nodes(inputs, caller)
+        self._module_stack.append(_RunningModule(name, self._has_nonfinite_input(inputs)))
+
+    def _has_nonfinite_input(self, inputs: list[Tensor]) -> bool:
+        if self._microbatch in self._forward_origins:
+            return False  # It no longer matters.
+        if _first_nonfinite(inputs[:1]) is not None:
+            return True
         # The first input holds the data. Any other may be a mask.
-        bad_inputs = (_first_nonfinite(inputs[:1]), _first_nonfinite(inputs[1:], ignore_masks=True))
-        has_nonfinite_input = any(tensor is not None for tensor in bad_inputs)
-        self._module_stack.append(_RunningModule(name, has_nonfinite_input))
+        return _first_nonfinite(inputs[1:], ignore_masks=True) is not None
 
     def _after_module(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         """Label the nodes that a module has made, and record it if its output is the first that is not finite."""
+        if not self._is_on:
+            return
         had_nonfinite_input = False
         if self._module_stack:
             had_nonfinite_input = self._module_stack.pop().has_nonfinite_input
@@ -151,8 +183,9 @@ class Tracer:
         # Nodes are marked and never held: holding one would keep the activations of a recomputed block alive.
         for node in nodes(tensors, is_known=self._is_marked):
             node.metadata[_MARK] = self._mark
-            hook = partial(self._after_node, module_name, node.name())
-            self._node_hooks.hook(node.register_hook(hook))
+            operation = node.name()
+            if operation not in _REARRANGING:
+                self._node_hooks.hook(node.register_hook(partial(self._after_node, module_name, operation)))
 
     def _is_marked(self, node: Any) -> bool:
         return node.metadata.get(_MARK) is self._mark
@@ -160,6 +193,9 @@ class Tracer:
     def _after_node(self, module_name: str, operation: str, grad_inputs: Any, grad_outputs: Any) -> None:
         """Record an autograd node if it is the first of this backward pass to get or make a non-finite gradient."""
         if self._microbatch in self._backward_origins or self._microbatch in self._spoilt_by_other_rank:
+            return
+        # A bad gradient that a node gets matters only if it passes it on, or adds it to a weight's.
+        if _are_surely_finite(grad_inputs or grad_outputs):
             return
         bad_gradient = _first_nonfinite((grad_outputs, grad_inputs))
         if bad_gradient is None:
@@ -211,12 +247,24 @@ def _input_shape(batch: Any) -> tuple[int, ...]:
     return ()
 
 
+def _are_surely_finite(tensors: Iterable[Tensor | None]) -> bool:
+    """Return True if one sum of each tensor shows it to be finite. False proves nothing, as a sum may overflow."""
+    for tensor in tensors:
+        if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
+            continue
+        if not (is_plain(tensor) and tensor.dtype in _SUMMED_DTYPES and not tensor.is_meta and has_finite_sum(tensor)):
+            return False
+    return True
+
+
 def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
     """Return the first tensor in nested containers that is not finite, or None.
 
     `ignore_masks` passes over -inf, which attention masks and masked logits hold on purpose.
     """
     tensors = dict(tensors_in(values))
+    if _are_surely_finite(tensors.values()):
+        return None
     for name, kind in nonfinite(list(tensors.items())):
         if not (ignore_masks and kind == "-inf"):
             return tensors[name]

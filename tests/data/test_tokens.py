@@ -70,7 +70,7 @@ with_positions = with_more(position_ids=lambda: torch.arange(8).repeat(4, 1))
 
 FAMILY = {
     "id too large": (llama, token_batch, setting("input_ids", 64), "input_ids on rank 0 holds 64"),
-    "negative id": (llama, token_batch, setting("input_ids", -100), "labels were copied into the inputs"),
+    "negative id": (llama, token_batch, setting("input_ids", -100), "labels are not copied into the inputs"),
     "label too large": (llama, token_batch, setting("labels", 900), "labels on rank 0 holds 900"),
     "label of -1": (llama, token_batch, setting("labels", -1), "tokens.ignore_index"),
     "float ids": (llama, token_batch, converted("input_ids", torch.float32), "torch.float32"),

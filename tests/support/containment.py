@@ -13,5 +13,5 @@ class Uncontained(Containment):
     def __init__(self):
         super().__init__("a check", Ranks(torch.device("cpu")), Notices(0))
 
-    def call_even_if_failed(self, work, *args, default=None):
+    def call(self, work, *args, default=None):
         return work(*args)

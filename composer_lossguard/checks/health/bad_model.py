@@ -99,7 +99,7 @@ class BadModel(Monitor):
                 yield Mistake(
                     "position table",
                     f"the position table {name!r} holds no valid positions",
-                    "If the model is built on the meta device, compute it again after that, or set model.init_device: cpu.",
+                    "If the model begins on the meta device, compute it after that, or set model.init_device: cpu.",
                 )
 
     def _check_eval_mode(self) -> Iterator[Mistake]:
