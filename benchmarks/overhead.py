@@ -8,6 +8,7 @@ bootstrap interval. Snapshots and the checks that come on an interval are averag
     CPU time    The ratio of the process's CPU time. Other work on the machine disturbs it less.
     Own time    The CPU time that the guard adds to the training thread, outside the model's forward pass, its loss,
                 its backward pass and the optimizer's update. It leaves out waiting, and is what a GPU would wait for.
+    After sync  The part of the own time that follows the verdict, when a GPU has no work queued.
 
 On a GPU only the wall time is given, because a thread that waits for CUDA spins, which counts as CPU time. The table
 goes to stdout, and the libraries' warnings to stderr.
@@ -21,10 +22,12 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+from composer.callbacks import NaNMonitor
 
 # A process that has initialised CUDA cannot fork ranks. With this, importing a library that looks for a GPU does not.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -43,6 +46,7 @@ from tests.support.ranks import on_ranks
 
 BASELINE = "no-guard"
 BALANCER = "balancer"
+NAN_MONITOR = "nan_monitor"
 # The options of `loss_guard` in each arm. The control has no guard either, so it shows the noise.
 ARMS: dict[str, dict[str, str] | None] = {
     BASELINE: None,
@@ -51,6 +55,7 @@ ARMS: dict[str, dict[str, str] | None] = {
     "defaults": {},
     "unattended": {"preset": "unattended"},
     BALANCER: None,
+    NAN_MONITOR: None,
 }
 LAYOUTS = ("ddp", "fsdp1", "fsdp2")
 BOOTSTRAP_DRAWS = 2000
@@ -77,12 +82,16 @@ class Setup:
     experts: int = 0
     """With experts the model is a Llama 4, which chooses 2 of them."""
     layouts: Sequence[str] = ("ddp",)
-    arms: Sequence[str] = ("minimal", "defaults", "unattended")
+    arms: Sequence[str] = (NAN_MONITOR, "minimal", "defaults", "unattended")
+    targets: Mapping[str, float] = field(default_factory=dict)
+    """The own time that each arm aims at, in milliseconds."""
 
 
+_TINY_TARGETS = {"minimal": 0.6, "defaults": 1, "unattended": 1.5}
 SETUPS = {
-    # These three have almost no arithmetic, so that the guard's fixed cost stands out from the noise.
-    "tiny": Setup(width=8, layers=4, steps=200),
+    # These four have almost no arithmetic, so that the guard's fixed cost stands out from the noise.
+    "tiny": Setup(width=8, layers=4, steps=200, targets=_TINY_TARGETS),
+    "tiny-later": Setup(width=8, layers=4, steps=200, warm_up_steps=400, targets=_TINY_TARGETS),
     "32-layers": Setup(
         width=8,
         layers=32,
@@ -92,6 +101,7 @@ SETUPS = {
         microbatches=8,
         length=16,
         layouts=("fsdp1", "fsdp2"),
+        targets=dict.fromkeys(_TINY_TARGETS, 3),
     ),
     "32-layers-moe": Setup(
         width=8,
@@ -104,6 +114,7 @@ SETUPS = {
         experts=8,
         layouts=("fsdp1",),
         arms=(BALANCER,),
+        targets={BALANCER: 3},
     ),
     "5M": Setup(width=256, layers=4, steps=100, microbatch_rows=4),
     "5M-4-microbatches": Setup(width=256, layers=4, steps=100, microbatches=4, microbatch_rows=2),
@@ -120,7 +131,7 @@ SETUPS = {
         layouts=("fsdp1", "fsdp2"),
     ),
 }
-DEFAULT_SETUPS = {"cpu": ["tiny", "32-layers", "32-layers-moe"], "gpu": ["1B"]}
+DEFAULT_SETUPS = {"cpu": ["tiny", "tiny-later", "32-layers", "32-layers-moe"], "gpu": ["1B"]}
 
 
 @dataclass(frozen=True)
@@ -131,6 +142,8 @@ class StepTime:
     cpu: float
     outside_model: float
     """The training thread's CPU time outside the model's code and the optimizer's update."""
+    after_sync: float
+    """The part of that from AFTER_TRAIN_BATCH on. The guard fires that event as soon as it has the verdict."""
 
 
 class Stopwatch:
@@ -144,7 +157,11 @@ class Stopwatch:
         self._started_at = time.thread_time()
 
     def stop(self) -> None:
-        self.seconds += time.thread_time() - self._started_at
+        self.seconds = self.read()
+
+    def read(self) -> float:
+        """Return the seconds so far. Call it while the stopwatch runs."""
+        return self.seconds + time.thread_time() - self._started_at
 
 
 class UntimedAdamW(torch.optim.AdamW):
@@ -195,6 +212,8 @@ class SteppedRun(Callback):
         """Keep the stopwatch running through every event, and stop it for the model's code between them."""
         if event in MODEL_CODE_ENDS:
             self.stopwatch.start()
+        if event is Event.AFTER_TRAIN_BATCH:
+            self._seconds_at_sync = self.stopwatch.read()
         result = run_event(event)
         if event in MODEL_CODE_BEGINS:
             self.stopwatch.stop()
@@ -218,7 +237,8 @@ class SteppedRun(Callback):
             torch.cuda.synchronize()
         wall = time.perf_counter() - self._wall_start
         cpu = time.process_time() - self._cpu_start
-        self.times.append(StepTime(wall, cpu, self.stopwatch.seconds))
+        own = self.stopwatch.seconds
+        self.times.append(StepTime(wall, cpu, own, own - self._seconds_at_sync))
 
 
 class WithSmallTensors(nn.Module):
@@ -297,6 +317,8 @@ def start_run(arm: str, setup: Setup, layout: str, device: str, folder: str) -> 
         callbacks.append(LossGuard(folder=f"{folder}/{arm}", **guard_options))
     if arm == BALANCER:
         callbacks.append(MoEBalancer())
+    if arm == NAN_MONITOR:
+        callbacks.append(NaNMonitor())
 
     model = build_model(setup, device)
     batches = build_batches(setup)
@@ -352,14 +374,15 @@ def format_difference(arm: Sequence[float], baseline: Sequence[float]) -> str:
 
 
 def compare(arm: list[StepTime], baseline: list[StepTime], device: str) -> list[str]:
-    """Return the table's cells for one arm: the unguarded step's duration, the two ratios and the own time."""
+    """Return the table's cells for one arm: the unguarded step's duration, the two ratios and the own times."""
     baseline_wall = [step.wall for step in baseline]
     cells = [f"{1000 * np.mean(baseline_wall):.0f} ms", format_ratio([step.wall for step in arm], baseline_wall)]
     if device == "gpu":
-        return [*cells, "", ""]
+        return [*cells, "", "", ""]
     cpu = format_ratio([step.cpu for step in arm], [step.cpu for step in baseline])
     own = format_difference([step.outside_model for step in arm], [step.outside_model for step in baseline])
-    return [*cells, cpu, own]
+    after_sync = format_difference([step.after_sync for step in arm], [step.after_sync for step in baseline])
+    return [*cells, cpu, own, after_sync]
 
 
 def print_row(cells: Sequence[str]) -> None:
@@ -382,7 +405,8 @@ def measure(name: str, setup: Setup, layout: str, arms: Sequence[str], device: s
             work = partial(time_arms, [BASELINE, *group], setup, layout, device, folder)
             times = on_ranks(ranks, work, backend=backend)[0]
         for arm in group:
-            print_row([name, layout, arm, *compare(times[arm], times[BASELINE], device)])
+            target = f"{setup.targets[arm]:g} ms" if arm in setup.targets else ""
+            print_row([name, layout, arm, *compare(times[arm], times[BASELINE], device), target])
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -413,7 +437,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    header = ["Setup", "Layout", "Arm", "Unguarded step", "Wall time", "CPU time", "Own time"]
+    header = ["Setup", "Layout", "Arm", "Unguarded step", "Wall time", "CPU time", "Own time", "After sync", "Target"]
     print_row(header)
     print_row(["---"] * len(header))
     for name in arguments.setups or DEFAULT_SETUPS[arguments.device]:
