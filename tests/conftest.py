@@ -1,6 +1,9 @@
+import functools
 import gc
 import logging
 import os
+import sys
+import time
 
 import pytest
 
@@ -54,6 +57,14 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def quick_shard_writer(monkeypatch):
+    """streaming's writer sleeps a whole second whenever its upload thread has not yet taken the last shard."""
+    writer = sys.modules.get("streaming.base.format.base.writer")
+    if writer is not None:
+        monkeypatch.setattr(writer, "sleep", lambda seconds: time.sleep(0.001))
+
+
 class FailOnSwitchedOffCheck(logging.Handler):
     def emit(self, record):
         if SWITCHED_OFF in record.getMessage():
@@ -72,6 +83,10 @@ def no_hidden_errors(request):
 
 
 def pytest_collection_finish(session):
+    from composer.utils import collect_env
+
+    # Each Trainer and each checkpoint asks for this, and reading it takes as long as a short fit.
+    collect_env.get_composer_commit_hash = functools.cache(collect_env.get_composer_commit_hash)
     gc.freeze()  # Composer collects garbage in every fit, and walking the imported libraries takes longer than the fit.
 
 

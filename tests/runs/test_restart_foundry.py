@@ -9,7 +9,6 @@ import pytest
 import torch
 from llmfoundry.command_utils import train_from_yaml
 from omegaconf import OmegaConf
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from composer_lossguard import TrainingHalted
 from composer_lossguard.cli.demo.launch import train_command
@@ -41,7 +40,6 @@ def counting_examples(count):
 @pytest.fixture
 def config(monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hf").absolute())
-    MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer imports every causal LM. Do that once, and not in each fork.
     tokenizer().save_pretrained("tokenizer")
     write_examples("data", counting_examples(640), is_streaming=False)
     config = OmegaConf.load(ROOT / "yamls" / "cpu.yaml")

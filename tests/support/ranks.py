@@ -17,6 +17,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+from composer.utils import collect_env
 from composer.utils.collect_env import get_cpu_model
 
 import composer_lossguard
@@ -62,6 +63,9 @@ def on_ranks(count, work, timeout=60, backend="gloo"):
 def _prepare_for_forks():
     """Do once what each rank would otherwise spend seconds on."""
     get_cpu_model()  # It asks another process, and keeps the answer.
+    collect_env.get_composer_commit_hash()
+    if "llmfoundry" in sys.modules:
+        sys.modules["transformers"].MODEL_FOR_CAUSAL_LM_MAPPING.values()  # Composer imports every causal LM.
     for module in pkgutil.walk_packages(composer_lossguard.__path__, "composer_lossguard."):
         if not module.name.startswith(("composer_lossguard.cli", "composer_lossguard.__main__")):
             importlib.import_module(module.name)
