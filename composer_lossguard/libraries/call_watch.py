@@ -97,10 +97,9 @@ class ResultWatch:
     """Shows a watcher the result of each call of a torch function. It can stop in the middle of a forward pass."""
 
     def __init__(self, watcher: ResultWatcher) -> None:
-        self._watcher = watcher
+        self._watcher: ResultWatcher | None = watcher
         self._shared = _SharedWatch()
         self._shared.mode.result_watchers.append(watcher)
-        self._is_stopped = False
 
     @property
     def can_stop(self) -> bool:
@@ -108,7 +107,8 @@ class ResultWatch:
         return torch.overrides._get_current_function_mode() is self._shared.mode
 
     def stop(self) -> None:
-        if not self._is_stopped:
-            self._is_stopped = True
+        """Stop, and let go of the watcher and of the tensors that it may hold."""
+        if self._watcher is not None:
             self._shared.mode.result_watchers.remove(self._watcher)
+            self._watcher = None
             self._shared.close()

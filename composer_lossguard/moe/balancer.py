@@ -23,8 +23,8 @@ from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.algorithms import MoEBalancerAlgorithm
 from composer_lossguard.libraries.composer import composer_model, running_trainer, wrap_batch
 from composer_lossguard.libraries.ranks import ranks_of
-from composer_lossguard.libraries.torch import buffers_of, clean_name, is_compiled
-from composer_lossguard.moe.blocks import Gate, Slot, find_blocks
+from composer_lossguard.libraries.torch import clean_name, is_compiled
+from composer_lossguard.moe.blocks import Gate, find_blocks
 from composer_lossguard.moe.fine_tune import is_fine_tune
 from composer_lossguard.moe.gate_update import bias_directions
 from composer_lossguard.moe.legacy_bias import LegacyBias
@@ -58,13 +58,16 @@ class Balancer(Callback):
         self._blocks = find_blocks(self._model)
         require_allowed(Setup(["moe_balancer"], has_spare_experts=bool(self._blocks)))
 
-        self._gates = [gate for block in self._blocks for gate in block.gates]
+        gates = [gate for block in self._blocks for gate in block.gates]
+        first_by_weight: dict[int, Gate] = {}
+        self._gates = {gate: first_by_weight.setdefault(id(gate.tensor), gate) for gate in gates}
+        """For each gate, the first one with its weight. Layers that share a weight are balanced together."""
         self._watch = RouterWatch(self._model, self._blocks, self._count)
         self._groups: list[RouterGroup] = []
         self._rows: dict[Gate, tuple[RoutingStatistics, int]] = {}
         """Where each router is counted. Until the ranks have agreed on a router, it has statistics of its own."""
         self._are_groups_final = False
-        self._legacy_bias = LegacyBias(self._gates, self._ranks.device)
+        self._legacy_bias = LegacyBias(gates, self._ranks.device)
         self._decision = Decision()
         stored = StoredState("moe_balancer", {"bias": self._legacy_bias, "decision": self._decision})
         MoEBalancerAlgorithm({}, stored).inject(state)
@@ -111,7 +114,7 @@ class Balancer(Callback):
         self._watch.start(state.batch)
 
     def _count(self, routing: Routing) -> None:
-        gate = routing.gate
+        gate = self._gates[routing.gate]
         if gate not in self._rows:
             self._rows[gate] = (RoutingStatistics(1, gate.experts, gate.width, self._ranks.device), 0)
         statistics, layer = self._rows[gate]
@@ -146,13 +149,13 @@ class Balancer(Callback):
         if problem is not None:
             raise SetupError(f"moe_balancer {problem}")
         # A layer that only some batches reach joins when it has run.
-        self._are_groups_final = self._watch.has_run_every_block
+        self._are_groups_final = self._watch.has_seen_every_block
 
-        routers = {}
-        for gate in self._gates:
+        routers: dict[Gate, Router] = {}
+        for gate, first_gate in self._gates.items():
             router = sightings.routers.get(gate.name)
             if router is not None and router.top_k < gate.experts:
-                routers[gate] = router
+                routers.setdefault(first_gate, router)
         require_allowed(Setup(["moe_balancer"], has_spare_experts=bool(routers)))
         return routers
 
@@ -160,14 +163,14 @@ class Balancer(Callback):
         """Group the routers by their shape, and move what has been counted of each into its group."""
         if len(routers) == sum(len(group.gates) for group in self._groups):
             return
-        pieces = {bias.name: fsdp.Piece.of_buffer(bias.name, bias.tensor) for bias in self._bias_buffers()}
-        pieces |= {clean_name(piece.name): piece for piece in fsdp.pieces(self._model)}
+        pieces = {clean_name(piece.name): piece for piece in fsdp.pieces(self._model)}
+        biases = {bias.name: bias for block in self._blocks for bias in block.biases}
         trained = self._trained_gates(list(routers), pieces, optimizer_groups)
 
         by_shape: dict[Any, dict[Gate, Router]] = defaultdict(dict)
         for gate, router in routers.items():
             by_shape[gate.experts, gate.width, router.bias_name is None][gate] = router
-        self._groups = [RouterGroup(alike, trained, pieces, self._ranks) for alike in by_shape.values()]
+        self._groups = [RouterGroup(alike, trained, pieces, biases, self._ranks) for alike in by_shape.values()]
 
         for group in self._groups:
             for layer, gate in enumerate(group.gates):
@@ -175,9 +178,6 @@ class Balancer(Callback):
                     statistics, old_layer = self._rows[gate]
                     group.statistics.sums[layer] = statistics.sums[old_layer]
                 self._rows[gate] = (group.statistics, layer)
-
-    def _bias_buffers(self) -> list[Slot]:
-        return [bias for block in self._blocks for bias in block.biases if bias.attribute in buffers_of(bias.owner)]
 
     def _trained_gates(self, gates: list[Gate], pieces: dict[str, fsdp.Piece], optimizer_groups: Groups) -> set[Gate]:
         """Return the gates that the optimizer trains, and tell the user of the others."""

@@ -68,7 +68,7 @@ class Block:
     """The saved buffers and frozen parameters that have one value for each expert."""
     scopes: list[nn.Module]
     """The block and the modules from it down to its gates. A model may call any of them to route."""
-    others: list[nn.Module]
+    other_children: list[nn.Module]
     """Its other children, or the items of those that are lists. The experts are among them."""
 
     def overlaps(self, other: "Block") -> bool:
@@ -102,7 +102,7 @@ def are_all_frozen(blocks: list[Block]) -> bool:
 
 def modules_by_name(model: nn.Module) -> dict[str, nn.Module]:
     """Return the model's own modules by their own names, without the wrappers of FSDP, checkpointing or compiling."""
-    return {clean_name(name): module for name, module in model.named_modules()}
+    return {clean_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
 
 
 def is_within(name: str, outer: str) -> bool:
@@ -179,7 +179,12 @@ class _Tree:
             for outer in lineage(name):
                 if isinstance(self._modules[outer], _CONTAINERS):
                     above_lists.update(lineage(outer))
-        return [self._block(name, own_gates) for name, own_gates in gates.items() if name not in above_lists]
+        blocks: dict[nn.Module, Block] = {}
+        for name, own_gates in gates.items():
+            module = self._modules[name]
+            if name not in above_lists and module not in blocks:  # Several layers may be one module.
+                blocks[module] = self._block(name, own_gates)
+        return list(blocks.values())
 
     def _as_gate(self, owner_name: str, attribute: str, shape: Sequence[int]) -> tuple[str, Gate] | None:
         """Return the name of the block whose gate this matrix may be, and the gate."""
@@ -188,9 +193,10 @@ class _Tree:
         is_linear = isinstance(owner, nn.Linear)
         sizes = shape[:1] if is_linear else shape
 
-        # The choice may be made above the router that counts the experts, so the outermost count is taken.
+        # Prefer the innermost module that holds the experts. Otherwise take the outermost that states their number,
+        # since the choice may be made above a router that does.
         options = [(name, self._held[name]) for name in levels]
-        options += [(name, self._counted(name, beside=levels)) for name in reversed(levels)]
+        options += [(name, self._counted(name, excluding=levels)) for name in reversed(levels)]
         matches = ((name, size) for name, counts in options for size in sizes if size in counts)
         block_name, experts = next(matches, (None, 0))
         if block_name is None or self._is_in_an_expert(owner_name, block_name, experts):
@@ -200,10 +206,10 @@ class _Tree:
         name = f"{owner_name}.{attribute}".lstrip(".")
         return block_name, Gate(name, owner, attribute, experts, math.prod(shape) // experts, router_name)
 
-    def _counted(self, name: str, beside: list[str]) -> set[int]:
-        """Return the counts of experts that a module and its children state, leaving out the children `beside`."""
+    def _counted(self, name: str, excluding: list[str]) -> set[int]:
+        """Return the counts of experts that a module and its children state."""
         counts = set()
-        for counter in (name, *(child for child in self._children[name] if child not in beside)):
+        for counter in (name, *(child for child in self._children[name] if child not in excluding)):
             counts |= _expert_counts(vars(self._modules[counter]).items())
         return counts
 

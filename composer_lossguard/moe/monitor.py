@@ -1,6 +1,7 @@
 """`moe_monitor`: measures how an MoE model's routers spread their tokens, and notices when one collapses."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -230,11 +231,18 @@ class RouterMonitor(Callback):
             return {}
 
         sizes = [gate.experts + 1 for gate in self._gates]
-        loads = {}
+        counted = {}
         for gate, total in zip(self._gates, totals.split(sizes), strict=True):
             *counts, tokens = total.tolist()
             if tokens:
-                loads[gate.router_name] = Load(counts, top_k=round(sum(counts) / tokens))
+                counted[gate] = Load(counts, top_k=round(sum(counts) / tokens))
+
+        # A layer may have a gate for each task, or for each kind of token.
+        gates_in_layer = Counter(gate.router_name for gate in counted)
+        loads = {}
+        for gate, load in counted.items():
+            is_alone = gates_in_layer[gate.router_name] == 1
+            loads[gate.router_name if is_alone else gate.short_name] = load
         return loads
 
     def _log(self, loads: dict[str, Load]) -> None:
@@ -274,6 +282,6 @@ class RouterMonitor(Callback):
         for name, load in collapsed.items():
             figures = {figure: getattr(load, figure) for figure in _FIGURES}
             details.append({"layer": name, **figures})
-        first_gate = next(gate for gate in self._gates if gate.router_name == first_name)
+        first_gate = next(gate for gate in self._gates if first_name in (gate.router_name, gate.short_name))
         advice = _advice(state, first_gate)
         return Incident(Cause.ROUTER_COLLAPSE, text, details=details, batch=batch, advice=advice)

@@ -1,7 +1,7 @@
 """Tells a microbatch's real tokens from its padding."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ class Padding:
     """Knows the padding of the tokens that are going through the model.
 
     A model may build rows of its own from the batch, as DPO does. So the `attention_mask` that a module above the
-    routers is called with goes before the batch's.
+    routers is called with takes precedence over the batch's.
     """
 
     def __init__(self, model: nn.Module, blocks: list[Block]) -> None:
@@ -26,7 +26,11 @@ class Padding:
             self._pad_token_id = None
         self._mask_takers = _mask_takers(model, blocks)
         self._in_batch: Tensor | None = None
-        self._is_real: Tensor | None = None
+        self._use(None)
+
+    def _use(self, is_real: Tensor | None) -> None:
+        self._is_real = is_real
+        self._flat_masks: dict[bool, Tensor] = {}
 
     def install(self, patches: Patches) -> None:
         for module, parameter_names in self._mask_takers.items():
@@ -35,29 +39,33 @@ class Padding:
 
     def begin(self, microbatch: Any) -> None:
         self._in_batch = self._real_tokens(microbatch)
-        self._is_real = self._in_batch
+        self._use(self._in_batch)
 
-    def mask_for(self, tokens: int) -> Tensor | None:
-        """Return which of so many tokens are real. If their number is another, the model has taken the padding out."""
-        if self._is_real is None or len(self._is_real) != tokens:
+    def mask_for(self, tokens: int, input_shape: Sequence[int]) -> Tensor | None:
+        """Return which of a router's tokens are real, or None if it got another number than the mask holds."""
+        is_real = self._is_real
+        if is_real is None or is_real.numel() != tokens:
             return None
-        return self._is_real
+        is_sequence_first = is_real.shape != input_shape[:2] and is_real.shape[::-1] == input_shape[:2]
+        if is_sequence_first not in self._flat_masks:
+            self._flat_masks[is_sequence_first] = (is_real.T if is_sequence_first else is_real).flatten()
+        return self._flat_masks[is_sequence_first]
 
     @torch.compiler.disable
     def _before_call(self, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         is_real = self._real_tokens(dict(zip(names, args, strict=False)) | kwargs)
-        self._is_real = self._in_batch if is_real is None else is_real
+        self._use(self._in_batch if is_real is None else is_real)
 
     def _real_tokens(self, inputs: Any) -> Tensor | None:
-        """Return a flat mask of the tokens that are not padding, or None if that cannot be told."""
+        """Return a mask of the tokens that are not padding, or None if that cannot be told."""
         if not isinstance(inputs, Mapping):
             return None
         attention_mask = inputs.get("attention_mask")
         if isinstance(attention_mask, Tensor) and attention_mask.ndim < 4:
-            return attention_mask.flatten() != 0
+            return attention_mask != 0
         ids = inputs.get("input_ids")
         if isinstance(ids, Tensor) and self._pad_token_id is not None:
-            return ids.flatten() != self._pad_token_id
+            return ids != self._pad_token_id
         return None
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.ranks import Ranks
-from composer_lossguard.moe.blocks import Gate
+from composer_lossguard.moe.blocks import Gate, Slot
 from composer_lossguard.moe.gate_update import shifts_and_directions
 from composer_lossguard.moe.routers import Router
 from composer_lossguard.moe.statistics import RoutingStatistics
@@ -16,9 +16,14 @@ class RouterGroup:
     """Routers with the same number of experts and width. Either all of them have a selection bias, or none has."""
 
     def __init__(
-        self, routers: dict[Gate, Router], trained: set[Gate], pieces: dict[str, fsdp.Piece], ranks: Ranks
+        self,
+        routers: dict[Gate, Router],
+        trained: set[Gate],
+        pieces: dict[str, fsdp.Piece],
+        bias_slots: dict[str, Slot],
+        ranks: Ranks,
     ) -> None:
-        """`pieces` holds this rank's piece of each weight and selection bias, by name."""
+        """`pieces` holds this rank's piece of each parameter, by name. Any other selection bias is a buffer."""
         self.gates = list(routers)
         experts = self.gates[0].experts
         width = self.gates[0].width
@@ -27,16 +32,23 @@ class RouterGroup:
         weights = {}
         biases = {}
         transposed = set()
+        self._bias_buffers: dict[int, Slot] = {}
         for layer, (gate, router) in enumerate(routers.items()):
             if gate in trained:
                 weights[layer] = pieces[gate.name]
-                if router.bias_name is not None:
+                if router.bias_name in pieces:
                     biases[layer] = pieces[router.bias_name]
+                elif router.bias_name is not None:
+                    self._bias_buffers[layer] = bias_slots[router.bias_name]
                 if not router.has_expert_rows:
                     transposed.add(layer)
         self.weights = Stack((len(routers), experts, width), weights, ranks, transposed) if weights else None
         """The gates that the optimizer trains, or None if there are none."""
+        biases |= self._buffer_pieces()
         self._biases = Stack((len(routers), experts, 1), biases, ranks) if biases else None
+
+    def _buffer_pieces(self) -> dict[int, fsdp.Piece]:
+        return {layer: fsdp.Piece.of_buffer(slot.name, slot.tensor) for layer, slot in self._bias_buffers.items()}
 
     def before_update(self) -> None:
         if self.weights is not None:
@@ -46,6 +58,7 @@ class RouterGroup:
         if self.weights is not None:
             self.statistics.gate_changes.add_(self.weights.local_share())
         if self._biases is not None:
+            self._biases.pieces.update(self._buffer_pieces())  # The model may have bound another tensor.
             self.statistics.biases.copy_(self._biases.local_share())
 
     def level(self, rate: float) -> Tensor:
@@ -60,7 +73,7 @@ class RouterGroup:
         return shifts.abs().max()
 
     def _offsets(self, shifts: Tensor) -> Tensor:
-        """Return what brings each shifted bias's least value to 0, where bfloat16 does not round small shifts away.
+        """Return each shifted bias's least value. Subtracting it keeps the bias near 0, where bfloat16 is finest.
 
         A common offset changes no choice while the biased scores stay above 0, which DeepSeek gives to unchosen groups.
         """

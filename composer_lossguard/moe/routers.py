@@ -1,6 +1,7 @@
 """Watches the blocks of an MoE model in its forward passes, confirms their routers, and reports each routing."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,9 +13,11 @@ from composer_lossguard.libraries.call_watch import ResultWatch
 from composer_lossguard.libraries.dispatch import outside_dispatch_modes
 from composer_lossguard.moe.blocks import Block, Gate
 from composer_lossguard.moe.padding import Padding
-from composer_lossguard.moe.routing_trace import Choice, RoutingTrace
+from composer_lossguard.moe.routing_trace import RoutingTrace
+from composer_lossguard.moe.trace_roles import Choice
 from composer_lossguard.options.refusals import ROUTER_RULE
 from composer_lossguard.utils.patching import Patches, UncopiedHook
+from composer_lossguard.utils.tensors import is_plain
 from composer_lossguard.utils.text import counted
 
 COMPILE_NOTICE = (
@@ -61,29 +64,26 @@ class Sightings:
 
     routers: dict[str, Router] = field(default_factory=dict)
     """By the names of their gates."""
-    called: set[str] = field(default_factory=set)
-    """The names of the blocks that have run."""
-    scoring: set[str] = field(default_factory=set)
+    scored: set[str] = field(default_factory=set)
     """The names of the blocks that have multiplied tokens with a gate."""
 
     def update(self, other: "Sightings") -> None:
         self.routers.update(other.routers)
-        self.called |= other.called
-        self.scoring |= other.scoring
+        self.scored |= other.scored
 
     def confirms(self, block: Block) -> bool:
         return any(gate.name in self.routers for gate in block.gates)
 
 
 class RouterWatch:
-    """Passes each call of a router to `receive`, between `start` and `stop`. Its own work is run through `call`."""
+    """Passes each call of a router to `receive`, between `start` and `stop`. Its own work goes through `contain`."""
 
     def __init__(
-        self, model: nn.Module, blocks: list[Block], receive: Callable[[Routing], None], call: HookCaller = _call
+        self, model: nn.Module, blocks: list[Block], receive: Callable[[Routing], None], contain: HookCaller = _call
     ) -> None:
         self._blocks = blocks
         self._receive = receive
-        self.call = call
+        self.contain = contain
         self._padding = Padding(model, blocks)
         self._block_watches = [_BlockWatch(block, self) for block in blocks]
         self.sightings = Sightings()
@@ -106,31 +106,33 @@ class RouterWatch:
         self.is_on = False
 
     @property
-    def has_run_every_block(self) -> bool:
-        return len(self.sightings.called) == len(self._blocks)
+    def has_seen_every_block(self) -> bool:
+        return not self._unconfirmed_blocks()
+
+    def _unconfirmed_blocks(self) -> list[Block]:
+        """Return the blocks that have not routed. One that holds or lies in a router only has its shape by chance."""
+        confirmed = [block for block in self._blocks if self.sightings.confirms(block)]
+        return [block for block in self._blocks if not any(map(block.overlaps, confirmed))]
 
     def problem(self) -> str | None:
         """Return what is not understood of the model after a forward pass, as a clause that follows a subject."""
-        confirmed = [block for block in self._blocks if self.sightings.confirms(block)]
-        if not confirmed:
+        if not self.sightings.routers:
             return f"found no router that it understands in this model. {ROUTER_RULE}"
-
-        unknown = []
-        for block in self._blocks:
-            # A weight beside a router may have its shape by chance.
-            if block.name in self.sightings.scoring and not any(map(block.overlaps, confirmed)):
-                unknown.append(block.name)
+        unknown = [block.name for block in self._unconfirmed_blocks() if block.name in self.sightings.scored]
         if not unknown:
             return None
         layers = counted(len(unknown), "layer")
         return f"does not understand the routing of {layers}, such as {unknown[0]!r}. {ROUTER_RULE}"
 
-    def report(self, choice: Choice) -> None:
+    def report(self, choice: Choice, input_shape: Sequence[int]) -> None:
+        """Pass one routing on. `input_shape` is that of the hidden states that the block was called with."""
         scores = choice.scores
-        product = scores.product
+        assert scores is not None
+        product = choice.product
         gate = product.gate
         addition = scores.addition
-        bias = None if addition is None else addition.bias
+        # If the biased scores also weigh the experts' outputs, an offset in the bias would change those.
+        bias = None if addition is None or choice.are_values_used else addition.bias
         if gate.name not in self.sightings.routers:
             bias_name = None if bias is None else bias.name
             self.sightings.routers[gate.name] = Router(gate.name, product.has_expert_rows, choice.top_k, bias_name)
@@ -143,8 +145,9 @@ class RouterWatch:
                 if bias is None:
                     ranked = _in_units_of(logits, ranked, _as_rows(addition.before, gate.experts))
             inputs = _as_rows(product.inputs, gate.width)
-            choices = _as_rows(choice.indices, choice.top_k)
-            self._receive(Routing(gate, inputs, logits, ranked, choices, self._padding.mask_for(len(logits))))
+            choices = _as_rows(choice.used_indices, choice.top_k)
+            is_real = self._padding.mask_for(len(logits), input_shape)
+            self._receive(Routing(gate, inputs, logits, ranked, choices, is_real))
 
 
 @torch.no_grad()
@@ -171,22 +174,23 @@ class _BlockWatch:
         self._trace: RoutingTrace | None = None
         self._is_inside = False
         self.is_needed = True
-        """False once the block has shown that it does not route."""
-        self._stops_at_experts = False
-        """Whether an earlier call chose nothing after its first expert. The experts' many calls are then not traced."""
+        """False once the block has scored without choosing."""
+        self._input_shape: Sequence[int] = ()
         self._choices_at_first_expert: list[Choice] | None = None
+        self._can_stop_early = False
+        """Whether the last call had made all its choices before its first expert ran. Experts need no tracing then."""
 
     def install(self, patches: Patches) -> None:
         for module in self._block.scopes:
             patches.set(module, "forward", _WatchedForward(module.forward, self))
         hook = UncopiedHook(self._before_expert)
-        for module in self._block.others:
+        for module in self._block.other_children:
             patches.hook(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def begin_microbatch(self) -> None:
         """Drop the block if it does not route. That waits till now, so that a recomputation runs as its pass did."""
         sightings = self._owner.sightings
-        self.is_needed = self._block.name not in sightings.called or sightings.confirms(self._block)
+        self.is_needed = self._block.name not in sightings.scored or sightings.confirms(self._block)
 
     # Compiled code would hide its calls.
     @torch.compiler.disable
@@ -195,14 +199,14 @@ class _BlockWatch:
             return forward(*args, **kwargs)
 
         self._is_inside = True
-        self._choices_at_first_expert = None
+        self._input_shape = args[0].shape if args and is_plain(args[0]) else ()
         self._trace = RoutingTrace(self._block)
-        self._watch = ResultWatch(partial(self._owner.call, self._trace.see))
+        self._watch = ResultWatch(partial(self._owner.contain, self._trace.see))
         try:
             output = forward(*args, **kwargs)
             if self._trace is not None:
                 self._watch.stop()
-                self._owner.call(self._finish, output)
+                self._owner.contain(self._finish, output)
             return output
         finally:
             self._watch.stop()
@@ -212,15 +216,16 @@ class _BlockWatch:
 
     def _before_expert(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._trace is not None:
-            self._owner.call(self._meet_expert, self._trace, (*args, *kwargs.values()))
+            self._owner.contain(self._meet_expert, self._trace, (*args, *kwargs.values()))
 
     def _meet_expert(self, trace: RoutingTrace, arguments: tuple[Any, ...]) -> None:
         trace.note_handed_on(arguments)
-        choices = _choices_of(trace)
+        choices = trace.routing_choices()
         if not choices or self._choices_at_first_expert is not None:
             return
         self._choices_at_first_expert = choices
-        if self._stops_at_experts and self._watch.can_stop:
+        has_all_tokens = choices[0].product.tokens == math.prod(self._input_shape[:-1])  # It may route in chunks.
+        if self._can_stop_early and has_all_tokens and self._watch.can_stop:
             self._watch.stop()
             self._finish(())
 
@@ -229,20 +234,12 @@ class _BlockWatch:
         assert trace is not None
         self._trace = None
         trace.note_handed_on(output)
-        choices = _choices_of(trace)
-        self._stops_at_experts = choices == self._choices_at_first_expert
-
-        sightings = self._owner.sightings
-        sightings.called.add(self._block.name)
-        if trace.products:
-            sightings.scoring.add(self._block.name)
+        choices = trace.routing_choices()
+        self._can_stop_early = choices == self._choices_at_first_expert
+        if trace.has_scored:
+            self._owner.sightings.scored.add(self._block.name)
         for choice in choices:
-            self._owner.report(choice)
-
-
-def _choices_of(trace: RoutingTrace) -> list[Choice]:
-    choices = (product.choice() for product in trace.products)
-    return [choice for choice in choices if choice is not None]
+            self._owner.report(choice, self._input_shape)
 
 
 class _WatchedForward:

@@ -64,7 +64,7 @@ class RouterZLoss:
         problem = self._watch.problem()
         if problem is not None:
             raise LossError(f"loss.router_zloss {problem}")
-        self._is_understood = self._watch.has_run_every_block
+        self._is_understood = self._watch.has_seen_every_block
 
 
 def _mean_over_real_tokens(logits: Tensor, is_real: Tensor | None) -> Tensor:

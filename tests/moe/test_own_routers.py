@@ -1,7 +1,9 @@
 """A router that a user wrote is found by its shape. One that is not understood is refused, and never crashes a run."""
 
 import copy
+import gc
 import pickle
+import weakref
 from functools import partial
 from statistics import fmean
 
@@ -41,6 +43,10 @@ UNDERSTOOD = {
     "bias in a buffer": (routes.bias_in_a_buffer,),
     "bias in a parameter": (routes.bias_in_a_parameter,),
     "bias that is not saved": (routes.bias_that_is_not_saved,),
+    "bias before the softmax": (routes.bias_before_the_softmax,),
+    "bias in the weights too": (routes.bias_in_the_weights_too,),
+    "bias that is bound anew": (routes.bias_that_is_bound_anew,),
+    "a sort that is sliced twice": (routes.by_slicing_a_sort_twice,),
 }
 NOT_UNDERSTOOD = {
     "hash": (routes.by_hash,),
@@ -49,6 +55,9 @@ NOT_UNDERSTOOD = {
     "cosine": (routes.by_cosine, "rows"),
     "soft mixture": (routes.soft_mixture,),
     "two rounds": (routes.in_two_rounds,),
+    "two rounds with a mask": (routes.in_two_rounds_with_a_mask,),
+    "drawn": (routes.by_drawing_beside_a_statistic,),
+    "overwritten": (routes.with_dropped_tokens_marked,),
 }
 
 
@@ -99,7 +108,7 @@ def test_the_zloss_is_that_of_the_gates_logits(kind):
     assert run.metrics["loss/train/router_zloss"] == [pytest.approx(0.01 * logits.logsumexp(-1).square().mean().item())]
 
 
-@pytest.mark.parametrize("kind", ["bias in a buffer", "bias in a parameter"])
+@pytest.mark.parametrize("kind", ["bias in a buffer", "bias in a parameter", "bias that is bound anew"])
 def test_a_selection_bias_is_shifted_in_place_of_the_gate(kind):
     run = run_whole(2, model=own(kind), optimizer=Idle, callbacks=[MoEBalancer(force=True)])
     stock = run_whole(2, model=own(kind), optimizer=Idle)
@@ -219,10 +228,102 @@ def test_the_monitor_changes_nothing_in_a_checkpointed_deepseek(reentrant):
 def test_a_block_that_routes_its_tokens_in_chunks_is_counted_whole():
     class InChunks(Switchboard):
         def forward(self, hidden):
-            return torch.cat([Switchboard.forward(self, chunk) for chunk in hidden.chunk(2)])
+            return torch.cat([Switchboard.forward(self, chunk) for chunk in hidden.split(4)])
 
-    run, loads = with_true_loads(3, lambda: OwnModel(InChunks(routes.softmax)), [MoEBalancer(force=True)])
+    def data(index):
+        return DATA(index, rows=4 if index == 0 else 8)
+
+    callbacks = [MoEBalancer(force=True)]
+    run, loads = with_true_loads(3, lambda: OwnModel(InChunks(routes.softmax)), callbacks, data=data)
     assert run.metrics[LOAD] == pytest.approx(loads)
+
+
+def test_a_layer_that_returns_early_at_first_is_watched_later():
+    class WarmingUp(Switchboard):
+        calls = 0
+
+        def forward(self, hidden):
+            self.calls += 1
+            return hidden if self.calls == 1 else Switchboard.forward(self, hidden)
+
+    def model():
+        return OwnModel(Switchboard(routes.softmax), WarmingUp(routes.softmax))
+
+    run, loads = with_true_loads(8, model, [MoEBalancer(force=True)], optimizer=Idle)
+    assert run.metrics[LOAD] == pytest.approx(loads) and loads[-1] < 1.8
+
+
+@pytest.mark.parametrize("shared", ["layer", "gate", "weight"])
+def test_layers_that_share_a_gate_are_all_counted(shared):
+    def model():
+        first, second = Switchboard(routes.softmax), Switchboard(routes.softmax)
+        if shared == "layer":
+            second = first
+        elif shared == "gate":
+            second.scorer = first.scorer
+        else:
+            second.scorer.weight, second.scorer.bias = first.scorer.weight, first.scorer.bias
+        return OwnModel(first, second)
+
+    run, loads = with_true_loads(8, model, [MoEBalancer(force=True), MoEMonitor(interval=1)], optimizer=Idle)
+    assert run.metrics[LOAD][1::2] == pytest.approx(loads) and loads[-1] < 1.8 and run.console == []
+
+
+def test_two_gates_of_one_layer_are_logged_apart():
+    def by_task(layer, x):
+        pairs = [layer.scorer(x[:64]).softmax(-1).topk(2), layer.second_scorer(x[64:]).softmax(-1).topk(2)]
+        return map(torch.cat, zip(*pairs, strict=True))
+
+    def model():
+        layer = Switchboard(by_task)
+        layer.second_scorer = nn.Linear(WIDTH, 8)
+        return OwnModel(layer)
+
+    run = run_whole(1, model=model, callbacks=[MoEMonitor(interval=1, per_layer=True)])
+    assert {f"lossguard/moe/body.layers.0.{name}/max_load" for name in ("scorer", "second_scorer")} < run.metrics.keys()
+
+
+@pytest.mark.parametrize("user", ["balancer", "monitor", "z-loss"])
+def test_no_activation_outlives_its_step_even_without_garbage_collection(user):
+    inputs = []
+    alive = []
+
+    def model():
+        net = own("bias in a buffer")()
+        net.body.layers[0].scorer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0])))
+        return net
+
+    def count_alive(state):
+        state.outputs = state.loss = None
+        alive.append(sum(reference() is not None for reference in inputs))
+
+    callbacks = {"balancer": [MoEBalancer()], "monitor": [MoEMonitor(interval=2)], "z-loss": []}[user]
+    guard = ZLOSS if user == "z-loss" else None
+    gc.disable()
+    try:
+        run_whole(4, model=model, guard=guard, callbacks=[*callbacks, At("batch_checkpoint", count_alive)])
+    finally:
+        gc.enable()
+    assert alive == [0] * 4
+
+
+def test_padding_is_left_out_where_the_sequence_comes_first():
+    class SequenceFirst(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Sequential(Switchboard(routes.softmax))
+
+        def forward(self, hidden):
+            return self.inner(hidden.transpose(0, 1)).transpose(0, 1)
+
+    def load(padding):
+        def data(index):
+            return {key: functional.pad(rows, (0, padding)) for key, rows in DATA(index).items()}
+
+        monitor = MoEMonitor(interval=1)
+        return run_whole(1, model=lambda: OwnModel(SequenceFirst()), data=data, callbacks=[monitor]).metrics[LOAD]
+
+    assert load(48) == load(0)
 
 
 class Padded(ComposerModel):

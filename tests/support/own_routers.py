@@ -144,6 +144,25 @@ def bias_that_is_not_saved(layer, x):
     return _with_lean(layer, x, torch.tensor([0.2, 0.2, 0, 0, 0, 0, 0, 0]))
 
 
+def bias_before_the_softmax(layer, x):
+    return (layer.scorer(x) + layer.store.lean + layer.store.frozen_lean).softmax(-1).topk(2)
+
+
+def bias_in_the_weights_too(layer, x):
+    return (layer.scorer(x).sigmoid() + layer.store.lean).topk(2)
+
+
+def bias_that_is_bound_anew(layer, x):
+    layer.store.lean = layer.store.lean + 0
+    return bias_in_a_buffer(layer, x)
+
+
+def by_slicing_a_sort_twice(layer, x):
+    scores = layer.scorer(x).clamp(-9, 9).softmax(-1)
+    order = scores.argsort(-1, descending=True)
+    return scores.gather(-1, order[:, :2]), order[:, :2]
+
+
 def by_hash(layer, x):
     chosen = (x[:, :1].abs() * 1000).long() % 8
     return layer.scorer(x).softmax(-1).gather(-1, chosen), chosen
@@ -172,3 +191,25 @@ def in_two_rounds(layer, x):
     chosen[:, 0] = scores.argmax(-1)
     chosen[:, 1] = scores.scatter(-1, chosen[:, :1].clone(), 0).argmax(-1)
     return scores.gather(-1, chosen), chosen
+
+
+def in_two_rounds_with_a_mask(layer, x):
+    scores = layer.scorer(x).softmax(-1)
+    first = scores.argmax(-1)
+    second = (scores * (1 - functional.one_hot(first, 8).float())).argmax(-1)
+    chosen = torch.stack([first + 0, second + 0], -1)
+    return scores.gather(-1, chosen), chosen
+
+
+def by_drawing_beside_a_statistic(layer, x):
+    scores = layer.scorer(x).softmax(-1)
+    layer.favourites = functional.one_hot(scores.argmax(-1), 8)
+    chosen = scores.multinomial(2)
+    return scores.gather(-1, chosen), chosen
+
+
+def with_dropped_tokens_marked(layer, x):
+    weights, chosen = softmax(layer, x)
+    chosen = chosen.clone()
+    chosen[::2] = -1
+    return weights, chosen
