@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from composer_lossguard.libraries.torch import buffers_of, clean_name, parameters_of, saved_buffer_names
+from composer_lossguard.libraries.transformers import setting
 from composer_lossguard.libraries.weight_shapes import whole_shapes
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -122,7 +123,7 @@ def _settings(module: nn.Module) -> Iterator[tuple[str, Any]]:
     own = vars(module)
     yield from own.items()
     for holder in ("config", "args"):
-        yield from getattr(own.get(holder), "__dict__", {}).items()
+        yield from (setting(own.get(holder), "__dict__") or {}).items()
 
 
 def _expert_counts(settings: Any) -> set[int]:

@@ -175,6 +175,12 @@ class RoutingTrace:
             if first.prefix is None or result.numel() > first.prefix.numel():
                 first.prefix = result
             return
+        if isinstance(first, Values) and name in ("getitem", "amin"):
+            self._note(result, first)
+            return
+        # `scores >= the lowest chosen score` is the same choice, as a mask.
+        if isinstance(first, Scores) and name in ("ge", "lt") and isinstance(roles[-1], Values):
+            _use(roles[-1].choice)
         for role in roles:
             _use(role)
         if not isinstance(first, Choice):

@@ -105,6 +105,6 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Values:
-    """The scores of the chosen experts, as the choosing call returns them."""
+    """The scores of the chosen experts, or some of them."""
 
     choice: Choice

@@ -53,7 +53,7 @@ class Attention(nn.Module):
 
 
 class SparseMoeBlock(nn.Module):
-    """Has the names of Mixtral's block, by which the balancer knows it. Its gate starts out favouring two experts."""
+    """Routes by a threshold. Its gate starts out favouring two experts."""
 
     num_experts = 8
     top_k = 2

@@ -162,7 +162,7 @@ def test_in_place_of_each_of_its_collectives():
         (AttentionWatch, "_measure_call"),
         (RowNames, "_record_samples"),
         (Stability, "_wrap_first_forward"),
-        (RouterMonitor, "_hook_routers"),
+        (RouterMonitor, "_start_watch"),
         (RouterMonitor, "_count"),
     ],
     ids=lambda value: getattr(value, "__name__", value),

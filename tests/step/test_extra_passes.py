@@ -195,9 +195,11 @@ class TestUsersCode:
 
         def copy_model(state):
             twin = copy.deepcopy(state.model)
-            left_in_copies.update(
-                name for x in twin.modules() for name, value in vars(x).items() if isinstance(value, partial)
-            )
+            for module in twin.modules():
+                for name, value in vars(module).items():
+                    # A watched MoE layer's copy keeps its own plain method.
+                    if isinstance(value, partial) and value.func != getattr(type(module), name).__get__(module):
+                        left_in_copies.add(name)
             assert model is own_ignore_index or pickle.loads(pickle.dumps(twin))
 
         guard = {**PRESET, "loss": {"router_zloss": 0.01 * (model is mixtral)}}
