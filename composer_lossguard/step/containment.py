@@ -35,7 +35,8 @@ class Containment:
         self._ranks = ranks
         self._notices = notices
         self._shows_text = shows_text
-        self._names: frozenset[str] = frozenset([name]).union(*(need._names for need in needs))
+        self.names: frozenset[str] = frozenset([name]).union(*(need.names for need in needs))
+        """This check and all that it needs. It is off once the failure of one of them has been announced."""
         self._consequence = consequence
         self._lockstep = Lockstep(ranks, shows_text)
         self.own_error: str | None = None
@@ -44,11 +45,11 @@ class Containment:
     @property
     def is_on(self) -> bool:
         """Whether no error has become known to all ranks. It is the same on every rank."""
-        return not self._notices.has_said_any(self._names)
+        return not self._notices.has_said_any(self.names)
 
     def call(self, work: Callable[..., T], *args: Any, default: Any = None) -> T:
         """Return `work(*args)`, which must make no collective, or `default` if the check has failed."""
-        if self.own_error is not None or self._notices.has_said_any(self._names):
+        if self.own_error is not None or self._notices.has_said_any(self.names):
             return default
         try:
             return work(*args)
@@ -63,7 +64,7 @@ class Containment:
 
         A rank on which the check has failed still asks whether it is due, since it must then join the others.
         """
-        if self._notices.has_said_any(self._names):
+        if self._notices.has_said_any(self.names):
             return default
         try:
             if not is_due(*due_args):
