@@ -118,9 +118,13 @@ def lineage(name: str) -> Iterator[str]:
         yield name
 
 
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {**vars(type(module)), **vars(module)}
+
+
 def _settings(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yield the attributes of a module, of its Hugging Face config and of its MegaBlocks arguments."""
-    own = vars(module)
+    own = _attributes(module)
     yield from own.items()
     for holder in ("config", "args"):
         yield from (setting(own.get(holder), "__dict__") or {}).items()
@@ -211,7 +215,7 @@ class _Tree:
         """Return the counts of experts that a module and its children state."""
         counts = set()
         for counter in (name, *(child for child in self._children[name] if child not in excluding)):
-            counts |= _expert_counts(vars(self._modules[counter]).items())
+            counts |= _expert_counts(_attributes(self._modules[counter]).items())
         return counts
 
     def _is_in_an_expert(self, name: str, block_name: str, experts: int) -> bool:

@@ -99,7 +99,7 @@ def test_naming_a_section_switches_it_on():
     assert (options.spikes.action, options.tokens.action, options.health.action) == ("warn", "replace", "ignore")
 
 
-@pytest.mark.parametrize("presets", permutations(["minimal", "default", "unattended"]), ids="-".join)
+@pytest.mark.parametrize("presets", list(permutations(["minimal", "default", "unattended"])), ids="-".join)
 def test_a_checkpoint_moves_between_the_presets(presets):
     saving = {"save_folder": "saved", "save_interval": "4ba", "autoresume": True, "keep_log": True}
     faults = [fault("nan_loss", 1), fault("nan_loss", 9)]

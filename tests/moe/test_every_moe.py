@@ -38,7 +38,7 @@ def shares_in_each_step(counts, shares):
     return At("batch_end", end_step)
 
 
-@pytest.mark.parametrize("model_type", filter(is_moe, MODEL_TYPES))
+@pytest.mark.parametrize("model_type", list(filter(is_moe, MODEL_TYPES)))
 def test_the_logged_load_is_true_and_a_shift_moves_the_choice(model_type):
     try:
         torch.manual_seed(7)

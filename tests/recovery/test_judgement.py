@@ -161,7 +161,9 @@ def test_a_kernel_that_writes_nan_gradients_is_not_the_learning_rate():
     def break_kernel(state):
         state.model.head.weight.register_hook(lambda gradient: gradient * torch.nan)
 
-    guarded = run(guard=PRESET, callbacks=[At("batch_start", break_kernel, [1])])
+    guarded = run(
+        guard=PRESET, data=partial(regression_batch, rows=4), callbacks=[At("batch_start", break_kernel, [1])]
+    )
     assert guarded.error.cause == "nonfinite_grad"
     assert set(guarded.metrics["lossguard/lr_scale"]) == {1}
     assert "learning rate was" not in str(guarded.error)

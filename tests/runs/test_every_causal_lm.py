@@ -14,7 +14,7 @@ def with_mark(model_type):
     return pytest.param(model_type, marks=marks)
 
 
-@pytest.mark.parametrize("model_type", map(with_mark, MODEL_TYPES))
+@pytest.mark.parametrize("model_type", list(map(with_mark, MODEL_TYPES)))
 def test_it_is_unchanged_and_skips_a_nan(model_type):
     run = partial(train, model=partial(small_causal_lm, model_type), data=partial(token_batch, rows=2))
     try:

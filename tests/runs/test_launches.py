@@ -1,4 +1,4 @@
-"""Whole runs through the `composer` launcher, as users start them."""
+"""Whole runs as users start them: through the `composer` launcher, or through llm-foundry's own entry point."""
 
 import json
 import math
@@ -19,11 +19,13 @@ from composer_lossguard.checks.logs.reading import read_curve
 from composer_lossguard.cli.app import app
 from composer_lossguard.cli.demo import moe
 from composer_lossguard.cli.demo.data import write_data
-from composer_lossguard.cli.demo.launch import Launcher, free_port, train_command
+from composer_lossguard.cli.demo.launch import Launch, Launcher, free_port, train_command
 from composer_lossguard.cli.report.summary import read_run
 from tests.support.datasets import text_loader, write_shards
+from tests.support.foundry import CONSOLE_LOG, train_yaml
 from tests.support.models import tokenizer
 from tests.support.moe import hf_moe
+from tests.support.ranks import RanksFailed
 from tests.support.tools import MEGABLOCKS_PATHS, ROOT, require_megablocks, start_process, wait_for_process
 from tests.support.training import fault, read_incidents
 
@@ -58,6 +60,12 @@ def assert_the_moe_ends_well(out):
 
 
 def test_without_megablocks_the_demo_leaves_the_crash_out(monkeypatch, capsys):
+    def train_in_forks(launcher, config):
+        Path("moe.yaml").write_text(yaml.safe_dump(config))
+        assert train_yaml("moe.yaml") is None
+        return Launch(0, Path("moe"), CONSOLE_LOG.rename("moe.log"))
+
+    monkeypatch.setattr(Launcher, "train", train_in_forks)
     monkeypatch.setitem(sys.modules, "megablocks", None)
     write_data(Path())
     (line,) = moe.show(Launcher(Path(), gpus=0))
@@ -106,8 +114,7 @@ def test_check_then_train_on_real_shards():
         CliRunner().invoke(app, ["check", "train.yaml", "--limit", "20", "--quarantine", "quarantine.txt"]).exit_code
         == 1
     )
-    code, output = wait_for_process(start_process(train_command("train.yaml", ranks=2)))
-    assert code == 0, output
+    assert train_yaml("train.yaml") is None
     records = read_incidents(Path("cpu/lossguard"))
     assert {(x["cause"], x["action"], x["details"][0]["sample"]) for x in records} == {
         ("bad_row", "drop", 9),
@@ -118,8 +125,7 @@ def test_check_then_train_on_real_shards():
 
 def test_the_cpu_moe_example_exports_weights_that_are_balanced_without_the_plugin():
     write_data(Path())
-    code, output = wait_for_process(start_process(train_command(str(ROOT / "yamls" / "cpu_moe.yaml"), ranks=2)))
-    assert code == 0, output
+    assert train_yaml(ROOT / "yamls" / "cpu_moe.yaml") is None
     assert read_run(Path("cpu_moe")).verdict == "healthy"
 
     (folder,) = Path("cpu_moe/huggingface").glob("ba*")
@@ -145,26 +151,23 @@ def train_megablocks(weight, callbacks):
     Path("train.yaml").write_text(yaml.safe_dump(config))
     rows = Path("data/train.jsonl").read_text().splitlines()[:16]
     Path("data/train.jsonl").write_text("\n".join(rows))
-    return wait_for_process(
-        start_process(train_command("train.yaml", ranks=2), PYTHONPATH=os.pathsep.join(MEGABLOCKS_PATHS))
-    )
+    return train_yaml("train.yaml")
 
 
 @pytest.mark.parametrize("weight", [0.0, 0.01])
 def test_megablocks(weight):
     more = {"moe_monitor": {"interval": "1ba"}, "fault_injector": {"faults": [fault("nan_loss", 1, 1)]}}
-    code, output = train_megablocks(weight, lambda example: {**example, **more})
-    assert code == 0, output
+    assert train_megablocks(weight, lambda example: {**example, **more}) is None
     assert [(x["batch"], x["ranks"]) for x in read_incidents(Path("megablocks/lossguard"))] == [(1, [1])]
-    Path("console.log").write_text(output)
-    assert [math.isfinite(x) for x in read_curve(Path("console.log"), Wanted()).values.values()] == [True, False, True]
+    output = CONSOLE_LOG.read_text()
+    assert [math.isfinite(x) for x in read_curve(CONSOLE_LOG, Wanted()).values.values()] == [True, False, True]
     assert ("loss/train/lbl" in output) == (weight > 0)
     assert "loss/train/router_zloss" in output and "lossguard/moe/max_load" in output
 
 
 def test_megablocks_at_weight_0_crashes_without_the_plugin():
-    code, output = train_megablocks(0.0, lambda example: {})
-    assert code != 0 and "'float' object has no attribute 'detach'" in output
+    with pytest.raises(RanksFailed, match="'float' object has no attribute 'detach'"):
+        train_megablocks(0.0, lambda example: {})
 
 
 NODE = """

@@ -3,20 +3,15 @@
 The launcher spends most of its time on imports. So most runs here call llm-foundry's own entry point in forked ranks.
 """
 
-from pathlib import Path
-
 import pytest
-import torch
-from llmfoundry.command_utils import train_from_yaml
 from omegaconf import OmegaConf
 
-from composer_lossguard import TrainingHalted
 from composer_lossguard.cli.demo.launch import train_command
 from tests.cli.test_report import report, summary
 from tests.runs.test_restart import advised
 from tests.support.datasets import as_text, tokens_of, write_examples
+from tests.support.foundry import train_yaml
 from tests.support.models import VOCABULARY, tokenizer
-from tests.support.ranks import on_ranks
 from tests.support.tools import ROOT, start_process, wait_for_process
 from tests.support.training import fault
 
@@ -38,8 +33,7 @@ def counting_examples(count):
 
 
 @pytest.fixture
-def config(monkeypatch):
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("hf").absolute())
+def config():
     tokenizer().save_pretrained("tokenizer")
     write_examples("data", counting_examples(640), is_streaming=False)
     config = OmegaConf.load(ROOT / "yamls" / "cpu.yaml")
@@ -52,20 +46,8 @@ def config(monkeypatch):
 
 def train_in_forks(config):
     """Train on two ranks. Return the halt, or None if the run has reached its end."""
-
-    def train():
-        torch.cuda.current_device = lambda: torch.device("cpu")  # With this, FSDP1 runs on a CPU.
-        try:
-            state = train_from_yaml("train.yaml").state
-        except TrainingHalted as halt:
-            return str(halt)
-        assert state.timestamp.batch == state.max_duration
-        return None
-
     OmegaConf.save(config, "train.yaml")
-    halt, on_other_rank = on_ranks(2, train)
-    assert halt == on_other_rank
-    return halt
+    return train_yaml("train.yaml")
 
 
 def save_a_damaged_checkpoint(config):

@@ -98,6 +98,7 @@ def _run_rank(rank, count, work, folder, timeout, backend):
         NCCL_SOCKET_IFNAME="lo",
     )
     try:
+        faulthandler.enable((folder / f"{rank}.aborted.error").open("w"))  # Some tests are meant to abort a rank.
         faulthandler.register(signal.SIGUSR1, file=sys.__stderr__)
         torch.set_num_threads(1)
         if backend == "nccl":
