@@ -13,19 +13,38 @@ pytest.register_assert_rewrite("tests.support")
 
 # The words of step/containment.py. Importing them would load torch before the GPUs are hidden.
 SWITCHED_OFF = "is switched off after an error"
+# `-m quick` runs the first case of each test in these.
 QUICK = (
-    "tests/test_docs",
-    "tests/test_public_interface",
-    "tests/options/",
-    "tests/libraries/",
-    "tests/step/test_policy",
-    "tests/loss/test_repair",
-    "tests/step/test_skip.py",
-    "tests/checks/test_spikes",
-    "tests/recovery/test_rollback",
-    "tests/checks/test_mistakes",
-    "tests/moe/test_balancer",
-    "tests/cli/test_scan",
+    "callbacks/test_fault_injector",
+    "checks/test_evaluation",
+    "checks/test_mistakes",
+    "checks/test_spikes",
+    "checks/test_stability",
+    "cli/test_check.py",
+    "cli/test_report.py",
+    "cli/test_scan",
+    "data/test_batches",
+    "data/test_text",
+    "data/test_tokens",
+    "libraries/test_private_names",
+    "loss/test_repair.py::test_",
+    "moe/test_families",
+    "moe/test_own_routers",
+    "options/",
+    "recovery/test_replay",
+    "recovery/test_rollback",
+    "reporting/test_advice",
+    "reporting/test_alerts",
+    "reporting/test_folder",
+    "reporting/test_stored_state",
+    "runs/test_end_of_fit",
+    "runs/test_fp16",
+    "runs/test_restores",
+    "step/test_policy",
+    "step/test_skip.py",
+    "test_docs",
+    "test_imports",
+    "test_public_interface",
 )
 
 
@@ -91,6 +110,10 @@ def pytest_collection_finish(session):
 
 
 def pytest_collection_modifyitems(items):
+    first_cases = {}
     for item in items:
-        if item.nodeid.startswith(QUICK):
-            item.add_marker(pytest.mark.quick)
+        test, _, _ = item.nodeid.removeprefix("tests/").partition("[")
+        if test.startswith(QUICK):
+            first_cases.setdefault(test, item)
+    for item in first_cases.values():
+        item.add_marker(pytest.mark.quick)
