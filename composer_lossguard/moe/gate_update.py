@@ -1,8 +1,10 @@
 """The balancer's rule: turns a shift of each expert's logit into a change of its row of the gate.
 
 A gate's inputs have a large mean, so there is a direction `v` whose dot product with most tokens is about 1. Adding a
-multiple of `v` to an expert's row therefore acts as a bias on its logit. Two things keep that from running away:
+multiple of `v` to an expert's row therefore acts as a bias on its logit. Three things keep that from running away:
 
+- Where the inputs lie on both sides of 0, their mean is small and `v` is long and of no use. So `v` is scaled as a
+  least-squares fit would scale it, which leaves a good one as it is.
 - An expert's own tokens may have a negative dot product with `v`. Pushing it down along `v` would then draw more of
   them in, without end. So for an expert that is pushed down, `v` is turned towards the mean of its own tokens.
 - A row moves by at most a few times the gate's learning rate, so that training can follow.
@@ -25,24 +27,17 @@ _SPEED_LIMIT = 4
 
 def shifts_and_directions(statistics: RoutingStatistics, rate: float, has_bias: bool) -> tuple[Tensor, Tensor]:
     """Return the shift of each expert's score, and the change of its row that shifts it by 1."""
-    shifts = rate * quantiles.shift_to_balance(statistics.histograms)[..., None]
+    to_balance = rate * quantiles.shift_to_balance(statistics.histograms)[..., None]
+    taken_back = torch.zeros_like(to_balance)
     if not has_bias:  # A selection bias is not in units of logits.
-        shifts -= _optimizer_shifts(statistics)
-    directions = _turn_to_own_tokens(statistics, bias_directions(statistics), is_pushed_down=shifts < 0)
+        taken_back = _optimizer_shifts(statistics)
+    directions = _directions(statistics, is_pushed_down=to_balance < taken_back)
 
     largest_change = _SPEED_LIMIT * statistics.learning_rates()[:, None, None]
     largest_shifts = _ratio(largest_change, directions.square().mean(-1, keepdim=True).sqrt())
-    return _limited(shifts, largest_shifts), directions
-
-
-def _limited(shifts: Tensor, largest_shifts: Tensor) -> Tensor:
-    """Return the shifts within their limits. A layer's pushes down keep their proportions.
-
-    If each were cut off at its limit, all overloaded experts would sink alike, and the busiest would lose no token.
-    """
-    pushes_down = shifts.clamp(max=0)
-    excess = _ratio(-pushes_down, largest_shifts).amax(1, keepdim=True).clamp(min=1)
-    return torch.where(shifts < 0, pushes_down / excess, shifts).clamp(-largest_shifts, largest_shifts)
+    # If all overloaded experts sank at the limit, the busiest would lose no token to the others.
+    to_balance = to_balance.clamp(min=-largest_shifts * _relative_overloads(statistics))
+    return (to_balance - taken_back).clamp(-largest_shifts, largest_shifts), directions
 
 
 def bias_directions(statistics: RoutingStatistics) -> Tensor:
@@ -61,9 +56,22 @@ def _optimizer_shifts(statistics: RoutingStatistics) -> Tensor:
     return shifts - shifts.mean(1, keepdim=True)
 
 
-def _turn_to_own_tokens(statistics: RoutingStatistics, directions: Tensor, is_pushed_down: Tensor) -> Tensor:
-    """Return each expert's direction, turned just so far that its own tokens feel a push down."""
-    own_means = _ratio(statistics.input_sums, _loads(statistics))
+def _relative_overloads(statistics: RoutingStatistics) -> Tensor:
+    """Return each expert's load above its fair share, over that of the layer's busiest."""
+    loads = _loads(statistics)
+    overloads = (loads - loads.mean(1, keepdim=True)).clamp(min=0)
+    return _ratio(overloads, overloads.amax(1, keepdim=True))
+
+
+def _directions(statistics: RoutingStatistics, is_pushed_down: Tensor) -> Tensor:
+    """Return each expert's direction: the scaled `v`, turned just so far that its own tokens feel a push down."""
+    loads = _loads(statistics)
+    own_means = _ratio(statistics.input_sums, loads)
+    directions = bias_directions(statistics)
+    squared_effects = _dot(directions, own_means).square()
+    mean_square = _ratio((loads * squared_effects).sum(1, keepdim=True), loads.sum(1, keepdim=True))
+    directions = _ratio(directions, mean_square)
+
     lacking_effect = (_LEAST_EFFECT - _dot(directions, own_means)).clamp(min=0)
     turn = _ratio(lacking_effect * is_pushed_down, _dot(own_means, own_means))
     return directions.addcmul(turn, own_means)

@@ -365,6 +365,16 @@ def test_an_expert_whose_tokens_point_away_from_the_mean_is_relieved():
     assert gate.abs().max() < 2
 
 
+def test_the_gate_does_not_grow_where_the_inputs_have_no_mean():
+    """The tokens lie in two opposite clusters, as they may after a step at a high rate."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(512, WIDTH, generator=generator) / 4
+    inputs[:, 0] += torch.where(torch.arange(512) % 2 == 0, -4, 4)
+    gate = torch.randn(16, WIDTH, generator=generator) / 16
+    loads = loads_while_levelling(inputs, gate, steps=100, lr=0.01)
+    assert loads[-1] < loads[0] / 2 and gate.abs().max() < 0.5
+
+
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
 def test_a_shift_that_the_optimizer_gives_all_tokens_is_taken_back_at_once(layout):
     """Every token has a large first input, so a change of a gate's first column is such a shift."""
