@@ -1,5 +1,6 @@
 """Finds a loss that is `divergence_ratio` times its best, and tells whether the weights or the data are to blame."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +8,7 @@ from composer_lossguard.checks.curves import CALM_SHARE, CurveTracker
 from composer_lossguard.checks.reference import ReferenceMicrobatch
 from composer_lossguard.checks.stability_metrics import StabilityMetrics
 from composer_lossguard.checks.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
+from composer_lossguard.libraries.model_heads import token_classes
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.stored_state import Stored
@@ -24,6 +26,8 @@ _SUDDEN_STEPS = 4
 _OLD_DATA_SHARE = 0.1
 # A probe gives a step's own loss if it is within this share of it. Dropout keeps the two from being equal.
 _FAITHFUL_SHARE = 0.1
+# A sound language model that meets pure noise has a loss of up to about this many times a uniform guess's.
+_MOST_GUESSES = 3
 
 
 @dataclass
@@ -172,8 +176,7 @@ class Divergence(Check):
         if suspicion.is_probe_faithful:
             on_old_data = self._reference.compare()
         if on_old_data is not None and not on_old_data.is_worse_by(_OLD_DATA_SHARE, self._trend):
-            self._tracker.curves.accept_new_level()  # The data or the objective has changed.
-            return []
+            return self._blame_data(suspicion, step)
 
         self._set_diverged(True)
         if self._is_relaunch_of_a_halt():
@@ -187,6 +190,19 @@ class Divergence(Check):
             return [replace(incident, batch=step.number)]
         incident = self._blame_weights(suspicion, on_old_data.detail("weights", "old"))
         return [self._without_earlier_weights(incident, step.number)]
+
+    def _blame_data(self, suspicion: Suspicion, step: Step) -> list[Incident]:
+        """Accept the loss as that of new data or a new objective, unless it is higher than any data explains."""
+        classes = token_classes(getattr(self._run.state, "outputs", None))
+        ceiling = _MOST_GUESSES * math.log(classes) if classes else math.inf
+        # A loss that began above the ceiling is no mean over tokens.
+        has_passed_ceiling = (self._trend.start or 0) < ceiling < suspicion.loss
+        if not self._run.ranks.total(has_passed_ceiling):
+            self._tracker.curves.accept_new_level()
+            return []
+        self._set_diverged(True)
+        incident = self._describe(suspicion, f"which is over {_MOST_GUESSES} times that of a uniform guess")
+        return [replace(incident, batch=step.number)]
 
     def _is_relaunch_of_a_halt(self) -> bool:
         """Return whether an earlier launch was halted for this rise. A resume inside it has no old data to probe."""

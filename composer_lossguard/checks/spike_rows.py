@@ -18,7 +18,7 @@ from composer_lossguard.checks.spike_rule import Spike
 from composer_lossguard.data.naming import RowNames
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.libraries.composer import TOTAL_KEY
-from composer_lossguard.libraries.model_heads import logits_of
+from composer_lossguard.libraries.model_heads import logits_of, token_classes
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident, describe_sample
 from composer_lossguard.step.check import Check
@@ -164,10 +164,8 @@ class SpikeRows(Check):
 
     def _loss_of_guessing(self) -> float:
         """Return the loss of a uniform guess at the next token, or inf if this is no language model."""
-        logits = logits_of(self._state.outputs)
-        if logits is None or logits.ndim != 3:
-            return math.inf
-        return math.log(logits.shape[-1])
+        classes = token_classes(self._state.outputs)
+        return math.log(classes) if classes else math.inf
 
     def _does_well_on_ordinary_data(self, high_loss: float) -> bool:
         """Return whether the loss on a microbatch from before the spike is below `high_loss`. All ranks agree."""

@@ -81,3 +81,11 @@ def _untied_head(model: Any) -> nn.Module | None:
     if is_separate and is_trained:
         return head
     return None
+
+
+def token_classes(outputs: Any) -> int | None:
+    """Return the width of the logits if the outputs hold logits for each token, and otherwise None."""
+    logits = logits_of(outputs)
+    if logits is None or logits.ndim != 3:
+        return None
+    return logits.shape[-1]

@@ -74,10 +74,9 @@ class DivergenceRollback(Divergence):
         if not has_compared:  # Points that cannot be loaded say nothing in favour of the current weights.
             return super()._settle(suspicion, step)
 
-        # The data or the objective has changed.
-        if self._tracker.has_loss_diverged:
-            self._tracker.curves.accept_new_level()
-        return []
+        if not self._tracker.has_loss_diverged:
+            return []
+        return self._blame_data(suspicion, step)
 
     def _without_earlier_weights(self, incident: Incident, batch: int) -> Incident:
         """Return a finding with nowhere to go back to, for which `Recovery` halts the run."""

@@ -162,6 +162,25 @@ def text_run(steps, rate, **options):
     return train(steps, **{**settings, **options})
 
 
+@pytest.mark.parametrize("guard", [{}, PRESET], ids=["defaults", "unattended"])
+@pytest.mark.parametrize(("factor", "is_accepted"), [(2.5, True), (10, False)])
+def test_no_data_explains_a_loss_far_above_a_uniform_guess(guard, factor, is_accepted):
+    def data(index):
+        return {**text_batch(index, rows=4, length=16), "weight": torch.full((4,), 1.0 if index < 30 else factor)}
+
+    def model():
+        net = as_composer_model(hf_llama(hidden_size=32))
+        forward, loss = net.forward, net.loss
+        net.forward = lambda batch: forward({key: batch[key] for key in ("input_ids", "labels")})
+        net.loss = lambda outputs, batch: loss(outputs, batch) * batch["weight"][0]
+        return net
+
+    guarded = text_run(60, 1e-4, guard=guard, model=model, data=data)
+    messages = [incident["message"] for incident in guarded.incidents_with(cause="divergence")]
+    assert guarded.error is None and not guarded.incidents_with(action="rollback")
+    assert ["uniform guess" in message for message in messages] == [True] * (not is_accepted)
+
+
 class TestNoise:
     @staticmethod
     def with_stretch(change):

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from composer_lossguard.checks.health.base import Monitor, MonitoredRun, TakenStep
-from composer_lossguard.libraries.model_heads import logits_of
+from composer_lossguard.libraries.model_heads import token_classes
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import Incident
 
@@ -43,7 +43,7 @@ class FlatLoss(Monitor):
             return
 
         # These two may differ between ranks. All ranks use rank 0's, so that they report alike.
-        local_values = (step.trained_terms, _vocabulary_size(step.outputs))
+        local_values = (step.trained_terms, token_classes(step.outputs))
         trained_terms, vocabulary_size = self.run.ranks.broadcast(local_values)
         if vocabulary_size and not step.is_warming_up:
             yield from self._check_for_uniform_guess(vocabulary_size)
@@ -81,11 +81,3 @@ class FlatLoss(Monitor):
     def _incident(self, term: str, level: float, problem: str, advice: str) -> Incident:
         text = f"loss term {term!r} is {level:.5g}, and {problem}"
         return Incident(self.cause, text, details=[{"term": term, "value": level}], advice=advice)
-
-
-def _vocabulary_size(outputs: Any) -> int | None:
-    """Return the width of the logits if the outputs hold logits for each token, and otherwise None."""
-    logits = logits_of(outputs)
-    if logits is None or logits.ndim != 3:
-        return None
-    return logits.shape[-1]
