@@ -199,12 +199,14 @@ class Balancer(Callback):
     def _decide(self, state: State) -> None:
         """Decide whether the run is a fine-tune. To be safe, one whose length is unknown counts as short."""
         stacks = [group.weights for group in self._groups if group.weights is not None]
-        if not stacks:
+        length = run_length(state)
+        # A length in tokens or samples can be told once a batch has been counted.
+        if not stacks or (length is None and state.timestamp.batch == 0):
             return
         optimizer_groups = groups_of(*state.optimizers)
         gate_groups = [optimizer_groups[id(piece.parameter)] for stack in stacks for piece in stack.pieces.values()]
         peak_lr = max(float(group.get("initial_lr", group.get("lr")) or 0) for group in gate_groups)
-        steps_left = max(0, (run_length(state) or 0) - int(state.timestamp.batch))
+        steps_left = max(0, (length or 0) - int(state.timestamp.batch))
         weights = [weight for stack in stacks for weight in stack.gather()]
         self._decision.is_fine_tune = is_fine_tune(self._model, weights, peak_lr, steps_left, self._ranks)
 
@@ -242,10 +244,10 @@ class Balancer(Callback):
         self._metrics["lossguard/moe/max_load"] = load
         if self._legacy_bias.is_pending:
             self._move_legacy_bias()
-        if self._options.force or not self._decision.is_fine_tune:
+        if self._options.force or self._decision.is_fine_tune is False:
             largest_shifts = [group.level(self._options.rate) for group in self._groups]
             self._metrics["lossguard/moe/max_bias"] = torch.stack(largest_shifts).max()
-        elif self._should_say("fine-tune"):
+        elif self._decision.is_fine_tune and self._should_say("fine-tune"):
             say(
                 f"moe_balancer leaves the routers alone, at a load of {float(load):.1f}. They are already trained, and "
                 "levelling them would cost loss that a run of this length and learning rate cannot make up. To level "

@@ -16,7 +16,7 @@ from tests.support.training import At, train
 
 pytestmark = pytest.mark.any_transformers
 
-# docs/moe.md lists these.
+# docs/moe.md lists these, and Doge, which has no experts at this size.
 NOT_UNDERSTOOD = {"deepseek_v4", "inkling_text"}
 DATA = partial(token_batch, rows=4, length=16)
 
