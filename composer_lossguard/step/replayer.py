@@ -173,7 +173,6 @@ class Replayer(Feature):
     def before_attempt(self, step: Step, attempt: Attempt) -> None:
         if isinstance(attempt, TracedAttempt):
             attempt.patches.callback(attempt.tracer.release)
-            attempt.tracer.install(attempt.patches)
             between_events(attempt.patches, self._run.trainer, attempt.tracer.switch_on)
         elif step.start.is_kept:
             self._keep_attempt(step.start, attempt)

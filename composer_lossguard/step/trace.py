@@ -23,21 +23,10 @@ _COLLECTIVE = re.compile(
     "all_?to_?all|all_?gather|all_?reduce|reduce_?scatter|wait_?tensor|redistribute", re.IGNORECASE
 )
 _SUMMED_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
-# These nodes only rearrange a gradient. They are about half of a transformer's, and cannot spoil it.
+# These nodes only rearrange a gradient. They are about half of a transformer's, and are not watched.
 _REARRANGING = {
     f"{name}Backward0"
-    for name in (
-        "View",
-        "UnsafeView",
-        "ReshapeAlias",
-        "T",
-        "Transpose",
-        "Permute",
-        "Clone",
-        "Slice",
-        "Unsqueeze",
-        "Cat",
-    )
+    for name in ("View", "UnsafeView", "ReshapeAlias", "T", "Transpose", "Permute", "Clone", "Slice", "Unsqueeze")
 }
 
 Origin = dict[str, Any]
@@ -74,6 +63,8 @@ class Tracer:
 
         # These describe the microbatch that is running.
         self._is_on = False
+        self._module_hooks = Patches()
+        self._has_hooked_microbatch = True
         self._microbatch = -1
         self._input_shape: tuple[int, ...] = ()
         self._module_stack: list[_RunningModule] = []
@@ -82,11 +73,16 @@ class Tracer:
         self._mark = object()
 
     def switch_on(self, patches: Patches) -> None:
-        """Heed the modules' hooks until `patches` is closed."""
+        """Trace the modules until `patches` is closed. Call it after each event."""
+        # They are hooked anew for each microbatch, so that the hooks come after any that a callback has just added.
+        if not self._has_hooked_microbatch:
+            self._has_hooked_microbatch = True
+            self._hook_modules()
         patches.set(self, "_is_on", True)
 
-    def install(self, patches: Patches) -> None:
-        """Hook every module, until `patches` is closed."""
+    def _hook_modules(self) -> None:
+        patches = self._module_hooks
+        patches.close()
         for name, module in self._modules:
             before = UncopiedHook(partial(self._before_module, name))
             after = UncopiedHook(partial(self._after_module, name))
@@ -94,7 +90,8 @@ class Tracer:
             patches.hook(module.register_forward_hook(after, always_call=True))
 
     def release(self) -> None:
-        """Remove the hooks from the autograd graph."""
+        """Remove the hooks from the modules and from the autograd graph."""
+        self._module_hooks.close()
         self._node_hooks.close()
 
     def begin_microbatch(self, batch: Any) -> None:
@@ -103,6 +100,7 @@ class Tracer:
         self._mark = object()
         self._module_stack.clear()
         self._microbatch += 1
+        self._has_hooked_microbatch = False
         self._modules_finished = 0
         self._input_shape = _input_shape(batch)
 
@@ -194,8 +192,8 @@ class Tracer:
         """Record an autograd node if it is the first of this backward pass to get or make a non-finite gradient."""
         if self._microbatch in self._backward_origins or self._microbatch in self._spoilt_by_other_rank:
             return
-        # A bad gradient that a node gets matters only if it passes it on, or adds it to a weight's.
-        if _are_surely_finite(grad_inputs or grad_outputs):
+        passed_on = grad_inputs or grad_outputs  # AccumulateGrad has no inputs, and keeps what it gets.
+        if _are_surely_finite(passed_on):
             return
         bad_gradient = _first_nonfinite((grad_outputs, grad_inputs))
         if bad_gradient is None:

@@ -198,3 +198,14 @@ def test_nans_in_different_microbatches_are_not_taken_for_one_that_spread():
 
     (incident,) = on_ranks(2, lambda: train(3, guard={"replay": "diagnose"}, data=data))[0].incidents
     assert incident["ranks"] == [0, 1]
+
+
+def test_a_nan_from_a_hook_that_a_callback_adds_is_put_in_the_hooked_module():
+    handles = []
+
+    def add_hook(state):
+        handles.append(state.model.body[0].register_forward_hook(lambda module, inputs, output: output * torch.nan))
+
+    hooking = [At("before_forward", add_hook, [1]), At("after_forward", lambda _: handles.pop().remove(), [1])]
+    (incident,) = train(3, guard={"replay": "diagnose"}, callbacks=hooking).incidents
+    assert {detail["module"] for detail in incident["details"] if "module" in detail} == {"body.0"}
