@@ -67,10 +67,10 @@ def _directions(statistics: RoutingStatistics, is_pushed_down: Tensor) -> Tensor
     """Return each expert's direction: the scaled `v`, turned just so far that its own tokens feel a push down."""
     loads = _loads(statistics)
     own_means = _ratio(statistics.input_sums, loads)
-    directions = bias_directions(statistics)
-    squared_effects = _dot(directions, own_means).square()
+    unscaled = bias_directions(statistics)
+    squared_effects = _dot(unscaled, own_means).square()
     mean_square = _ratio((loads * squared_effects).sum(1, keepdim=True), loads.sum(1, keepdim=True))
-    directions = _ratio(directions, mean_square)
+    directions = _ratio(unscaled, mean_square)
 
     lacking_effect = (_LEAST_EFFECT - _dot(directions, own_means)).clamp(min=0)
     turn = _ratio(lacking_effect * is_pushed_down, _dot(own_means, own_means))

@@ -174,9 +174,9 @@ class _BlockWatch:
         self._trace: RoutingTrace | None = None
         self._is_inside = False
         self.is_needed = True
-        """False once the block has scored without choosing."""
+        """False once the block has scored, and no choice of it was understood."""
         self._input_shape: Sequence[int] = ()
-        self._choices_at_first_expert: list[Choice] | None = None
+        self._choices_at_first_expert: list[Any] | None = None
         self._can_stop_early = False
         """Whether the last call had made all its choices before its first expert ran. Experts need no tracing then."""
 
@@ -223,7 +223,7 @@ class _BlockWatch:
         choices = trace.routing_choices()
         if not choices or self._choices_at_first_expert is not None:
             return
-        self._choices_at_first_expert = choices
+        self._choices_at_first_expert = _as_they_stand(choices)
         has_all_tokens = choices[0].product.tokens == math.prod(self._input_shape[:-1])  # It may route in chunks.
         if self._can_stop_early and has_all_tokens and self._watch.can_stop:
             self._watch.stop()
@@ -235,11 +235,16 @@ class _BlockWatch:
         self._trace = None
         trace.note_handed_on(output)
         choices = trace.routing_choices()
-        self._can_stop_early = choices == self._choices_at_first_expert
+        self._can_stop_early = _as_they_stand(choices) == self._choices_at_first_expert
         if trace.has_scored:
             self._owner.sightings.scored.add(self._block.name)
         for choice in choices:
             self._owner.report(choice, self._input_shape)
+
+
+def _as_they_stand(choices: list[Choice]) -> list[tuple[Choice, int, bool]]:
+    """Return the choices with what their later use may still change."""
+    return [(choice, choice.top_k, choice.are_values_used) for choice in choices]
 
 
 class _WatchedForward:

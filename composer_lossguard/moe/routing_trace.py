@@ -25,7 +25,7 @@ _RISING = _SIGMOIDS | {"softmax", "log_softmax", "sqrt", "exp", "log", "relu"}
 _ADDITIONS = {"add", "radd", "iadd"}
 _MULTIPLICATIONS = {"mul", "rmul", "imul"}
 _DIVISIONS = {"div", "truediv"}
-_MASKS = {"masked_fill", "scatter", "where"}
+_MASKS = {"masked_fill", "scatter", "where", "setitem"}
 # These leave most values as they are.
 _LIMITS = {"clamp", "nan_to_num", "dropout"}
 _JOINS = {"cat", "concat", "stack"}
@@ -93,6 +93,7 @@ class RoutingTrace:
         known = self._roles.get(id(tensor))
         if known is not None:
             return known[1]
+        # FSDP1 takes a weight away from its module outside that module's own pass.
         for gate in self._block.gates:
             if tensor is getattr(gate.owner, gate.attribute, None):
                 return Weight(gate)
@@ -128,6 +129,8 @@ class RoutingTrace:
     ) -> None:
         sources = [index for index, role in enumerate(roles) if isinstance(role, Scores)]
         sources += [index for index, role in enumerate(roles) if isinstance(role, Unfollowed)]
+        if name == "setitem":
+            result = tensors[0]
         if not sources or not isinstance(result, Tensor) or not result.is_floating_point():
             return
         before = tensors[sources[0]]
@@ -136,10 +139,13 @@ class RoutingTrace:
             return
 
         followed = None
-        has_overwritten_logits = is_in_place and name in _RISING and getattr(source, "are_logits", False)
-        if isinstance(source, Scores) and not has_overwritten_logits:
+        if isinstance(source, Scores):
             bias = next((role for role in roles if isinstance(role, Slot)), None)
-            followed = _follow(name, args, source, before, result, bias)
+            if not (is_in_place and source.are_logits):
+                followed = _follow(name, args, source, before, result, bias)
+            elif name in _ADDITIONS | _MULTIPLICATIONS | _DIVISIONS:
+                # The logits are read later. They may have been shifted or scaled by then, but no more.
+                followed = _follow(name, args, source, before, result, bias=None)
         self._note(result, followed or Unfollowed(source.product))
 
     def _see_choice(
@@ -235,7 +241,7 @@ def _follow(
         return _after_addition(scores, before, after, bias)
     if name == "sub" and is_first:
         return _after_addition(scores, before, after, bias=None)  # Shifting that bias would work the wrong way round.
-    if name in _MASKS | _LIMITS and (is_first or name == "where"):
+    if (name in _MASKS or name in _LIMITS) and (is_first or name == "where"):
         return replace(scores, are_logits=False, is_masked=scores.is_masked or name in _MASKS)
 
     is_scaling = (name in _DIVISIONS and is_first) or (name in _MULTIPLICATIONS and _keeps_order(args, before))

@@ -56,6 +56,7 @@ NOT_UNDERSTOOD = {
     "soft mixture": (routes.soft_mixture,),
     "two rounds": (routes.in_two_rounds,),
     "two rounds with a mask": (routes.in_two_rounds_with_a_mask,),
+    "logits overwritten": (routes.in_rounds_that_overwrite_the_logits,),
     "drawn": (routes.by_drawing_beside_a_statistic,),
     "overwritten": (routes.with_dropped_tokens_marked,),
 }

@@ -213,3 +213,11 @@ def with_dropped_tokens_marked(layer, x):
     chosen = chosen.clone()
     chosen[::2] = -1
     return weights, chosen
+
+
+def in_rounds_that_overwrite_the_logits(layer, x):
+    logits = layer.scorer(x)
+    scores = logits.softmax(-1)
+    first = logits.argmax(-1, keepdim=True)
+    chosen = torch.cat([first, logits.scatter_(1, first, -torch.inf).argmax(-1, keepdim=True)], -1)
+    return scores.gather(-1, chosen), chosen
