@@ -8,7 +8,7 @@ from composer_lossguard.checks.curves import CALM_SHARE, CurveTracker
 from composer_lossguard.checks.reference import ReferenceMicrobatch
 from composer_lossguard.checks.stability_metrics import StabilityMetrics
 from composer_lossguard.checks.weight_probes import MICROBATCHES, ProbedMicrobatch, WeightProbes
-from composer_lossguard.libraries.model_heads import token_classes
+from composer_lossguard.libraries.model_heads import guessing_loss
 from composer_lossguard.reporting.causes import Action, Cause
 from composer_lossguard.reporting.incidents import Detail, Incident
 from composer_lossguard.reporting.stored_state import Stored
@@ -193,11 +193,12 @@ class Divergence(Check):
 
     def _blame_data(self, suspicion: Suspicion, step: Step) -> list[Incident]:
         """Accept the loss as that of new data or a new objective, unless it is higher than any data explains."""
-        classes = token_classes(getattr(self._run.state, "outputs", None))
-        ceiling = _MOST_GUESSES * math.log(classes) if classes else math.inf
+        ceiling = math.inf
+        if token_ids(step.batch) is not None:
+            ceiling = _MOST_GUESSES * guessing_loss(getattr(self._run.state, "outputs", None))
         # A loss that began above the ceiling is no mean over tokens.
         has_passed_ceiling = (self._trend.start or 0) < ceiling < suspicion.loss
-        if not self._run.ranks.total(has_passed_ceiling):
+        if self._run.ranks.total(has_passed_ceiling) == 0:
             self._tracker.curves.accept_new_level()
             return []
         self._set_diverged(True)

@@ -18,7 +18,7 @@ from composer_lossguard.checks.spike_rule import Spike
 from composer_lossguard.data.naming import RowNames
 from composer_lossguard.data.vocabulary import Vocabulary
 from composer_lossguard.libraries.composer import TOTAL_KEY
-from composer_lossguard.libraries.model_heads import logits_of, token_classes
+from composer_lossguard.libraries.model_heads import guessing_loss, logits_of
 from composer_lossguard.reporting.causes import Cause
 from composer_lossguard.reporting.incidents import MAX_DETAILS, Detail, Incident, describe_sample
 from composer_lossguard.step.check import Check
@@ -117,7 +117,7 @@ class SpikeRows(Check):
     def _find_worst_rows(self, step: Step, usual_loss: float, is_rank_spiking: bool) -> list[Detail]:
         """Return the worst rows of all ranks with their samples, and count the step as noisy if they are noise."""
         ranks = self._ranks
-        own_loss_of_guessing = self._loss_of_guessing()
+        own_loss_of_guessing = guessing_loss(self._state.outputs)
         own_worst_rows = self._worst_local_rows(step, is_rank_spiking)
         gathered = ranks.gather((own_loss_of_guessing, own_worst_rows))
         worst_rows = _highest(rows for _, rows in gathered)
@@ -161,11 +161,6 @@ class SpikeRows(Check):
         if noisy.last == noisy.first:
             return []  # A single batch has its spike's record.
         return [noisy.as_incident(step.number)]
-
-    def _loss_of_guessing(self) -> float:
-        """Return the loss of a uniform guess at the next token, or inf if this is no language model."""
-        classes = token_classes(self._state.outputs)
-        return math.log(classes) if classes else math.inf
 
     def _does_well_on_ordinary_data(self, high_loss: float) -> bool:
         """Return whether the loss on a microbatch from before the spike is below `high_loss`. All ranks agree."""

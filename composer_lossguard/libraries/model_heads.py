@@ -1,5 +1,6 @@
 """Reads what the checks need of a Hugging Face model's head: its logits, its end tokens and its tied weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,3 +90,9 @@ def token_classes(outputs: Any) -> int | None:
     if logits is None or logits.ndim != 3:
         return None
     return logits.shape[-1]
+
+
+def guessing_loss(outputs: Any) -> float:
+    """Return the loss of a uniform guess at each token, or inf if the outputs hold no logits for tokens."""
+    classes = token_classes(outputs)
+    return math.log(classes) if classes else math.inf
