@@ -266,7 +266,7 @@ def test_each_command_parses(page):
     lines = "".join(blocks(text, "bash")).splitlines()
     lines += [span for span in code_spans(text) if span.startswith(tuple(f"{program} " for program in PARSERS))]
     for line in filter(None, lines):
-        program, *arguments = shlex.split(line, comments=True)
+        program, *arguments = shlex.split(line.removeprefix("CUDA_VISIBLE_DEVICES= "), comments=True)
         if "/" in program:
             assert os.access(ROOT / program, os.X_OK), line
         if arguments or "/" not in program:

@@ -29,7 +29,7 @@ class InjectedAlgorithm(Algorithm):
         return False
 
     def apply(self, event: Event, state: State, logger: Logger) -> None:
-        raise NotImplementedError
+        raise NotImplementedError("it is never called, because match() declines every event")
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"repr": repr(self)}

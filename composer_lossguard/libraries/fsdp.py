@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.parameter import is_lazy
 
+from composer_lossguard.libraries.weight_shapes import handles
 from composer_lossguard.utils.patching import missing_attributes
 
 
@@ -34,15 +35,6 @@ def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) or getattr(tensor, "_fsdp_flattened", False) or hasattr(tensor, "_local_shard")
 
 
-def _handles(model: nn.Module) -> list[tuple[FullyShardedDataParallel, Any]]:
-    """Return each FSDP1 wrapper that has a flat parameter, with the handle that manages it."""
-    handles = []
-    for module in model.modules():
-        if isinstance(module, FullyShardedDataParallel) and module._handle is not None:
-            handles.append((module, module._handle))
-    return handles
-
-
 def _named_handles(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yield the name and the handle of each FSDP1 wrapper that has a flat parameter."""
     for name, module in model.named_modules():
@@ -52,7 +44,7 @@ def _named_handles(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def is_hybrid_fsdp1(model: nn.Module) -> bool:
     """Return whether FSDP1 shards the model within groups of ranks, each of which holds a replica."""
-    return any("HYBRID" in wrapper.sharding_strategy.name for wrapper, _ in _handles(model))
+    return any("HYBRID" in wrapper.sharding_strategy.name for wrapper, _ in handles(model))
 
 
 def _is_on_mesh(layout: Any) -> bool:
@@ -89,7 +81,7 @@ def mesh_shards(layout: Any) -> int:
 def flat_shards(model: nn.Module) -> dict[int, int]:
     """Return into how many distinct shards each parameter that FSDP1 manages is split, by the parameter's id."""
     shards = {}
-    for _, handle in _handles(model):
+    for _, handle in handles(model):
         flat = handle.flat_param
         fsdp_shards = handle.world_size if handle.uses_sharded_strategy else 1
         counts = []
@@ -122,7 +114,7 @@ def weight_storage(model: nn.Module) -> Iterator[tuple[Hashable, Tensor, bool]]:
     The keys stay the same from step to step.
     """
     flattened = flat_shards(model)
-    for _, handle in _handles(model):
+    for _, handle in handles(model):
         flat = handle.flat_param
         for index, info in enumerate(flat._shard_param_infos):
             if info.in_shard:
@@ -251,7 +243,7 @@ def _local_box(shape: Sequence[int], layout: Any) -> tuple[tuple[int, ...], ...]
 
 def drop_gathered_weights(model: nn.Module) -> None:
     """Free the full weights that a forward pass with no backward leaves behind. They would go stale."""
-    for wrapper, handle in _handles(model):
+    for wrapper, handle in handles(model):
         is_initialized = wrapper._is_root is not None
         if is_initialized and handle.uses_sharded_strategy and not handle.needs_unshard():
             _runtime_utils._reshard(wrapper, handle, True)
@@ -276,7 +268,7 @@ def forget_failed_pass(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             _drop_pending_fsdp2_work(module._get_fsdp_state())
-    for _, handle in _handles(model):
+    for _, handle in handles(model):
         _drop_pending_fsdp1_work(handle.flat_param)
     forget_forward(model)
     drop_gathered_weights(model)

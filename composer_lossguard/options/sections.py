@@ -281,7 +281,7 @@ class MonitorOptions(Section):
     per_layer: Flag = False
     """Log each layer's figures too."""
     collapse_threshold: Share = 0.25
-    """A layer has collapsed if it uses at most this share of the experts beyond `top_k`."""
+    """A layer has collapsed if it in effect uses at most `top_k` experts plus this share of the rest."""
     patience: Annotated[int, whole(1)] = 3
     """How many measurements in a row must show that."""
     folder: Folder = "{run_name}/lossguard"

@@ -49,7 +49,7 @@ class Containment:
 
     def call(self, work: Callable[..., T], *args: Any, default: Any = None) -> T:
         """Return `work(*args)`, which must make no collective, or `default` if the check has failed."""
-        if self.own_error is not None or self._notices.has_said_any(self.names):
+        if self.own_error is not None or not self.is_on:
             return default
         try:
             return work(*args)
@@ -64,7 +64,7 @@ class Containment:
 
         A rank on which the check has failed still asks whether it is due, since it must then join the others.
         """
-        if self._notices.has_said_any(self.names):
+        if not self.is_on:
             return default
         try:
             if not is_due(*due_args):

@@ -122,8 +122,8 @@ def _row_checksums(batch: Any) -> list[int]:
 
 def _is_readable(tensor: Tensor) -> bool:
     """Return whether the tensor holds ordinary numbers, which can be read without a host sync."""
-    is_float = tensor.is_floating_point() or tensor.is_complex()
-    return tensor.is_cpu and (is_plain(tensor) if is_float else is_integer(tensor))
+    holds_numbers = is_integer(tensor) or tensor.is_floating_point() or tensor.is_complex()
+    return holds_numbers and is_plain(tensor) and tensor.is_cpu
 
 
 def _values_to_compare(column: Tensor) -> np.ndarray:

@@ -18,7 +18,7 @@ from tests.support.models import (
     token_batch,
 )
 from tests.support.ranks import on_ranks
-from tests.support.training import FOLDER, assert_same, fault, train
+from tests.support.training import FOLDER, At, assert_same, fault, train
 
 DIAGNOSE, RETRY = {"replay": "diagnose"}, {"replay": "retry"}
 LAYOUTS = ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"]
