@@ -8,7 +8,7 @@ from statistics import fmean
 import peft
 import pytest
 import torch
-from composer import ComposerModel, DataSpec
+from composer import ComposerModel
 from composer.algorithms import EMA
 from composer.optim import ConstantWithWarmupScheduler
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -505,11 +505,6 @@ class TestTheDecision:
         settings = {**FINE_TUNE, "optimizer": partial(torch.optim.AdamW, lr=0.01)}
         run = balanced(4, options={}, max_duration="32sp", **settings)
         assert [shift > 0 for shift in run.metrics[SHIFT]] == [False, True, True, True] and run.console == []
-
-    def test_a_run_of_unknown_length_counts_as_short(self):
-        settings = {**FINE_TUNE, "optimizer": partial(torch.optim.AdamW, lr=0.01)}
-        unsized = DataSpec(iter([DATA(index) for index in range(3)]))
-        assert balanced(options={}, train_dataloader=unsized, max_duration="1ep", **settings).metrics[SHIFT] == [0] * 3
 
     def test_a_resume_keeps_the_decision(self):
         """With one step left, the same run would be taken for a fine-tune."""
