@@ -25,19 +25,28 @@ _LEAST_EFFECT = 0.75
 _SPEED_LIMIT = 4
 
 
-def shifts_and_directions(statistics: RoutingStatistics, rate: float, has_bias: bool) -> tuple[Tensor, Tensor]:
-    """Return the shift of each expert's score, and the change of its row that shifts it by 1."""
+def selection_bias_shifts(statistics: RoutingStatistics, rate: float) -> Tensor:
+    """Return the shift of each expert's selection bias. It is held to the speed that the gate's row would be."""
     to_balance = rate * quantiles.shift_to_balance(statistics.histograms)[..., None]
-    taken_back = torch.zeros_like(to_balance)
-    if not has_bias:  # A selection bias is not in units of logits.
-        taken_back = _optimizer_shifts(statistics)
-    directions = _directions(statistics, is_pushed_down=to_balance < taken_back)
+    largest_shifts = _largest_shifts(statistics, _directions(statistics, is_pushed_down=to_balance < 0))
+    return to_balance.clamp(-largest_shifts, largest_shifts)
 
-    largest_change = _SPEED_LIMIT * statistics.learning_rates()[:, None, None]
-    largest_shifts = _ratio(largest_change, directions.square().mean(-1, keepdim=True).sqrt())
+
+def shifts_and_directions(statistics: RoutingStatistics, rate: float) -> tuple[Tensor, Tensor]:
+    """Return the shift of each expert's logit, and the change of its row that shifts it by 1."""
+    to_balance = rate * quantiles.shift_to_balance(statistics.histograms)[..., None]
+    taken_back = _optimizer_shifts(statistics)
+    directions = _directions(statistics, is_pushed_down=to_balance < taken_back)
+    largest_shifts = _largest_shifts(statistics, directions)
     # If all overloaded experts sank at the limit, the busiest would lose no token to the others.
     to_balance = to_balance.clamp(min=-largest_shifts * _relative_overloads(statistics))
     return (to_balance - taken_back).clamp(-largest_shifts, largest_shifts), directions
+
+
+def _largest_shifts(statistics: RoutingStatistics, directions: Tensor) -> Tensor:
+    """Return the shift along each direction at which a row reaches the speed limit."""
+    largest_change = _SPEED_LIMIT * statistics.learning_rates()[:, None, None]
+    return _ratio(largest_change, directions.square().mean(-1, keepdim=True).sqrt())
 
 
 def bias_directions(statistics: RoutingStatistics) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from composer_lossguard.libraries import fsdp
 from composer_lossguard.libraries.ranks import Ranks
 from composer_lossguard.moe.blocks import Gate, Slot
-from composer_lossguard.moe.gate_update import shifts_and_directions
+from composer_lossguard.moe.gate_update import selection_bias_shifts, shifts_and_directions
 from composer_lossguard.moe.routers import Router
 from composer_lossguard.moe.statistics import RoutingStatistics
 from composer_lossguard.moe.trained_gates import Stack
@@ -65,10 +65,11 @@ class RouterGroup:
         """Move each expert towards its fair share, by the all-reduced statistics. Return the largest shift."""
         if self.weights is None:
             return torch.zeros((), device=self.statistics.sums.device)
-        shifts, directions = shifts_and_directions(self.statistics, rate, has_bias=self._biases is not None)
         if self._biases is None:
+            shifts, directions = shifts_and_directions(self.statistics, rate)
             self.weights.add_(shifts * directions)
         else:
+            shifts = selection_bias_shifts(self.statistics, rate)
             self._biases.add_(shifts - self._offsets(shifts))
         return shifts.abs().max()
 

@@ -347,7 +347,7 @@ def loads_while_levelling(inputs, gate, steps, lr):
         sums.add(0, Routing(None, inputs, logits, logits, logits.topk(1).indices))
         sums.count_pending()
         sums.add_learning_rates([lr], is_taken=True)
-        shifts, directions = shifts_and_directions(sums, rate=0.7, has_bias=False)
+        shifts, directions = shifts_and_directions(sums, rate=0.7)
         gate += (shifts * directions)[0]
         loads.append(float(sums.max_load()))
     return loads
