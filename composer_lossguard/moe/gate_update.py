@@ -18,11 +18,12 @@ from torch import Tensor
 from composer_lossguard.moe import quantiles
 from composer_lossguard.moe.statistics import RoutingStatistics
 
-# The share of a push that an expert's own tokens feel at least. At 0.5 the logits of a top-1 router can still grow
-# tenfold, and at 1 they shrink, which costs loss.
-_LEAST_EFFECT = 0.75
-# The largest root mean square of a row's change, in learning rates. Lion moves a row by 1 in every step.
-_SPEED_LIMIT = 4
+# The share of a push that an expert's own tokens feel at least. At 0.25 the logits of a top-1 router can still grow
+# tenfold, and nearer to 1 they shrink, which costs loss.
+_LEAST_EFFECT = 0.5
+# The largest root mean square of a row's change, in learning rates. Lion moves a row by 1 in every step, so 1 cannot
+# keep up with it. 4 costs a top-1 router loss.
+_SPEED_LIMIT = 2
 
 
 def selection_bias_shifts(statistics: RoutingStatistics, rate: float) -> Tensor:

@@ -313,9 +313,9 @@ def test_it_can_join_a_run_that_already_has_checkpoints():
 
 class TestTheSpeedLimit:
     @pytest.mark.parametrize("lr", [0, 1e-4, 1e-3])
-    def test_a_row_moves_by_four_learning_rates_at_most(self, lr):
+    def test_a_row_moves_by_two_learning_rates_at_most(self, lr):
         change = balanced(1, optimizer=partial(Idle, lr=lr)).extra - initial_gates()
-        assert float(change.square().mean(-1).sqrt().max()) == pytest.approx(4 * lr, rel=1e-3)
+        assert float(change.square().mean(-1).sqrt().max()) == pytest.approx(2 * lr, rel=1e-3)
 
     def test_it_follows_the_schedule_and_the_group_of_each_gate(self):
         def two_groups(parameters):
@@ -324,7 +324,7 @@ class TestTheSpeedLimit:
 
         run = balanced(1, optimizer=two_groups, schedulers=lambda state: 0.5)
         largest_changes = (run.extra - initial_gates()).square().mean(-1).sqrt().amax(-1)
-        assert largest_changes.tolist() == pytest.approx([2e-3, 4e-3], rel=1e-3)
+        assert largest_changes.tolist() == pytest.approx([1e-3, 2e-3], rel=1e-3)
 
     def test_the_busiest_expert_is_relieved_where_the_limit_holds_all_overloaded_ones_back(self):
         generator = torch.Generator().manual_seed(0)
