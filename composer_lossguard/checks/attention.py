@@ -89,7 +89,8 @@ class AttentionWatch:
     def _on_torch_call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Measure the call if it computes attention, and return its arguments as they are."""
         name = getattr(function, "__name__", "")
-        if name == "softmax" or "att" in name:  # Attention, or attn.
+        # This spares most calls the containment. Every attention function has "attention" or "attn" in its name.
+        if name == "softmax" or "att" in name:
             self._containment.call(self._measure_call, function, name, args, kwargs)
         return args
 

@@ -27,7 +27,7 @@ _OLD_DATA_SHARE = 0.1
 # A probe gives a step's own loss if it is within this share of it. Dropout keeps the two from being equal.
 _FAITHFUL_SHARE = 0.1
 # A sound language model that meets pure noise has a loss of up to about this many times a uniform guess's.
-_MOST_GUESSES = 3
+_MOST_LOSS_OVER_GUESSING = 3
 
 
 @dataclass
@@ -195,14 +195,14 @@ class Divergence(Check):
         """Accept the loss as that of new data or a new objective, unless it is higher than any data explains."""
         ceiling = math.inf
         if token_ids(step.batch) is not None:
-            ceiling = _MOST_GUESSES * guessing_loss(getattr(self._run.state, "outputs", None))
+            ceiling = _MOST_LOSS_OVER_GUESSING * guessing_loss(getattr(self._run.state, "outputs", None))
         # A loss that began above the ceiling is no mean over tokens.
         has_passed_ceiling = (self._trend.start or 0) < ceiling < suspicion.loss
         if self._run.ranks.total(has_passed_ceiling) == 0:
             self._tracker.curves.accept_new_level()
             return []
         self._set_diverged(True)
-        incident = self._describe(suspicion, f"which is over {_MOST_GUESSES} times that of a uniform guess")
+        incident = self._describe(suspicion, f"which is over {_MOST_LOSS_OVER_GUESSING} times that of a uniform guess")
         return [replace(incident, batch=step.number)]
 
     def _is_relaunch_of_a_halt(self) -> bool:

@@ -73,9 +73,9 @@ class Buckets:
         if not gradients or self._are_closed():
             return []
         lacking = []
-        versions = zip(self._versions, _versions_of(gradients), strict=True)
-        for weight, gradient, (version_before, version) in zip(self._weights, gradients, versions, strict=True):
-            is_untouched = weight.grad is gradient and version == version_before
+        versions = _versions_of(gradients)
+        for index, weight in enumerate(self._weights):
+            is_untouched = weight.grad is gradients[index] and versions[index] == self._versions[index]
             if is_untouched and weight.requires_grad:
                 lacking.append(weight)
         return lacking

@@ -119,7 +119,8 @@ class OperatorHooks(TorchDispatchMode):
         if _is_collective(func):
             self._before_collective(_describe_collective(func._opname, args))
         for index, name in _written_arguments(func):
-            for _, tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name)):
+            argument = args[index] if index < len(args) else kwargs.get(name)
+            for _, tensor in tensors_in(argument):
                 self._before_write(tensor)
         return func(*args, **kwargs)
 

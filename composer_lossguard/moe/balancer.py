@@ -59,8 +59,7 @@ class Balancer(Callback):
         require_allowed(Setup(["moe_balancer"], has_spare_experts=bool(self._blocks)))
 
         gates = [gate for block in self._blocks for gate in block.gates]
-        first_by_weight: dict[int, Gate] = {}
-        self._gates = {gate: first_by_weight.setdefault(id(gate.tensor), gate) for gate in gates}
+        self._first_gates = _first_with_same_weight(gates)
         """For each gate, the first one with its weight. Layers that share a weight are balanced together."""
         self._watch = RouterWatch(self._model, self._blocks, self._count)
         self._groups: list[RouterGroup] = []
@@ -114,7 +113,7 @@ class Balancer(Callback):
         self._watch.start(state.batch)
 
     def _count(self, routing: Routing) -> None:
-        gate = self._gates[routing.gate]
+        gate = self._first_gates[routing.gate]
         if gate not in self._rows:
             self._rows[gate] = (RoutingStatistics(1, gate.experts, gate.width, self._ranks.device), 0)
         statistics, layer = self._rows[gate]
@@ -152,7 +151,7 @@ class Balancer(Callback):
         self._are_groups_final = self._watch.has_seen_every_block
 
         routers: dict[Gate, Router] = {}
-        for gate, first_gate in self._gates.items():
+        for gate, first_gate in self._first_gates.items():
             router = sightings.routers.get(gate.name)
             if router is not None and router.top_k < gate.experts:
                 routers.setdefault(first_gate, router)
@@ -265,3 +264,10 @@ class Balancer(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         logger.log_metrics(self._metrics)
+
+
+def _first_with_same_weight(gates: list[Gate]) -> dict[Gate, Gate]:
+    first_by_weight: dict[int, Gate] = {}
+    for gate in gates:
+        first_by_weight.setdefault(id(gate.tensor), gate)
+    return {gate: first_by_weight[id(gate.tensor)] for gate in gates}

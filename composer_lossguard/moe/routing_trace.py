@@ -25,6 +25,7 @@ _RISING = _SIGMOIDS | {"softmax", "log_softmax", "sqrt", "exp", "log", "relu"}
 _ADDITIONS = {"add", "radd", "iadd"}
 _MULTIPLICATIONS = {"mul", "rmul", "imul"}
 _DIVISIONS = {"div", "truediv"}
+_SHIFTS_AND_SCALINGS = _ADDITIONS | _MULTIPLICATIONS | _DIVISIONS
 _MASKS = {"masked_fill", "scatter", "where", "setitem"}
 # These leave most values as they are.
 _LIMITS = {"clamp", "nan_to_num", "dropout"}
@@ -127,6 +128,7 @@ class RoutingTrace:
     def _see_arithmetic(
         self, name: str, args: Sequence[Any], tensors: list[Tensor], roles: list[Any], result: Any, is_in_place: bool
     ) -> None:
+        """Give the result of a call on scores its role. If it also has unfollowed operands, the scores count."""
         sources = [index for index, role in enumerate(roles) if isinstance(role, Scores)]
         sources += [index for index, role in enumerate(roles) if isinstance(role, Unfollowed)]
         if name == "setitem":
@@ -143,7 +145,7 @@ class RoutingTrace:
             bias = next((role for role in roles if isinstance(role, Slot)), None)
             if not (is_in_place and source.are_logits):
                 followed = _follow(name, args, source, before, result, bias)
-            elif name in _ADDITIONS | _MULTIPLICATIONS | _DIVISIONS:
+            elif name in _SHIFTS_AND_SCALINGS:
                 # The logits are read later. They may have been shifted or scaled by then, but no more.
                 followed = _follow(name, args, source, before, result, bias=None)
         self._note(result, followed or Unfollowed(source.product))
@@ -176,6 +178,7 @@ class RoutingTrace:
             self._note(result[0], Values(choice))
 
     def _see_use(self, name: str, args: Sequence[Any], roles: list[Any], result: Any, is_in_place: bool) -> None:
+        """Note how a call uses the indices or the values that a choice has returned."""
         first = roles[0]
         if isinstance(first, Choice) and name == "getitem" and _takes_prefix(args[0], args[1]):
             if first.prefix is None or result.numel() > first.prefix.numel():

@@ -193,7 +193,7 @@ class Tracer:
         if self._microbatch in self._backward_origins or self._microbatch in self._spoilt_by_other_rank:
             return
         passed_on = grad_inputs or grad_outputs  # AccumulateGrad has no inputs, and keeps what it gets.
-        if _are_surely_finite(passed_on):
+        if _have_finite_sums(passed_on):
             return
         bad_gradient = _first_nonfinite((grad_outputs, grad_inputs))
         if bad_gradient is None:
@@ -245,7 +245,7 @@ def _input_shape(batch: Any) -> tuple[int, ...]:
     return ()
 
 
-def _are_surely_finite(tensors: Iterable[Tensor | None]) -> bool:
+def _have_finite_sums(tensors: Iterable[Tensor | None]) -> bool:
     """Return True if one sum of each tensor shows it to be finite. False proves nothing, as a sum may overflow."""
     for tensor in tensors:
         if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
@@ -261,7 +261,7 @@ def _first_nonfinite(values: Any, ignore_masks: bool = False) -> Tensor | None:
     `ignore_masks` passes over -inf, which attention masks and masked logits hold on purpose.
     """
     tensors = dict(tensors_in(values))
-    if _are_surely_finite(tensors.values()):
+    if _have_finite_sums(tensors.values()):
         return None
     for name, kind in nonfinite(list(tensors.items())):
         if not (ignore_masks and kind == "-inf"):
